@@ -1,0 +1,42 @@
+"""Interactive gradient-flow debugging. The names in `__all__` are public; every submodule is private."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradviz.checking import check
+    from gradviz.diagnose.results import Finding, Parameter
+    from gradviz.loading import load
+    from gradviz.report import Node, Pass, Report
+
+__all__ = ["Finding", "Node", "Parameter", "Pass", "Report", "check", "load"]
+
+# Loaded on first use, so that importing gradviz costs nothing.
+_HOMES = {
+    "Finding": "gradviz.diagnose.results",
+    "Node": "gradviz.report",
+    "Parameter": "gradviz.diagnose.results",
+    "Pass": "gradviz.report",
+    "Report": "gradviz.report",
+    "check": "gradviz.checking",
+    "load": "gradviz.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradviz' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "load_ipython_extension"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext gradviz`."""
+    from gradviz.notebook.magics import GradvizMagics
+
+    shell.register_magics(GradvizMagics)

@@ -1,0 +1,1 @@
+"""From a trace and its diagnosis to text and pictures."""

@@ -1,0 +1,234 @@
+"""The report: the public face of a trace and its diagnosis."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from gradviz.diagnose import diagnose
+from gradviz.diagnose.policy import Policy
+from gradviz.diagnose.results import Diagnosis, Finding, Parameter
+from gradviz.diagnose.why import explain
+from gradviz.errors import WrongStateError, WrongTypeError, WrongValueError
+from gradviz.render.text import render_text
+from gradviz.trace.model import Toggles, Trace
+from gradviz.trace.source import Source
+from gradviz.trace.toggles import why_not_release, why_not_stop
+
+if TYPE_CHECKING:
+    import graphviz
+
+    from gradviz.backends.protocol import Recording
+
+# Notebooks keep every output alive, so only this many checks keep their tensors. Reruns share their check's.
+KEPT_CHECKS = 3
+_CLOSED = "This report was closed, which freed its tensors: run the check again to toggle."
+_TOO_OLD = f"Only the newest {KEPT_CHECKS} checks keep their tensors, and this one is older: run it again to toggle."
+_LOADED = "A report that was loaded from a file holds no tensors: run the check again to toggle."
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    id: str
+    op: str
+    scope: str
+    source: Source | None
+    inputs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    loss: float | None
+    source: Source | None
+    parameters: Mapping[str, Parameter]
+
+
+class _Tensors:
+    """The live recording that a check and its reruns share."""
+
+    newest: deque[weakref.ref[_Tensors]] = deque()  # noqa: RUF012
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording: Recording | None = recording
+        self.open_reports: weakref.WeakSet[Report] = weakref.WeakSet()
+        alive = [tensors for ref in self.newest if (tensors := ref()) and tensors.recording] + [self]
+        for old in alive[:-KEPT_CHECKS]:
+            old.free()
+        _Tensors.newest = deque(map(weakref.ref, alive[-KEPT_CHECKS:]))
+
+    def free(self) -> None:
+        for report in self.open_reports:
+            report._shrink()
+        if self.recording is not None:
+            self.recording.close()
+            self.recording = None
+
+
+class Report:
+    """The result of a check. Printed, it lists the findings; in a notebook it displays as the widget."""
+
+    def __init__(
+        self, trace: Trace, diagnosis: Diagnosis, policy: Policy | None = None, tensors: _Tensors | None = None
+    ) -> None:
+        self._trace = trace
+        self._diagnosis = diagnosis
+        self._policy = policy or Policy()
+        self._tensors = tensors
+        self._closed = False
+        if tensors is not None:
+            tensors.open_reports.add(self)
+
+    @classmethod
+    def _of(cls, recording: Recording, policy: Policy) -> Report:
+        return cls(recording.trace, diagnose(recording.trace, policy), policy, _Tensors(recording))
+
+    @property
+    def ok(self) -> bool:
+        """No error, no warning, and not cut off by `max_ops`."""
+        return self._diagnosis.ok
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Errors, then warnings, then notes; the most important first."""
+        return list(self._diagnosis.findings)
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        """Each parameter's gradient over all passes: non-finite if it was in any, else the best that it reached."""
+        return dict(self._diagnosis.parameters)
+
+    @cached_property
+    def nodes(self) -> Mapping[str, Node]:
+        """Every op and leaf by id, in execution order."""
+        trace = self._trace
+        nodes = {}
+        for node in trace.nodes:
+            inputs = tuple(trace.producer(tensor).id for tensor in node.inputs)
+            nodes[node.id] = Node(node.id, node.op, node.scope.path if node.scope else "", node.stack.source, inputs)
+        return MappingProxyType(nodes)
+
+    @property
+    def passes(self) -> list[Pass]:
+        """Each backward pass by itself."""
+        pairs = zip(self._trace.passes, self._diagnosis.by_pass, strict=True)
+        return [Pass(backward.loss, backward.stack.source, dict(parameters)) for backward, parameters in pairs]
+
+    @property
+    def loss(self) -> float | None:
+        """The last pass's loss."""
+        return self._trace.passes[-1].loss if self._trace.passes else None
+
+    @property
+    def exception(self) -> str | None:
+        """The first exception in the code or its differentiation, as "Type: message"."""
+        return self._trace.failure.exception if self._trace.failure else None
+
+    @property
+    def unchecked(self) -> list[str]:
+        """What was not looked at."""
+        return list(self._diagnosis.unchecked)
+
+    def why(self, parameter: str) -> str:
+        """In words: the path from this parameter to the loss, and what happens on it."""
+        return explain(self._trace, self._diagnosis, parameter)
+
+    def rerun(self, stop: Iterable[str] = (), release: Iterable[str] = ()) -> Report:
+        """A new report on the same batch and random draws, with stops put on nodes or lifted from them.
+
+        The toggles add to this report's own, and this report stays as it is.
+        """
+        stops, releases = _node_ids(stop, "stop"), _node_ids(release, "release")
+        if both := stops & releases:
+            raise WrongValueError(f"{min(both)} is in both stop and release: name it in one of them.")
+        by_id = {node.id: node for node in self._trace.nodes}
+        for ids, why_not in ((stops, why_not_stop), (releases, why_not_release)):
+            for node_id in sorted(ids):
+                if node_id not in by_id:
+                    raise WrongValueError(f"There is no node {node_id!r}: take an id from report.nodes or a finding.")
+                if reason := why_not(self._trace, by_id[node_id]):
+                    raise WrongValueError(reason)
+        old = self._trace.toggles
+        # Undoing a toggle gives back the code as written.
+        new_stops = (old.stop - releases) | (stops - old.release)
+        new_releases = (old.release - stops) | (releases - old.stop)
+        return self._with_toggles(Toggles(new_stops, new_releases, old.through - stops))
+
+    def _with_toggles(self, toggles: Toggles) -> Report:
+        """A rerun with exactly these toggles, counted from the code as written."""
+        if reason := self._why_no_rerun():
+            raise WrongStateError(reason)
+        assert self._tensors is not None and self._tensors.recording is not None
+        trace = self._tensors.recording.rerun(toggles)
+        return Report(trace, diagnose(trace, self._policy), self._policy, self._tensors)
+
+    def _why_no_rerun(self) -> str | None:
+        if self._tensors is None:
+            return _LOADED
+        if self._closed:
+            return _CLOSED
+        if self._tensors.recording is None:
+            return _TOO_OLD
+        if not self._trace.passes:
+            return "The code ended before any gradient was taken: mend that first, then toggle."
+        return None
+
+    def assert_ok(self) -> None:
+        """Raise AssertionError, with the text report, unless `ok`."""
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report as .svg, .html, .json or .dot, by the extension."""
+        from gradviz.files import save
+
+        save(self._trace, self._diagnosis, path)
+
+    def to_svg(self) -> str:
+        """The picture, with verdict, findings and legend, as a self-contained SVG document."""
+        from gradviz.render.export import to_svg
+
+        return to_svg(self._trace, self._diagnosis)
+
+    def to_graphviz(self) -> graphviz.Digraph:
+        """The folded graph."""
+        from gradviz.render.export import to_graphviz
+
+        return to_graphviz(self._trace, self._diagnosis)
+
+    def close(self) -> None:
+        """Free the tensors kept for reruns. Those shared with other reports go when the last of them closes."""
+        self._closed = True
+        if self._tensors is not None:
+            self._shrink()
+            self._tensors.open_reports.discard(self)
+            if not self._tensors.open_reports:
+                self._tensors.free()
+
+    def _shrink(self) -> None:
+        for tensor in self._trace.tensors:
+            if tensor.value is not None:
+                tensor.value.shrink()
+
+    def __str__(self) -> str:
+        return render_text(self._trace, self._diagnosis)
+
+    def __repr__(self) -> str:
+        return f"<gradviz.Report: {self._diagnosis.verdict}>"
+
+    def _ipython_display_(self, **_: Any) -> None:
+        from gradviz.notebook.display import show
+
+        show(self)
+
+
+def _node_ids(ids: Iterable[str], argument: str) -> frozenset[str]:
+    listed = [ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else list(ids)
+    if not all(isinstance(node_id, str) for node_id in listed):
+        raise WrongTypeError(f"{argument} takes a list of node ids: pass the keys of report.nodes, or finding.node.")
+    return frozenset(listed)

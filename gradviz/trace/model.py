@@ -1,0 +1,209 @@
+"""The trace: what ran, in order, and what each backward pass did there. It holds statistics and no tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+from gradviz.trace.roles import Role
+from gradviz.trace.source import NO_STACK, Stack
+from gradviz.trace.stats import Stats
+
+Edge = tuple[int, int]  # a node's index and one of its input slots
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scope:
+    """One call of a layer or module. A layer that is called twice has two scopes of the same name."""
+
+    name: str
+    type_name: str
+    parent: Scope | None = None
+
+    @property
+    def chain(self) -> list[Scope]:
+        """From the outermost scope to this one."""
+        chain: list[Scope] = []
+        scope: Scope | None = self
+        while scope is not None:
+            chain.append(scope)
+            scope = scope.parent
+        return chain[::-1]
+
+    @property
+    def path(self) -> str:
+        return "/".join(scope.name for scope in self.chain)
+
+
+@dataclass(slots=True, eq=False)
+class Tensor:
+    """A node's output. Nodes and passes name it by its position in `Trace.tensors`."""
+
+    producer: int
+    shape: tuple[int, ...]
+    dtype: str
+    differentiable: bool  # its dtype can carry a gradient
+    value: Stats | None  # None for strings and handles
+    parameter: str | None = None  # the parameter of which this is the current value
+
+
+class Link(StrEnum):
+    """How gradviz knows that a value which autodiff takes for new came from the node's inputs."""
+
+    SAME_VALUE = auto()  # the very array that left, or an equal one
+    HOST_CODE = auto()  # the source code computes it from what left
+    EARLIER = auto()  # it was computed from a parameter before the run
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """An op or a leaf. Every input was produced by an earlier node."""
+
+    index: int
+    id: str  # survives a rerun
+    op: str  # the framework's name
+    role: Role
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    stack: Stack = NO_STACK
+    scope: Scope | None = None
+    label: str = ""  # a leaf's name, or what the user typed where that differs from `op`
+    attributes: tuple[tuple[str, str], ...] = ()
+    tapes: frozenset[int] = frozenset()  # the tapes that were recording
+    link: Link | None = None  # set where the inputs are inferred
+    rule: int | None = None  # the CUSTOM node whose rule replaces this op's derivative
+    derivative_of: int | None = None  # for an op of an inner backward pass, the op that it differentiates
+    blocked: tuple[int, ...] = ()  # slots for which the op's own rule, asked directly, gave no gradient
+    condition: float | None = None  # of the matrix that an op in NEEDS_REGULAR_MATRIX takes
+
+
+@dataclass(slots=True, eq=False)
+class Weight:
+    """A parameter, as the backend found it. Its values are the tensors that carry its name."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    trainable: bool = True
+    named: bool = False  # in `wrt`
+    is_variable: bool = True  # False for a plain tensor used as a source
+    network: str | None = None  # the innermost whole model that owns it
+    untracked_by: str | None = None  # a layer that holds it and does not list it among its weights
+
+
+class FailureKind(StrEnum):
+    FORWARD = auto()  # an op raised
+    BACKWARD = auto()  # a derivative raised
+    NO_RULE = auto()  # the framework has no derivative for the op
+    NO_FORWARD_RULE = auto()  # the same, in forward mode
+    NO_KERNEL = auto()  # the op cannot run with this dtype on this device
+    CODE = auto()  # Python code raised, between ops
+    CRASH = auto()  # the process died
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    kind: FailureKind
+    exception: str  # "Type: message"
+    node: int | None = None
+    stack: Stack = NO_STACK
+    hint: str = ""  # what the backend knows besides: kernels that exist, a rule under a sibling's name
+    about_missing_gradients: bool = False  # the kind of exception that absent gradients cause
+
+
+@dataclass(slots=True, eq=False)
+class BackwardPass:
+    """One differentiation, as the framework's own autodiff ran it."""
+
+    roots: tuple[int, ...]  # the tensors that were differentiated
+    loss: float | None
+    stack: Stack = NO_STACK
+    tape: int = 0
+    by_user: bool = False  # False where gradviz differentiated
+    forward_mode: bool = False
+    projected: bool = False  # the output was no scalar and was projected on a fixed random direction
+    loss_scale: float | None = None  # the factor of a dynamic loss scaler
+    end: int = 0  # how many nodes ran before it
+    requested: tuple[str, ...] = ()  # the parameters that this pass is to train
+    unwatched: frozenset[str] = frozenset()  # parameters that its tape did not follow
+    gradients: dict[str, Stats | None] = field(default_factory=dict)  # by parameter; None: there was none
+    unknown: frozenset[str] = frozenset()  # parameters upstream of a derivative that raised
+    arrived: dict[int, Stats] = field(default_factory=dict)  # by tensor, summed over its consumers
+    left: dict[Edge, Stats | None] = field(default_factory=dict)  # None: asked for, and none came; absent: not asked
+    failures: list[Failure] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """An optimizer's step, or a hand-written one."""
+
+    parameters: tuple[str, ...]
+    stack: Stack = NO_STACK
+    tensors: tuple[int, ...] = ()  # what was applied
+
+
+@dataclass(frozen=True, slots=True)
+class Toggles:
+    """What a rerun changes, as node ids."""
+
+    stop: frozenset[str] = frozenset()
+    release: frozenset[str] = frozenset()
+    through: frozenset[str] = frozenset()  # straight-through trials
+
+    def __bool__(self) -> bool:
+        return bool(self.stop or self.release or self.through)
+
+
+class Comparison(StrEnum):
+    FINITE_DIFFERENCES = auto()
+    DEVICE = auto()  # an accelerator against the CPU
+    COMPILED = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Disagreement:
+    """A second opinion that differs from the op-by-op run."""
+
+    comparison: Comparison
+    evidence: str
+    nodes: tuple[int, ...] = ()  # the op, or all ops of the compiled call
+    stack: Stack = NO_STACK
+    parameters: tuple[str, ...] = ()
+    harmless: bool = False  # the compiled run is the healthy one, or the difference looks meant
+    exception: str | None = None  # what the compiled run raised
+    nonfinite: bool = False  # the faulty side has NaN or Inf
+    slot: int | None = None  # the input whose derivative is wrong
+
+
+@dataclass(slots=True, eq=False)
+class Trace:
+    framework: str  # for display: "TensorFlow"
+    nodes: list[Node] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)
+    weights: dict[str, Weight] = field(default_factory=dict)
+    passes: list[BackwardPass] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
+    failure: Failure | None = None  # the first exception in the code or its differentiation
+    disagreements: list[Disagreement] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    toggles: Toggles = Toggles()
+    cut_off: bool = False  # max_ops ended the run
+    has_values: bool = True  # False where stand-in data was used, so that only the structure counts
+    spelling: dict[str, str] = field(default_factory=dict)  # the framework's words for the advice
+
+    def producer(self, tensor: int) -> Node:
+        return self.nodes[self.tensors[tensor].producer]
+
+    def lint(self) -> None:
+        """Raise ValueError, naming the node, if the graph breaks an invariant."""
+        if len({node.id for node in self.nodes}) != len(self.nodes):
+            raise ValueError("two nodes have the same id")
+        for position, node in enumerate(self.nodes):
+            if node.index != position:
+                raise ValueError(f"node {node.id} is out of place")
+            if not all(0 <= tensor < len(self.tensors) for tensor in node.inputs + node.outputs):
+                raise ValueError(f"node {node.id} names a tensor that does not exist")
+            if not all(0 <= self.tensors[tensor].producer < position for tensor in node.inputs):
+                raise ValueError(f"node {node.id} has an input that no earlier node made")
+            if any(self.tensors[tensor].producer != position for tensor in node.outputs):
+                raise ValueError(f"node {node.id} has another node's output")

@@ -1,0 +1,67 @@
+"""The neutral vocabulary. Each backend maps its op names to these, so that rules and advice are written once."""
+
+from enum import StrEnum, auto
+
+
+class Role(StrEnum):
+    OTHER = auto()
+
+    # Leaves.
+    PARAMETER = auto()  # a weight, trainable or frozen
+    STATE = auto()  # a variable that is no weight: moving statistics, a metric, a seed
+    INPUT = auto()  # data from before the run, or from an input pipeline
+    CONSTANT = auto()  # made during the run from a Python or NumPy value
+    GRADIENT = auto()  # a result of a backward pass, as the code received it
+
+    # Ways into and out of autodiff.
+    READ = auto()  # reads a variable and changes nothing
+    STOP = auto()
+    EXIT = auto()  # hands a value to Python or NumPy: .numpy(), float(), np.asarray
+    HOST_CALL = auto()  # runs a NumPy function as an op
+    ASSIGN = auto()  # writes into a variable, or makes a new one
+    CUSTOM = auto()  # a function with its own derivative rule
+    SHAPE = auto()  # depends on its input's shape alone: shape, size, zeros_like
+    RANDOM = auto()
+
+    # Steps.
+    ARGMAX = auto()
+    COMPARE = auto()
+    ROUND = auto()
+    SIGN = auto()
+    MODULO = auto()
+    CAST = auto()
+    ONE_HOT = auto()
+
+    # Arithmetic.
+    MOVE = auto()  # rearranges or copies elements: reshape, slice, concat, gather, identity
+    ADD = auto()
+    SUBTRACT = auto()
+    NEGATE = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    LINEAR = auto()  # matrix product, convolution, einsum
+    SUM = auto()
+    MEAN = auto()
+    SELECT = auto()
+    CLIP = auto()  # clip, maximum, minimum
+    RELU = auto()
+    SQUASH = auto()  # sigmoid, tanh
+    SOFTMAX = auto()
+    LOG = auto()
+    EXP = auto()
+    SQRT = auto()
+    RSQRT = auto()
+    POWER = auto()
+    NORM = auto()  # a fused norm or standard deviation
+    ARC = auto()  # acos, asin, atanh
+    ANGLE = auto()  # atan2, the phase of a complex number
+
+    # Matrices.
+    DETERMINANT = auto()
+    INVERSE = auto()  # inverse, solve
+    CHOLESKY = auto()
+    SPECTRAL = auto()  # SVD, eigendecomposition, matrix square root
+
+
+LEAVES = frozenset({Role.PARAMETER, Role.STATE, Role.INPUT, Role.CONSTANT, Role.GRADIENT})
+NEEDS_REGULAR_MATRIX = frozenset({Role.DETERMINANT, Role.INVERSE, Role.CHOLESKY})

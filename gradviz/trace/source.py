@@ -1,0 +1,64 @@
+"""Places in source code."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+
+_CELL = re.compile(r"Cell In\[\d*\]")
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A line of code. In a notebook `file` reads "Cell In[7]"."""
+
+    file: str
+    line: int
+    code: str
+    _function: str = field(default="", repr=False, compare=False)
+    _is_user: bool = field(default=True, repr=False, compare=False)
+    # The running expression, as character offsets into `code`, which has no indentation.
+    _span: tuple[int, int] | None = field(default=None, repr=False, compare=False)
+    # The line before, this line and the line after, with their indentation. Empty for library code.
+    _context: tuple[str, ...] = field(default=(), repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+def short_place(source: Source) -> str:
+    """The place without its folders: "model.py, line 12"."""
+    return f"{source.file if _CELL.fullmatch(source.file) else os.path.basename(source.file)}, line {source.line}"
+
+
+def expression(source: Source) -> str:
+    """The text of the running expression, or the whole line where that is not known."""
+    return source.code[slice(*source._span)] if source._span else source.code
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Stack:
+    """A call stack, outermost frame first. Ops that ran at one place share one object."""
+
+    frames: tuple[Source, ...] = ()
+
+    @property
+    def user_frames(self) -> list[Source]:
+        return [frame for frame in self.frames if frame._is_user]
+
+    @property
+    def source(self) -> Source | None:
+        """The innermost frame of the user's own code."""
+        return next((frame for frame in reversed(self.frames) if frame._is_user), None)
+
+    @property
+    def library_frames(self) -> tuple[Source, ...]:
+        """The frames below the user's innermost one."""
+        for position in range(len(self.frames), 0, -1):
+            if self.frames[position - 1]._is_user:
+                return self.frames[position:]
+        return self.frames
+
+
+NO_STACK = Stack()

@@ -1,0 +1,145 @@
+"""Statistics of one tensor: a norm for all of them, and details only for those that someone asks about."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Index = tuple[int, ...]
+
+SAMPLE_SIZE = 512
+HISTOGRAM_BINS = 12
+# Inside this range a sum of squares in float32 has neither overflowed nor lost its small terms.
+_TRUSTED_SQUARES = (1e-24, 1e36)
+
+
+@dataclass(frozen=True, slots=True)
+class Details:
+    """Counts and ranges over `examined` elements: all of them, or an even sample. Ranges cover the finite ones."""
+
+    examined: int
+    nans: int
+    infs: int
+    zeros: int
+    negatives: int
+    minimum: float | None
+    maximum: float | None
+    mean: float | None
+    first_bad: Index | None
+    first_zero: Index | None
+    first_negative: Index | None
+    histogram: tuple[int, ...]
+
+
+class Stats:
+    """What is known about a value or a gradient. `norm` is NaN if any element is, else Inf if any element is."""
+
+    __slots__ = ("_details", "_elements", "norm", "shape")
+
+    def __init__(self, shape: Index, norm: float, details: Details | None = None, elements: Array | None = None):
+        self.shape = shape
+        self.norm = norm
+        self._details = details
+        self._elements = elements
+
+    @classmethod
+    def of(cls, array: Array) -> Stats:
+        """Measure an array that nobody will change. It stays referenced until `shrink`."""
+        return cls(array.shape, norm_of(array), elements=array)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.norm)
+
+    @property
+    def has_nan(self) -> bool:
+        return math.isnan(self.norm)
+
+    @property
+    def is_zero(self) -> bool:
+        return self.norm == 0.0
+
+    @property
+    def details(self) -> Details | None:
+        if self._details is None and self._elements is not None:
+            self._details = _describe(self._elements, locate=self._elements.shape == self.shape)
+            self._elements = None
+        return self._details
+
+    def shrink(self) -> Stats:
+        """Let go of a large array. A healthy one leaves a sample behind, a non-finite one its exact details."""
+        elements = self._elements
+        if elements is not None and elements.size > SAMPLE_SIZE:
+            if self.is_finite:
+                # An odd stride does not lock on to one channel of a power-of-two layout.
+                self._elements = elements.reshape(-1)[:: elements.size // SAMPLE_SIZE | 1].copy()
+            else:
+                self._details, self._elements = self.details, None
+        return self
+
+
+def norm_of(array: Array) -> float:
+    """The Euclidean norm: exactly 0 only for all zeros, and finite whenever every element is."""
+    flat = _real(array).reshape(-1)
+    squares = float(np.vdot(flat, flat))
+    if _TRUSTED_SQUARES[0] < squares < _TRUSTED_SQUARES[1]:
+        return math.sqrt(squares)
+    largest = float(np.max(np.abs(flat), initial=0.0))
+    if largest == 0.0 or not math.isfinite(largest):
+        return largest
+    scaled = flat.astype(np.float64) / largest
+    return min(largest * math.sqrt(float(np.vdot(scaled, scaled))), float(np.finfo(np.float64).max))
+
+
+def _real(array: Array) -> Array:
+    if array.dtype in (np.float32, np.float64):
+        return array
+    if array.dtype.kind == "c":
+        return np.abs(array)
+    return array.astype(np.float64 if array.dtype.kind in "iu" else np.float32)
+
+
+def _describe(array: Array, locate: bool) -> Details:
+    values = _real(np.asarray(array))
+    good = np.isfinite(values)
+    finite = values[good].astype(np.float64)
+    nans = int(np.count_nonzero(np.isnan(values)))
+    zero, negative = values == 0, values < 0
+
+    def first(mask: Array) -> Index | None:
+        if not (locate and mask.any()):
+            return None
+        return tuple(int(i) for i in np.unravel_index(int(np.argmax(mask)), values.shape))
+
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
+    return Details(
+        examined=values.size,
+        nans=nans,
+        infs=values.size - finite.size - nans,
+        zeros=int(np.count_nonzero(zero)),
+        negatives=int(np.count_nonzero(negative)),
+        minimum=low,
+        maximum=high,
+        mean=float((finite / finite.size).sum()) if finite.size else None,
+        first_bad=first(~good),
+        first_zero=first(zero),
+        first_negative=first(negative),
+        histogram=() if low is None or high is None else _histogram(finite, low, high),
+    )
+
+
+def _histogram(finite: Array, low: float, high: float) -> tuple[int, ...]:
+    half_width = high / 2 - low / 2  # halves cannot overflow
+    if half_width == 0:
+        return (finite.size,)
+    bins = np.minimum(((finite / 2 - low / 2) / half_width * HISTOGRAM_BINS).astype(np.intp), HISTOGRAM_BINS - 1)
+    return tuple(int(count) for count in np.bincount(bins, minlength=HISTOGRAM_BINS))

@@ -1,0 +1,51 @@
+"""Which nodes can be toggled, and why the others cannot."""
+
+from __future__ import annotations
+
+from gradviz.trace.model import Node, Trace
+from gradviz.trace.roles import Role
+
+# How far past a step its float result is looked for: argmax, expand_dims, one_hot, cast.
+_LOOKAHEAD = 200
+_STEPS = frozenset({Role.ARGMAX, Role.COMPARE, Role.ROUND, Role.SIGN, Role.CAST})
+
+
+def why_not_stop(trace: Trace, node: Node) -> str | None:
+    """None if a stop can be put on the node's outputs."""
+    if not any(trace.tensors[tensor].differentiable for tensor in node.outputs):
+        return f"{node.op} has no floating-point output, so no gradient passes it: stop a float op instead."
+    return _why_not_inside_rule(trace, node)
+
+
+def why_not_release(trace: Trace, node: Node) -> str | None:
+    """None if the node is an explicit stop, or one that a toggle put there."""
+    if node.role is not Role.STOP and node.id not in trace.toggles.stop:
+        return f"{node.op} is not an explicit stop, so there is nothing to lift: change the code to get past it."
+    return _why_not_inside_rule(trace, node)
+
+
+def straight_through(trace: Trace, node: Node) -> tuple[int, int] | None:
+    """For a step such as round or argmax: its float input, and the float result of that shape which stands for it."""
+    entry = next((tensor for tensor in node.inputs if trace.tensors[tensor].differentiable), None)
+    if entry is None or node.role not in _STEPS or node.rule is not None:
+        return None
+    if node.role is Role.CAST and trace.tensors[node.outputs[0]].differentiable:
+        return None
+    integers = {entry}
+    for later in trace.nodes[node.index : node.index + _LOOKAHEAD]:
+        if later.role is Role.SHAPE or integers.isdisjoint(later.inputs):
+            continue
+        integers.discard(entry)
+        for tensor in later.outputs:
+            if not trace.tensors[tensor].differentiable:
+                integers.add(tensor)
+            elif trace.tensors[tensor].shape == trace.tensors[entry].shape and later.role is not Role.SELECT:
+                return entry, tensor
+    return None
+
+
+def _why_not_inside_rule(trace: Trace, node: Node) -> str | None:
+    if node.rule is None:
+        return None
+    owner = trace.nodes[node.rule]
+    return f"{node.op} is inside {owner.label or owner.op}, whose own rule replaces its gradient: toggle {owner.id}."
