@@ -1,0 +1,202 @@
+"""A small file that always names the running op, so that a process which dies can still be diagnosed.
+
+The file is mapped into memory: a note costs no system call, and the operating system keeps it however the process ends.
+Notes go into two slots in turn, and one byte says which of them is whole, so a kill in mid-write loses nothing.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+import os
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from gradviz.errors import WrongStateError, WrongValueError
+from gradviz.paths import as_path, cannot_write, check_writable
+from gradviz.trace.codec import Malformed, codec_for
+from gradviz.trace.integrity import check_source
+from gradviz.trace.model import Failure, FailureKind, Node, Trace
+from gradviz.trace.roles import Role
+from gradviz.trace.source import Source, Stack
+
+# The layout: the mark, the state, how the process died, and the two slots. Each slot is a phase and a line of JSON.
+_MARK = b"gradviz journal 1\n"
+_STATE = len(_MARK)
+_DEATH = slice(_STATE + 2, 512)
+_SLOT_SIZE = 64 * 1024
+_SIZE = _DEATH.stop + 2 * _SLOT_SIZE
+_NO_OP_YET, _FIRST, _SECOND, _ENDED = b"-12."
+_SLOTS = {_FIRST: _DEATH.stop, _SECOND: _DEATH.stop + _SLOT_SIZE}
+_RUNNING, _RETURNED = b"><"
+
+_MOST_FRAMES = 60
+_MOST_CHARACTERS = 400
+_MOST_CACHED = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class _Note:
+    framework: str
+    op: str
+    backward: bool
+    frames: tuple[Source, ...]
+
+
+_NOTE = codec_for(_Note)
+
+
+class Journal:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        file = journal_destination(path)
+        try:
+            # Opened without truncation: it may turn out to be another check's.
+            self._file = open(os.open(file, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise cannot_write(file, error) from None
+        try:
+            if _is_in_use(self._file, claim=True):
+                raise WrongStateError(f"Another check is writing the journal {file}: give this one its own file.")
+            # Written in full now, because a full disk under a mapped page is a bus error.
+            self._file.write((_MARK + bytes([_NO_OP_YET]) + b"\n").ljust(_SIZE))
+            self._map = mmap.mmap(self._file.fileno(), _SIZE)
+        except BaseException as error:
+            self._file.close()
+            if isinstance(error, OSError):
+                raise cannot_write(file, error) from None
+            raise
+        self._state = _NO_OP_YET
+        self._notes: dict[tuple[Stack, str, bool], bytes] = {}
+
+    def about_to_run(self, framework: str, op: str, stack: Stack, backward: bool) -> None:
+        """Called before every op, and before every op's derivative."""
+        if self._state == _ENDED:
+            return
+        note = self._notes.get((stack, op, backward))
+        if note is None:
+            if len(self._notes) >= _MOST_CACHED:
+                self._notes.clear()
+            note = self._notes[stack, op, backward] = _encode(framework, op, stack, backward)
+        state = _SECOND if self._state == _FIRST else _FIRST
+        start = _SLOTS[state]
+        self._map[start : start + len(note)] = note
+        self._map[_STATE] = self._state = state
+
+    def returned(self) -> None:
+        """The op came back, so it is not to blame for what happens next."""
+        if self._state in _SLOTS:
+            self._map[_SLOTS[self._state]] = _RETURNED
+
+    def close(self) -> None:
+        """Mark a clean end."""
+        if self._state != _ENDED:
+            self._map[_STATE] = self._state = _ENDED
+            self._map.close()
+            self._file.close()
+            self._notes.clear()
+
+
+def journal_destination(path: str | os.PathLike[str]) -> Path:
+    """The path, if a journal can be kept there without harm."""
+    file = as_path(path)
+    check_writable(file)
+    try:
+        if file.exists() and file.stat().st_size and not is_journal(file):
+            raise WrongValueError(f"{file} exists and is not a journal, so it was left alone: choose another name.")
+    except OSError as error:
+        raise cannot_write(file, error) from None
+    return file
+
+
+def is_journal(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_MARK)) == _MARK
+
+
+def note_death(path: Path, cause: str) -> bool:
+    """Add what a parent process knows: "was killed by SIGKILL". False if the journal shows no check under way."""
+    if not (path.is_file() and is_journal(path)):
+        return False
+    with path.open("r+b") as file:
+        if file.read(_STATE + 1)[-1] == _ENDED:
+            return False
+        room = _DEATH.stop - _DEATH.start
+        file.seek(_DEATH.start)
+        file.write(cause.encode()[:room].ljust(room))
+    return True
+
+
+def read_journal(path: Path) -> Trace:
+    """The trace of a process that died: the last op, and the failure."""
+    with path.open("rb") as file:
+        if _is_in_use(file, claim=False):
+            raise WrongStateError(f"The check that writes {path} is still running: load it once that has died.")
+        data = file.read(_SIZE)
+    damaged = WrongValueError(f"The journal {path} is damaged: run the check again.")
+    if len(data) < _SIZE or data[_STATE] not in (_NO_OP_YET, _ENDED, *_SLOTS):
+        raise damaged
+    if data[_STATE] == _ENDED:
+        raise WrongValueError(
+            f"The check that wrote {path} ended without a crash, so there is nothing to show: "
+            "to keep a report, save it as .json."
+        )
+    death = f"The process {data[_DEATH].decode(errors='replace').strip() or 'died'}"
+    exception = f"ProcessDied: {death}"
+    if data[_STATE] == _NO_OP_YET:
+        return Trace("", failure=Failure(FailureKind.CRASH, exception, hint=f"{death} before any op ran."))
+    start = _SLOTS[data[_STATE]]
+    try:
+        note: _Note = _NOTE.read(json.loads(data[start + 1 : start + _SLOT_SIZE].partition(b"\n")[0]))
+        for frame in note.frames:
+            check_source(frame)
+    except (ValueError, Malformed, RecursionError):
+        raise damaged from None
+    step = f"the derivative of `{note.op}`" if note.backward else f"`{note.op}`"
+    if data[start] == _RUNNING:
+        hint = f"{death} while {step} was running."
+    else:
+        hint = f"{death} after {step} had returned and before the next op began, so the cause is in the code between."
+    stack = Stack(note.frames)
+    return Trace(
+        note.framework,
+        nodes=[Node(0, note.op, note.op, Role.OTHER, (), (), stack)],
+        failure=Failure(FailureKind.CRASH, exception, node=0, stack=stack, hint=hint),
+        unchecked=["The process died, so no gradient was checked: the journal holds only the last op."],
+    )
+
+
+def _encode(framework: str, op: str, stack: Stack, backward: bool) -> bytes:
+    frames = list(stack.frames[-_MOST_FRAMES:])
+    source = stack.source
+    if source is not None and not any(frame is source for frame in frames):
+        frames[0] = source
+    while True:
+        note = _Note(framework, op[:_MOST_CHARACTERS], backward, tuple(map(_shortened, frames)))
+        line = bytes([_RUNNING]) + json.dumps(_NOTE.write(note)).encode() + b"\n"
+        if len(line) <= _SLOT_SIZE:
+            return line
+        # The user's own line goes last.
+        frames.pop(1 if frames[0] is source and len(frames) > 1 else 0)
+
+
+def _shortened(frame: Source) -> Source:
+    if all(len(line) <= _MOST_CHARACTERS for line in (frame.code, *frame._context)):
+        return frame
+    return replace(frame, code=frame.code[:_MOST_CHARACTERS], _span=None, _context=())
+
+
+def _is_in_use(file: BinaryIO, claim: bool) -> bool:
+    """Whether another living process holds the journal. A lock goes with its process, and no fork inherits it."""
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    try:
+        fcntl.lockf(file, (fcntl.LOCK_EX if claim else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return True
+    except OSError:  # a file system without locks
+        return False
+    return False
