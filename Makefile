@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := -m pytest --numprocesses 2 --dist loadfile
+REQUIREMENTS := tests/requirements
+
+.PHONY: lab test test-all lint bench browser
+
+lab: .venv/lab-installed ## Set up, and open the tour in JupyterLab
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_OPTIONS) notebooks/tour.ipynb
+
+test: .venv/test-installed browser ## The tests for every commit
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+test-all: .venv/test-installed .venv-tf218/test-installed browser ## Also the slow tests, and TensorFlow 2.18
+	$(BIN)/python $(PYTEST)
+	.venv-tf218/bin/python $(PYTEST) tests/tensorflow
+
+lint: .venv/test-installed node_modules/.package-lock.json ## Style, types, import directions, and a fresh bundle
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	npm run check
+
+bench: .venv/test-installed ## Every benchmark; one that misses its goal does not hide the others
+	@status=0; for script in benchmarks/*.py; do echo "== $$script"; $(BIN)/python $$script || status=1; done; exit $$status
+
+browser:
+	@sh .ci/need chromium rsvg-convert fonts
+
+.venv/bin/pip .venv-tf218/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradviz needs Python 3.11 or newer: run make PYTHON=python3.11")'
+	@PYTHON=$(PYTHON) sh .ci/need venv
+	$(PYTHON) -m venv $(@:/bin/pip=)
+
+.venv/lab-installed: pyproject.toml | .venv/bin/pip
+	$(BIN)/pip install --editable ".[tensorflow,lab]"
+	@touch $@
+
+.venv/test-installed: pyproject.toml $(REQUIREMENTS)/frameworks.txt $(REQUIREMENTS)/tools.txt | .venv/bin/pip
+	$(BIN)/pip install --editable ".[lab]" $(addprefix --requirement ,$(filter %.txt,$^))
+	@touch $@
+
+.venv-tf218/test-installed: pyproject.toml $(REQUIREMENTS)/tensorflow-2.18.txt | .venv-tf218/bin/pip
+	.venv-tf218/bin/pip install --editable . --requirement $(filter %.txt,$^) hypothesis pytest pytest-xdist scikit-learn
+	@touch $@
+
+node_modules/.package-lock.json: package-lock.json
+	@sh .ci/need npm
+	npm ci
