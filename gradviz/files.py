@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import shutil
 from pathlib import Path
 
@@ -18,24 +17,30 @@ EXTENSIONS = (".svg", ".html", ".json", ".dot")
 
 def save(trace: Trace, diagnosis: Diagnosis, path: str | os.PathLike[str]) -> None:
     file = destination(path)
-    write_atomically(file, _render(trace, diagnosis, file.suffix.lower()))
+    write_atomically(file, _render(trace, diagnosis, format_of(file)))
 
 
 def destination(path: str | os.PathLike[str]) -> Path:
     """The path, if a report can be saved there."""
+    format_of(path)
+    file = as_path(path)
+    check_writable(file)
+    return file
+
+
+def format_of(path: str | os.PathLike[str]) -> str:
     file = as_path(path)
     if file.suffix.lower() not in EXTENSIONS:
         choices = f"{', '.join(EXTENSIONS[:-1])} or {EXTENSIONS[-1]}"
         raise WrongValueError(f"Cannot tell a format from the name {file}: end it in {choices}.")
-    check_writable(file)
-    return file
+    return file.suffix.lower()
 
 
 def write_atomically(path: Path, text: str) -> None:
     """Afterwards the file is either whole or as it was."""
     target = Path(os.path.realpath(path))  # a link keeps pointing at its file
     # Not from tempfile, whose files only their owner can read.
-    scratch = target.with_name(f".gradviz-{secrets.token_hex(8)}.tmp")
+    scratch = target.with_name(f".gradviz-{os.urandom(8).hex()}.tmp")
     try:
         with open(scratch, "xb") as file:
             file.write(text.encode(errors="replace"))

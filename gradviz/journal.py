@@ -20,12 +20,12 @@ from gradviz.trace.codec import Malformed, codec_for
 from gradviz.trace.integrity import check_source
 from gradviz.trace.model import Failure, FailureKind, Node, Trace
 from gradviz.trace.roles import Role
-from gradviz.trace.source import Source, Stack
+from gradviz.trace.source import NO_STACK, Source, Stack
 
 # The layout: the mark, the state, how the process died, and the two slots. Each slot is a phase and a line of JSON.
 _MARK = b"gradviz journal 1\n"
 _STATE = len(_MARK)
-_DEATH = slice(_STATE + 2, 512)
+_DEATH = slice(_STATE + 2, 32 * 1024)
 _SLOT_SIZE = 64 * 1024
 _SIZE = _DEATH.stop + 2 * _SLOT_SIZE
 _NO_OP_YET, _FIRST, _SECOND, _ENDED = b"-12."
@@ -45,7 +45,13 @@ class _Note:
     frames: tuple[Source, ...]
 
 
-_NOTE = codec_for(_Note)
+@dataclass(frozen=True, slots=True)
+class _Death:
+    cause: str = "died"
+    place: Source | None = None  # where Python was
+
+
+_NOTE_CODEC, _DEATH_CODEC = codec_for(_Note), codec_for(_Death)
 
 
 class Journal:
@@ -115,16 +121,16 @@ def is_journal(path: Path) -> bool:
         return file.read(len(_MARK)) == _MARK
 
 
-def note_death(path: Path, cause: str) -> bool:
+def note_death(path: Path, cause: str, place: Source | None) -> bool:
     """Add what a parent process knows: "was killed by SIGKILL". False if the journal shows no check under way."""
     if not (path.is_file() and is_journal(path)):
         return False
     with path.open("r+b") as file:
         if file.read(_STATE + 1)[-1] == _ENDED:
             return False
-        room = _DEATH.stop - _DEATH.start
+        death = _DEATH_CODEC.write(_Death(cause, place and _shortened(place)))
         file.seek(_DEATH.start)
-        file.write(cause.encode()[:room].ljust(room))
+        file.write(json.dumps(death).encode().ljust(_DEATH.stop - _DEATH.start))
     return True
 
 
@@ -142,29 +148,38 @@ def read_journal(path: Path) -> Trace:
             f"The check that wrote {path} ended without a crash, so there is nothing to show: "
             "to keep a report, save it as .json."
         )
-    death = f"The process {data[_DEATH].decode(errors='replace').strip() or 'died'}"
-    exception = f"ProcessDied: {death}"
-    if data[_STATE] == _NO_OP_YET:
-        return Trace("", failure=Failure(FailureKind.CRASH, exception, hint=f"{death} before any op ran."))
-    start = _SLOTS[data[_STATE]]
+    start = _SLOTS.get(data[_STATE])
     try:
-        note: _Note = _NOTE.read(json.loads(data[start + 1 : start + _SLOT_SIZE].partition(b"\n")[0]))
-        for frame in note.frames:
+        death: _Death = _DEATH_CODEC.read(json.loads(data[_DEATH].strip() or "{}"))
+        note: _Note | None = None
+        if start:
+            note = _NOTE_CODEC.read(json.loads(data[start + 1 : start + _SLOT_SIZE].partition(b"\n")[0]))
+        for frame in filter(None, (death.place, *(note.frames if note else ()))):
             check_source(frame)
     except (ValueError, Malformed, RecursionError):
         raise damaged from None
-    step = f"the derivative of `{note.op}`" if note.backward else f"`{note.op}`"
-    if data[start] == _RUNNING:
-        hint = f"{death} while {step} was running."
+    return _trace_of(death, note, in_op=start is not None and data[start] == _RUNNING)
+
+
+def _trace_of(death: _Death, note: _Note | None, in_op: bool) -> Trace:
+    nodes = [Node(0, note.op, note.op, Role.OTHER, (), (), Stack(note.frames))] if note else []
+    if note is None:
+        when = "before any op ran"
     else:
-        hint = f"{death} after {step} had returned and before the next op began, so the cause is in the code between."
-    stack = Stack(note.frames)
-    return Trace(
-        note.framework,
-        nodes=[Node(0, note.op, note.op, Role.OTHER, (), (), stack)],
-        failure=Failure(FailureKind.CRASH, exception, node=0, stack=stack, hint=hint),
-        unchecked=["The process died, so no gradient was checked: the journal holds only the last op."],
+        step = f"the derivative of `{note.op}`" if note.backward else f"`{note.op}`"
+        when = f"while {step} was running" if in_op else f"after {step} had returned, and before the next op began"
+    stack = nodes[0].stack if nodes else NO_STACK
+    if death.place and not in_op:
+        stack = Stack((death.place,))
+    failure = Failure(
+        FailureKind.CRASH,
+        exception=f"ProcessDied: the process {death.cause}",
+        node=0 if nodes else None,
+        stack=stack,
+        hint=f"The process {death.cause} {when}.",
     )
+    unchecked = ["The process died, so no gradient was checked: the journal holds only the last op."]
+    return Trace(note.framework if note else "", nodes, failure=failure, unchecked=unchecked)
 
 
 def _encode(framework: str, op: str, stack: Stack, backward: bool) -> bytes:
@@ -174,7 +189,7 @@ def _encode(framework: str, op: str, stack: Stack, backward: bool) -> bytes:
         frames[0] = source
     while True:
         note = _Note(framework, op[:_MOST_CHARACTERS], backward, tuple(map(_shortened, frames)))
-        line = bytes([_RUNNING]) + json.dumps(_NOTE.write(note)).encode() + b"\n"
+        line = bytes([_RUNNING]) + json.dumps(_NOTE_CODEC.write(note)).encode() + b"\n"
         if len(line) <= _SLOT_SIZE:
             return line
         # The user's own line goes last.
