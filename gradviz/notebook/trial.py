@@ -1,0 +1,113 @@
+"""What if: the toggles being tried on a report, their history, and what they changed."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gradviz.diagnose.results import Finding, Parameter, Severity
+from gradviz.notebook.offers import Offer, toggles_of
+from gradviz.render import summary
+from gradviz.render.summary import Json
+from gradviz.render.words import clean, fit, inline, number
+from gradviz.trace.model import Toggles
+from gradviz.trace.source import short_place
+
+if TYPE_CHECKING:
+    from gradviz.report import Report
+
+_KEPT_RERUNS = 3
+
+
+class Trial:
+    """A rerun that fails changes nothing here."""
+
+    def __init__(self, report: Report, given: list[Offer]) -> None:
+        self.first = self.report = report
+        self._history = [tuple(given)]
+        self._reruns: dict[Toggles, Report] = {}
+
+    @property
+    def active(self) -> tuple[Offer, ...]:
+        return self._history[-1]
+
+    @property
+    def can_undo(self) -> bool:
+        return len(self._history) > 1
+
+    def is_on(self, offer: Offer) -> bool:
+        return any(_same(offer, other) for other in self.active)
+
+    def set(self, offer: Offer, on: bool) -> None:
+        if on != self.is_on(offer):
+            self._go((*self.active, offer) if on else tuple(other for other in self.active if not _same(offer, other)))
+
+    def undo(self) -> None:
+        if self.can_undo:
+            self.report = self._rerun(self._history[-2])
+            self._history.pop()
+
+    def reset(self) -> None:
+        if self.active != self._history[0]:
+            self._go(self._history[0])
+
+    def outcome(self, pass_index: int | None) -> Json:
+        """The first report against the present one."""
+        reports = (self.first._diagnosis, self.report._diagnosis)
+        by_pass = pass_index is not None and all(pass_index < len(diagnosis.by_pass) for diagnosis in reports)
+        before, after = (d.by_pass[pass_index] if by_pass and pass_index is not None else d.parameters for d in reports)
+        names = sorted({**before, **after}, key=lambda name: _change(before.get(name), after.get(name)))
+        old, new = ({_identity(finding): finding for finding in _faults(d.findings)} for d in reports)
+        return {
+            "toggles": [_described(offer) for offer in self.active],
+            "isChanged": self.report is not self.first,
+            "verdict": inline(reports[0].verdict),
+            "went": [summary.headline(old[key]) for key in old if key not in new][: summary.MOST_FINDINGS],
+            "came": [summary.headline(new[key]) for key in new if key not in old][: summary.MOST_FINDINGS],
+            "parameters": [
+                {
+                    "name": fit(name, 120, 60),
+                    "before": summary.gradient(before.get(name)),
+                    "after": summary.gradient(after.get(name)),
+                }
+                for name in names[: summary.MOST_PARAMETERS if self.report is not self.first else 0]
+            ],
+        }
+
+    def _go(self, active: tuple[Offer, ...]) -> None:
+        self.report = self._rerun(active)
+        self._history.append(active)
+
+    def _rerun(self, active: tuple[Offer, ...]) -> Report:
+        toggles = toggles_of(active)
+        if toggles == self.first._trace.toggles:
+            return self.first
+        report = self._reruns.pop(toggles, None) or self.first._with_toggles(toggles)
+        self._reruns = dict([*self._reruns.items(), (toggles, report)][-_KEPT_RERUNS:])
+        return report
+
+
+def _same(one: Offer, other: Offer) -> bool:
+    return (one.how, one.nodes) == (other.how, other.nodes)
+
+
+def _change(before: Parameter | None, after: Parameter | None) -> int:
+    """Sorts a new state before a new norm, and that before no change."""
+    if before is None or after is None or before.state is not after.state:
+        return 0
+    return 1 if number(before.norm) != number(after.norm) else 2
+
+
+def _faults(findings: tuple[Finding, ...]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity is not Severity.INFO]
+
+
+def _identity(finding: Finding) -> object:
+    return finding.kind, finding.node or finding.parameters
+
+
+def _described(offer: Offer) -> Json:
+    edit = None
+    if offer.source is not None and offer.edit is not None:
+        old, new = clean(offer.source.code, 1000), clean(offer.edit, 1100)
+        edit = {"place": clean(short_place(offer.source)), "old": old, "new": new}
+    return {"what": offer.what, "edit": edit, "remark": offer.remark}

@@ -1,0 +1,58 @@
+"""The picture as JSON for the front end: its markup, and where each box is for the mouse and the keyboard."""
+
+from __future__ import annotations
+
+from gradviz.render.flow import Tone
+from gradviz.render.layout import Layout, Rect
+from gradviz.render.scene import LOSS, Card, Mark, Scene
+from gradviz.render.summary import Json
+from gradviz.render.svg import SIGNS, draw, outline, sign
+
+TONE_WORDS = {
+    Tone.FLOWING: "flows",
+    Tone.BROKEN: "broken path",
+    Tone.ZERO: "all zero",
+    Tone.NONFINITE: "NaN / Inf",
+    Tone.IDLE: "needs none",
+}
+MARK_WORDS = {Mark.CUT: "boundary", Mark.ORIGIN: "NaN born here", Mark.FAULT: "other cause"}
+
+
+def stage(scene: Scene, layout: Layout) -> Json:
+    targets: dict[str, Json] = {}
+    for frame in scene.frames:
+        targets[frame.key] = {"label": frame.title, "frame": frame.frame, "isOpen": True}
+    for card in scene.cards:
+        targets[card.key] = {
+            "label": _spoken(card),
+            "frame": card.frame,
+            "isOpen": False if card.is_folded else None,
+            "blocks": card.switch,
+            "finding": card.findings[0] if card.findings and not card.is_folded else None,
+        }
+    keys = [key for key in (*scene.items, LOSS) if key in targets and key in layout.rects]
+    return {
+        "markup": draw(scene, layout),
+        "legend": legend(),
+        "width": layout.width,
+        "height": layout.height,
+        "problem": layout.problem,
+        "boxes": [{"key": key, **layout.rects[key]._asdict(), **targets[key]} for key in keys],
+    }
+
+
+def legend() -> list[tuple[str, str]]:
+    """Each entry's words, and a sample of 32 by 20 pixels."""
+    line = '<path class="gv-line" d="M2 10h28"/>'
+    entries = [(words, f'<g class="gv-wire gv-{tone}">{line}</g>') for tone, words in TONE_WORDS.items()]
+    for mark, words in MARK_WORDS.items():
+        face = f'<path class="gv-face" d="{outline(Rect(1, 1, 30, 18), mark)}"/>'
+        entries.append((words, f'<g class="gv-card gv-{mark}">{face}{sign(16, 10, SIGNS[mark])}</g>'))
+    return entries
+
+
+def _spoken(card: Card) -> str:
+    words = [card.title, card.detail]
+    if card.mark is not Mark.LOSS:
+        words.append(MARK_WORDS.get(card.mark) or TONE_WORDS[card.tone])
+    return ", ".join(words + [f"finding {index + 1}" for index in card.findings[:3]])

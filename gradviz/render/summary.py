@@ -1,0 +1,154 @@
+"""What the front end shows beside the graph, as JSON. js/types.ts describes the same shapes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gradviz.diagnose.results import Finding, Parameter, Severity, State, state_of
+from gradviz.render.flow import NONFINITE_KINDS, Flow
+from gradviz.render.labels import node_name
+from gradviz.render.words import clean, count, dimensions, fit, inline, number, prose
+from gradviz.trace.roles import LEAVES
+from gradviz.trace.source import Source, Stack, short_place
+
+Json = dict[str, Any]
+
+MOST_FINDINGS = 50
+MOST_PARAMETERS = 2000
+_MOST_PASSES = 100
+_CURVE_POINTS = 160
+_STACK_FRAMES = 40
+
+
+def summarise(flow: Flow) -> Json:
+    trace, diagnosis = flow.trace, flow.diagnosis
+    return {
+        "verdict": inline(diagnosis.verdict),
+        "status": status(flow),
+        "facts": facts(flow),
+        "unchecked": [inline(sentence) for sentence in diagnosis.unchecked[:MOST_FINDINGS]],
+        "findings": [_finding(flow, finding) for finding in diagnosis.findings[:MOST_FINDINGS]],
+        "moreFindings": max(len(diagnosis.findings) - MOST_FINDINGS, 0),
+        "passes": [
+            f"Pass {at + 1}: loss {number(backward.loss)}"
+            + (f", line {source.line}" if (source := backward.stack.source) else "")
+            for at, backward in enumerate(trace.passes[:_MOST_PASSES])
+        ],
+        "pass": flow.pass_index,
+        "everything": flow.everything,
+        "parameters": _parameters(flow),
+        "moreParameters": max(len(flow.parameters) - MOST_PARAMETERS, 0),
+        "curve": _curve(flow),
+    }
+
+
+def status(flow: Flow) -> str:
+    if flow.diagnosis.ok:
+        return "ok"
+    return "error" if any(finding.severity is Severity.ERROR for finding in flow.diagnosis.findings) else "warning"
+
+
+def facts(flow: Flow) -> str:
+    causes = sum(finding.severity is not Severity.INFO for finding in flow.diagnosis.findings)
+    ops = sum(node.role not in LEAVES for node in flow.trace.nodes)
+    return " · ".join([count(causes, "cause")] * bool(causes) + [count(ops, "op"), clean(flow.trace.framework, 30)])
+
+
+def headline(finding: Finding) -> tuple[str, ...]:
+    return inline(clean(finding._title or finding.kind.replace("_", " ")))
+
+
+def colour(finding: Finding) -> str:
+    if finding.severity is Severity.INFO:
+        return "note"
+    return "nan" if finding.kind in NONFINITE_KINDS else "cut" if finding.severity is Severity.ERROR else "warning"
+
+
+def snippet(source: Source | None, room: int = 200) -> Json | None:
+    """The line with its neighbours, each as the text before, inside and after the running expression."""
+    if source is None:
+        return None
+    before, own, after = source._context if len(source._context) == 3 else ("", source.code, "")
+    rows = [(source.line - 1, before), (source.line, own), (source.line + 1, after)]
+    rows = [(line, text.expandtabs(4)) for line, text in rows if text.strip()]
+    margin = min((len(text) - len(text.lstrip()) for _, text in rows), default=0)
+    lines = []
+    for line, text in rows:
+        pieces = [fit(text[margin:].rstrip(), room), "", ""]
+        if line == source.line:
+            start, stop = source._span or (0, len(source.code))
+            indent = text[margin : len(text) - len(text.lstrip())]
+            head, body, tail = indent + source.code[:start], source.code[start:stop], source.code[stop:]
+            pieces = [fit(head, room, tail=room - 1), fit(body, room), fit(tail, room)]
+        lines.append({"number": line, "pieces": pieces, "isOwn": line == source.line})
+    return {"place": clean(short_place(source), 120), "lines": lines}
+
+
+def call_stack(stack: Stack) -> list[Json]:
+    frames = stack.frames if len(stack.frames) <= _STACK_FRAMES else (*stack.user_frames, *stack.library_frames)
+    return [
+        {
+            "place": clean(short_place(frame), 120),
+            "name": clean(frame._function, 80),
+            "code": clean(frame.code, 160),
+            "isUser": frame._is_user,
+        }
+        for frame in frames[-_STACK_FRAMES:]
+    ]
+
+
+def gradient(parameter: Parameter | None) -> Json:
+    """A norm as a number to plot, which JSON allows only if it is finite, and as text."""
+    if parameter is None:
+        return {"state": State.UNKNOWN, "norm": None, "text": "absent"}
+    norm = parameter.norm
+    text = "unknown" if parameter.state is State.UNKNOWN else number(norm)
+    return {"state": parameter.state, "norm": norm if norm is not None and math.isfinite(norm) else None, "text": text}
+
+
+def _finding(flow: Flow, finding: Finding) -> Json:
+    node = flow.node_of(finding)
+    return {
+        "title": headline(finding),
+        "kind": finding.kind,
+        "severity": finding.severity,
+        "colour": colour(finding),
+        "source": snippet(finding.source),
+        "stack": [] if node is None else call_stack(flow.trace.nodes[node].stack),
+        "message": [{"isCode": block.is_code, "pieces": block.pieces} for block in prose(finding.message)],
+        "fix": [{"isCode": block.is_code, "pieces": block.pieces} for block in prose(finding.fix)],
+        "parameters": [clean(name, 120) for name in finding.parameters[:30]],
+        "parameterCount": len(finding.parameters),
+    }
+
+
+def _parameters(flow: Flow) -> list[Json]:
+    """By depth, which is the order of first use. Of too many, the troubled ones are kept."""
+    used = [name for name in flow.weights(0, len(flow.ops)) if name in flow.parameters]
+    rows = list(enumerate(dict.fromkeys([*used, *flow.parameters])))
+    rows.sort(key=lambda row: flow.parameters[row[1]].state is State.FLOWING)
+    return [
+        {
+            "name": fit(name, 120, tail=60),
+            "depth": depth,
+            "shape": dimensions(flow.parameters[name].shape),
+            "size": min(math.prod(flow.parameters[name].shape), 2**53),
+            **gradient(flow.parameters[name]),
+        }
+        for depth, name in sorted(rows[:MOST_PARAMETERS])
+    ]
+
+
+def _curve(flow: Flow) -> list[Json]:
+    """The gradient along the ops. In a recurrent net it shows the drift that the shared weights' sums hide."""
+    arrived = flow.backward.arrived
+    reached = [node for node in flow.ops if node.outputs and node.outputs[0] in arrived]
+    points = []
+    for node in reached[:: len(reached) // _CURVE_POINTS + 1]:
+        stats = arrived[node.outputs[0]]
+        value = gradient(Parameter(state_of(stats), stats.norm, stats.shape, ""))
+        points.append(
+            {"name": clean(node_name(node), 60), "depth": flow.position[node.index], "node": node.index, **value}
+        )
+    return points

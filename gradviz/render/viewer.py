@@ -1,0 +1,129 @@
+"""One person's view of a report: the pass, the folding, the lit finding and the selected box."""
+
+from __future__ import annotations
+
+from gradviz.diagnose.results import Diagnosis, Finding, Severity
+from gradviz.render.flow import Flow, pass_of
+from gradviz.render.fold import BUDGET, Folding
+from gradviz.render.layout import Layout, lay_out
+from gradviz.render.outline import Form, Outline
+from gradviz.render.scene import Scene, compose
+from gradviz.trace.model import Trace
+
+_FIRST_FAULTS = 4  # how many culprits the first view tries to show
+
+
+class Viewer:
+    """Opens on the first fault. After a change, `picture` composes and lays out again."""
+
+    def __init__(self, trace: Trace, diagnosis: Diagnosis, like: Viewer | None = None) -> None:
+        self.trace, self.diagnosis = trace, diagnosis
+        self.index_of = {node.id: node.index for node in trace.nodes}
+        findings = diagnosis.findings
+        self.lit: int | None = 0 if findings and findings[0].severity is not Severity.INFO else None
+        self.selected: str | None = None  # a box's key
+        self.folding: Folding
+        self._picture: tuple[Scene, Layout] | None = None
+        if like is not None and len(like.trace.passes) == len(trace.passes):
+            self._take_over(like)
+            return
+        last = len(trace.passes) - 1 if trace.passes else None
+        self._start(last if self.lit is None else self._pass_of(findings[0]), everything=False)
+        self.refold()
+
+    @property
+    def flow(self) -> Flow:
+        return self.folding.outline.flow
+
+    @property
+    def finding(self) -> Finding | None:
+        return None if self.lit is None else self.diagnosis.findings[self.lit]
+
+    @property
+    def scene(self) -> Scene:
+        return self.picture()[0]
+
+    def picture(self) -> tuple[Scene, Layout]:
+        if self._picture is None:
+            scene = compose(self.folding, self.finding)
+            self._picture = scene, lay_out(scene)
+        return self._picture
+
+    def key_of(self, node: int | None) -> str | None:
+        """The card that stands for a node, if any does."""
+        return None if node is None else self.scene.key_at(self.flow.place(node))
+
+    def refold(self, budget: int = BUDGET, focus: int | None = None) -> None:
+        """Back to a first view: of a node, or else of the culprits and the toggles."""
+        flow, toggles = self.flow, self.trace.toggles
+        nodes = [focus, *(flow.node_of(finding) for finding in [self.finding, *flow.faults] if finding)]
+        nodes += map(self.index_of.get, sorted(toggles.release | toggles.through | toggles.stop))
+        places = [at for node in nodes if node is not None and (at := flow.place(node)) is not None]
+        self.folding = Folding(self.folding.outline)
+        self.folding.fit(list(dict.fromkeys(places))[:_FIRST_FAULTS], budget)
+        self._changed(places[0] if places else None)
+
+    def choose(self, pass_index: int | None, everything: bool) -> None:
+        self._start(pass_index, everything)
+        if self.finding is not None and self._pass_of(self.finding) != pass_index:
+            here = (at for at, finding in enumerate(self.diagnosis.findings) if finding in self.flow.faults[:1])
+            self.lit = next(here, None)
+        self.refold()
+
+    def light(self, index: int) -> None:
+        """Select a finding's node, and light its path."""
+        finding = self.diagnosis.findings[index]
+        self.lit, self._picture = index, None
+        if (wanted := self._pass_of(finding)) != self.flow.pass_index:
+            self.choose(wanted, self.flow.everything)
+        if (node := self.flow.node_of(finding)) is not None:
+            self.reveal(node)
+
+    def reveal(self, node: int) -> None:
+        """Show a node by itself, in another pass or among the hidden ops if that is where it is."""
+        flow = self.flow
+        if flow.place(node) is None:
+            home = next((at for at, backward in enumerate(self.trace.passes) if node < backward.end), flow.pass_index)
+            if home != flow.pass_index:
+                self._start(home, flow.everything)
+            if self.flow.place(node) is None:
+                self._start(home, everything=True)
+        position = self.flow.place(node)
+        alone = [item.box.start for item in self.folding.closed() if item.box.form is Form.OP]
+        if position in alone and self.flow is flow:
+            self._changed(position)
+        else:
+            self.refold(focus=node)
+
+    def open(self, key: str) -> None:
+        item = self.scene.items[key]
+        self.folding.open(item)
+        self._changed(item.box.start)
+        if any(frame.key == key for frame in self.scene.frames):
+            self.selected = key
+
+    def close(self, key: str) -> None:
+        box = self.scene.items[key].box
+        self.folding.close(box)
+        self._changed(box.start)
+
+    def _take_over(self, other: Viewer) -> None:
+        """Stay where the viewer of another run of the same code is."""
+        self._start(other.flow.pass_index, other.flow.everything)
+        self.folding.copy_from(other.folding)
+        findings = self.diagnosis.findings
+        self.lit = findings.index(self.flow.faults[0]) if self.flow.faults else None
+        if item := other.scene.items.get(other.selected or ""):
+            self.selected = self.key_of(self.index_of.get(other.flow.ops[item.box.start].id))
+            if item.box.key in self.scene.items:
+                self.selected = item.box.key
+
+    def _changed(self, selected: int | None) -> None:
+        self._picture = None
+        self.selected = self.scene.key_at(selected)
+
+    def _start(self, pass_index: int | None, everything: bool) -> None:
+        self.folding = Folding(Outline(Flow(self.trace, self.diagnosis, self.index_of, pass_index, everything)))
+
+    def _pass_of(self, finding: Finding) -> int | None:
+        return pass_of(self.trace, finding, self.index_of.get(finding.node or ""))

@@ -1,0 +1,87 @@
+"""Short, safe text for pictures. Whatever a user wrote passes through `clean` before it is drawn."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from dataclasses import dataclass
+
+# Controls, direction overrides, and what XML or UTF-8 cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+_LONGEST_PROSE = 2000
+
+
+def clean(text: str, limit: int = 300) -> str:
+    """At most about `limit` characters, with the unprintable ones spelled out."""
+    if len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def cells(text: str) -> int:
+    """The width in monospace cells. Fonts differ by machine, so text is counted and never measured."""
+    if text.isascii():
+        return len(text)
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+
+def fit(text: str, width: int, tail: int = 0) -> str:
+    """Clean text of at most `width` cells, of which the last `tail` come from its end."""
+    if len(text) > 2 * width:
+        text = text[:width] + text[-width:]
+    text = clean(text, 2 * width)
+    if cells(text) <= width:
+        return text
+    return _take(text, width - 1 - tail) + "…" + _take(text[::-1], tail)[::-1]
+
+
+def _take(text: str, width: int) -> str:
+    text = text[: max(width, 0)]
+    while cells(text) > width and text:
+        text = text[:-1]
+    return text
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "none"
+    if math.isnan(value):
+        return "NaN"
+    if math.isinf(value):
+        return "Inf" if value > 0 else "-Inf"
+    text = f"{value:.3g}" if value == 0 or 1e-3 <= abs(value) < 999.5 else f"{value:.1e}"
+    return re.sub(r"e\+?(-?)0?", r"e\1", text)
+
+
+def dimensions(shape: tuple[int, ...]) -> str:
+    return clean("×".join(map(str, shape)), 60) or "scalar"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """A paragraph, whose pieces are words and code by turns; or lines of code."""
+
+    is_code: bool
+    pieces: tuple[str, ...]
+
+
+def inline(text: str) -> tuple[str, ...]:
+    """Words at the even places, and at the odd ones what stood in backticks."""
+    return tuple(re.split("`([^`]+)`", clean(text.replace("\n", " "), _LONGEST_PROSE)))
+
+
+def prose(text: str) -> list[Block]:
+    """The paragraphs and code blocks of a finding's message or fix."""
+    blocks = []
+    for paragraph in text.split("\n\n")[:12]:
+        lines = paragraph.strip("\n").split("\n")
+        if all(line.startswith("    ") for line in lines):
+            blocks.append(Block(True, tuple(clean(line[4:]) for line in lines[:20])))
+        elif paragraph.strip():
+            blocks.append(Block(False, inline(paragraph)))
+    return blocks

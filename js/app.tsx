@@ -1,0 +1,99 @@
+import { useRef, useState } from "preact/hooks";
+import { Graph } from "./graph";
+import { Header } from "./header";
+import { useDark, useSeconds, useSource } from "./hooks";
+import { Panel, type Tab } from "./panel";
+import type { Ask, Box, Request, Source } from "./types";
+
+const RERUNS = ["toggle", "undo", "reset"];
+
+export function App({ source }: { source: Source }) {
+  const { view, ask: send, pending, error, revision } = useSource(source);
+  const [tab, setTab] = useState<Tab>(view.summary.findings.length ? "findings" : "parameters");
+  const root = useRef<HTMLElement>(null);
+  const dark = useDark();
+  const seconds = useSeconds(pending);
+  // Counts the requests after which the graph should bring the selection into view, and not keep its place.
+  const [jumps, setJumps] = useState(0);
+
+  const ask: Ask = async (request) => {
+    const hadFocus = root.current?.contains(document.activeElement);
+    const reply = await send(request);
+    if (reply.error) return reply;
+    if (["light", "reveal", "choose", "refold"].includes(request.do)) setJumps((count) => count + 1);
+    if (!source.isLive && ["open", "close"].includes(request.do)) setJumps((count) => count + 1);
+    if (request.do === "light") setTab("findings");
+    if (request.do === "reveal") setTab("inspector");
+    if (RERUNS.includes(request.do)) setTab(source.view().trial?.isChanged ? "trial" : "findings");
+    // The button that was pressed may be gone now, and the keyboard must not fall back to the notebook.
+    requestAnimationFrame(() => {
+      if (hadFocus && document.activeElement === document.body) {
+        root.current?.querySelector<HTMLElement>(".gv-canvas")?.focus({ preventScroll: true });
+      }
+    });
+    return reply;
+  };
+
+  function select(box: Box) {
+    const finding = box.finding ?? null;
+    if (finding !== null && finding !== view.cursor.lit) return void ask({ do: "light", finding });
+    setTab(finding !== null && box.key !== view.cursor.selected ? "findings" : "inspector");
+    void ask({ do: "select", key: box.key });
+  }
+
+  function onKeyDown(event: KeyboardEvent) {
+    if (event.target instanceof HTMLInputElement && event.target.type !== "checkbox") return;
+    if (event.key === "/") root.current?.querySelector<HTMLElement>(".gv-search input")?.focus();
+    else if (event.key === "z" && view.trial?.canUndo) void ask({ do: "undo" });
+    else return;
+    event.preventDefault();
+  }
+
+  const notice = error ?? view.stage.problem;
+  return (
+    <section
+      ref={root}
+      class={`gv-root${dark ? " gv-dark" : ""}`}
+      aria-label="Gradient flow"
+      aria-busy={Boolean(pending)}
+      data-revision={revision}
+      data-lm-suppress-shortcuts="true"
+      onKeyDown={onKeyDown}
+    >
+      <Header
+        summary={view.summary}
+        isLive={source.isLive}
+        isTrial={Boolean(view.trial?.toggles.length)}
+        {...{ ask, dark }}
+      />
+      {notice && (
+        <p class="gv-notice" role="alert">
+          {notice}
+        </p>
+      )}
+      <div class="gv-body" style={{ "--gv-height": `${useRef(view.stage.height).current}px` }}>
+        <Graph {...{ view, ask, select, jumps }} isLive={source.isLive}>
+          <p class="gv-progress" role="status">
+            {pending && progress(pending, seconds)}
+          </p>
+        </Graph>
+        <Panel {...{ view, ask, tab, setTab }} isLive={source.isLive} />
+      </div>
+      <ul class="gv-legend" aria-label="Legend">
+        {view.stage.legend.map(([words, markup]) => (
+          <li key={words}>
+            <svg width="32" height="20" aria-hidden="true" dangerouslySetInnerHTML={{ __html: markup }} />
+            {words}
+          </li>
+        ))}
+      </ul>
+    </section>
+  );
+}
+
+function progress(request: Request, seconds: number): string {
+  const clock = seconds ? ` ${seconds} s` : "";
+  if (RERUNS.includes(request.do)) return `Rerunning the backward pass…${clock}`;
+  if (request.do === "export") return `Exporting…${clock}`;
+  return seconds ? `Waiting for the kernel…${clock}${seconds > 5 ? ". Is it busy, or was it restarted?" : ""}` : "";
+}

@@ -1,0 +1,67 @@
+import { CallStack, Listing, Offers, Prose, Words } from "./text";
+import type { Ask, Cursor, Finding, Summary } from "./types";
+
+export function Findings({ summary, cursor, ask }: { summary: Summary; cursor: Cursor; ask: Ask }) {
+  const cards = summary.findings.map((finding, index) => <Card key={index} {...{ finding, index, cursor, ask }} />);
+  const faults = summary.findings.filter((finding) => finding.severity !== "info").length;
+  return (
+    <>
+      {faults === 0 && <p>No errors and no warnings.</p>}
+      {cards.slice(0, faults)}
+      {cards.length > faults && <h4>Notes</h4>}
+      {cards.slice(faults)}
+      {summary.moreFindings > 0 && <p class="gv-faint">{summary.moreFindings} more are in report.findings.</p>}
+    </>
+  );
+}
+
+function Card({ finding, index, cursor, ask }: { finding: Finding; index: number; cursor: Cursor; ask: Ask }) {
+  const isLit = index === cursor.lit;
+  const unlisted = finding.parameterCount - finding.parameters.length;
+  return (
+    <article class={`gv-finding gv-is-${finding.colour}`}>
+      <button type="button" aria-expanded={isLit} onClick={() => ask({ do: "light", finding: index })}>
+        <span class="gv-number">{index + 1}</span>
+        <span>
+          <b>
+            <Words pieces={finding.title} />
+          </b>
+          <small class="gv-faint">
+            {[finding.severity, finding.kind, finding.source?.place].filter(Boolean).join(" · ")}
+          </small>
+        </span>
+      </button>
+      {isLit && (
+        <>
+          <Listing source={finding.source} />
+          <Prose blocks={finding.message} />
+          {finding.fix.length > 0 && <h4>Fix</h4>}
+          <Prose blocks={finding.fix} />
+          {cursor.remedies.length > 0 && (
+            <>
+              <h4>
+                Try it <span>same batch, same random draws</span>
+              </h4>
+              <Offers offers={cursor.remedies} ask={ask} isMain />
+            </>
+          )}
+          {!cursor.canRerun && cursor.refusal && <p class="gv-faint">{cursor.refusal}</p>}
+          {finding.parameterCount > 0 && (
+            <details open={finding.parameterCount <= 6}>
+              <summary>
+                Affects {finding.parameterCount} parameter{finding.parameterCount > 1 && "s"}
+              </summary>
+              <ul class="gv-names">
+                {finding.parameters.map((name) => (
+                  <li key={name}>{name}</li>
+                ))}
+                {unlisted > 0 && <li class="gv-faint">and {unlisted} more</li>}
+              </ul>
+            </details>
+          )}
+          <CallStack frames={finding.stack} />
+        </>
+      )}
+    </article>
+  );
+}

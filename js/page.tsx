@@ -1,0 +1,76 @@
+// The entry point in a saved HTML file, where every view was made in advance.
+import { render } from "preact";
+import { App } from "./app";
+import type { Inspection, Reply, Request, Source, Stage, Summary, Trial } from "./types";
+
+interface Saved {
+  summary: string;
+  stage: Stage;
+  lit: number | null;
+  selected: string | null;
+  inspections: Record<string, Inspection | null>;
+}
+type Data = { views: Record<string, Saved>; summaries: Record<string, Summary>; whatIf: Trial | null };
+
+function savedSource(data: Data, first: Saved): Source {
+  let shown = first;
+  let changed = () => {};
+
+  function answer(request: Request): Reply {
+    const boxes = shown.stage.boxes;
+    switch (request.do) {
+      case "select":
+        shown = { ...shown, selected: request.key };
+        break;
+      case "light":
+        shown = data.views[`finding-${request.finding}`] ?? { ...shown, lit: request.finding };
+        break;
+      case "choose":
+        shown = data.views[`pass-${request.backward}`] ?? shown;
+        break;
+      case "open":
+        if (shown.stage === data.views.detail?.stage) return { error: "A saved page opens no further." };
+        shown = data.views.detail ?? shown;
+        break;
+      case "search": {
+        const hits = boxes.map((box, node) => ({ kind: "box", name: box.label, place: "", node, times: 1 }));
+        return { hits: hits.filter((hit) => hit.name.toLowerCase().includes(request.query.toLowerCase())) };
+      }
+      case "reveal":
+        shown = { ...shown, selected: boxes[request.node]?.key ?? null };
+        break;
+      default:
+        shown = first;
+    }
+    changed();
+    return {};
+  }
+
+  return {
+    isLive: false,
+    view: () => ({
+      summary: data.summaries[shown.summary] as Summary,
+      stage: shown.stage,
+      trial: data.whatIf,
+      cursor: {
+        lit: shown.lit,
+        selected: shown.selected,
+        inspection: shown.inspections[shown.selected ?? ""] ?? null,
+        offers: [],
+        remedies: [],
+        switches: {},
+        refusal: null,
+        canRerun: false,
+      },
+    }),
+    watch(listener) {
+      changed = listener;
+      return () => {};
+    },
+    ask: async (request) => answer(request),
+  };
+}
+
+const data: Data = JSON.parse(document.getElementById("gradviz-data")?.textContent ?? "");
+const home = document.getElementById("gradviz");
+if (home && data.views.first) render(<App source={savedSource(data, data.views.first)} />, home);

@@ -1,0 +1,59 @@
+import { Findings } from "./findings";
+import { useUniqueId } from "./hooks";
+import { Inspector } from "./inspector";
+import { Parameters } from "./parameters";
+import { WhatIf } from "./trial";
+import type { Ask, View } from "./types";
+
+export type Tab = "findings" | "inspector" | "parameters" | "trial";
+type Props = { view: View; ask: Ask; tab: Tab; setTab(tab: Tab): void; isLive: boolean };
+
+export function Panel({ view, ask, tab, setTab, isLive }: Props) {
+  const id = useUniqueId();
+  const { summary, cursor, trial } = view;
+  const tabs: [Tab, string][] = [
+    ["findings", "Findings"],
+    ["inspector", "Inspector"],
+    ["parameters", "Parameters"],
+  ];
+  if (trial && (trial.toggles.length || trial.canUndo)) tabs.push(["trial", "What if"]);
+  const at = Math.max(
+    0,
+    tabs.findIndex(([name]) => name === tab),
+  );
+  const shown = tabs[at]?.[0];
+
+  function onKeyDown(event: KeyboardEvent) {
+    const step = { ArrowRight: 1, ArrowLeft: -1 }[event.key];
+    const next = step && tabs[(at + step + tabs.length) % tabs.length];
+    if (!next) return;
+    setTab(next[0]);
+    document.getElementById(`${id}-${next[0]}`)?.focus();
+  }
+  return (
+    <div class="gv-panel">
+      <div role="tablist" onKeyDown={onKeyDown}>
+        {tabs.map(([name, label]) => (
+          <button
+            type="button"
+            role="tab"
+            key={name}
+            id={`${id}-${name}`}
+            aria-selected={name === shown}
+            aria-controls={id}
+            tabIndex={name === shown ? 0 : -1}
+            onClick={() => setTab(name)}
+          >
+            {label}
+          </button>
+        ))}
+      </div>
+      <div role="tabpanel" key={shown} id={id} aria-labelledby={`${id}-${shown}`}>
+        {shown === "findings" && <Findings {...{ summary, cursor, ask }} />}
+        {shown === "inspector" && <Inspector {...{ cursor, ask, isLive }} />}
+        {shown === "parameters" && <Parameters {...{ summary, ask, isLive }} />}
+        {shown === "trial" && trial && <WhatIf {...{ trial, ask }} />}
+      </div>
+    </div>
+  );
+}

@@ -1,0 +1,89 @@
+import { useEffect, useRef, useState } from "preact/hooks";
+import { useUniqueId } from "./hooks";
+import type { Ask, Hit } from "./types";
+
+export function Search({ ask }: { ask: Ask }) {
+  const [hits, setHits] = useState<Hit[] | null>(null);
+  const [active, setActive] = useState(0);
+  const timer = useRef(0);
+  const wanted = useRef("");
+  const id = useUniqueId();
+  useEffect(() => document.getElementById(`${id}-${active}`)?.scrollIntoView({ block: "nearest" }), [id, active]);
+
+  async function find(query: string): Promise<Hit[]> {
+    const { hits: found = [] } = await ask({ do: "search", query });
+    if (wanted.current === query) {
+      setHits(found);
+      setActive(0);
+    }
+    return found;
+  }
+  function type(query: string) {
+    clearTimeout(timer.current);
+    wanted.current = query.trim();
+    setHits(null);
+    if (wanted.current) timer.current = setTimeout(() => find(wanted.current), 150);
+  }
+  function go(hit: Hit | undefined) {
+    if (!hit) return;
+    type("");
+    void ask({ do: "reveal", node: hit.node });
+  }
+  async function onKeyDown(event: KeyboardEvent) {
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (step && hits?.length) {
+      event.preventDefault();
+      setActive((active + step + hits.length) % hits.length);
+    } else if (event.key === "Escape") {
+      type("");
+    } else if (event.key === "Enter") {
+      clearTimeout(timer.current);
+      wanted.current = (event.target as HTMLInputElement).value.trim();
+      go(hits ? hits[active] : (await find(wanted.current))[0]);
+    }
+  }
+  return (
+    <div class="gv-search">
+      <input
+        type="text"
+        role="combobox"
+        placeholder="Find op, layer, line"
+        aria-label="Find an op, layer, parameter or line"
+        aria-expanded={hits !== null}
+        aria-controls={id}
+        aria-activedescendant={hits?.length ? `${id}-${active}` : undefined}
+        spellcheck={false}
+        onInput={(event) => type(event.currentTarget.value)}
+        onBlur={() => type("")}
+        onKeyDown={onKeyDown}
+      />
+      {hits && (
+        <div
+          class="gv-menu"
+          role="listbox"
+          id={id}
+          aria-label="Matches"
+          onMouseDown={(event) => event.preventDefault()}
+        >
+          {hits.map((hit, at) => (
+            <button
+              type="button"
+              role="option"
+              tabIndex={-1}
+              key={`${hit.kind}${hit.node}`}
+              id={`${id}-${at}`}
+              aria-selected={at === active}
+              onClick={() => go(hit)}
+            >
+              <code>{hit.name}</code>{" "}
+              <small class="gv-faint">
+                {[hit.kind, hit.times > 1 && `×${hit.times}`, hit.place].filter(Boolean).join(" · ")}
+              </small>
+            </button>
+          ))}
+          {hits.length === 0 && <p class="gv-faint">Nothing matches.</p>}
+        </div>
+      )}
+    </div>
+  );
+}

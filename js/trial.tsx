@@ -1,0 +1,90 @@
+import { decades } from "./plot";
+import { useFirst, Words } from "./text";
+import type { Ask, Trial } from "./types";
+
+export function WhatIf({ trial, ask }: { trial: Trial; ask: Ask }) {
+  const [rows, more] = useFirst(trial.parameters, 40);
+  const [low, high] = decades(trial.parameters.map((row) => row.after));
+  const { active } = trial;
+  const changes = [
+    ...trial.went.map((title) => ["gone", title] as const),
+    ...trial.came.map((title) => ["new", title] as const),
+  ];
+  return (
+    <>
+      {trial.toggles.length === 0 && <p>No toggles: this is the code as written.</p>}
+      {trial.toggles.map(({ what, edit, remark }, at) => (
+        <section key={at} class="gv-toggle">
+          <h3>
+            <span>{what}</span>
+            {active && (
+              <button
+                type="button"
+                aria-label={`Remove: ${what}`}
+                onClick={() => ask({ do: "toggle", offer: active[at] ?? -1, on: false })}
+              >
+                ×
+              </button>
+            )}
+          </h3>
+          {edit && (
+            <figure class="gv-source" aria-label={`The edit that makes it real, in ${edit.place}`}>
+              <div>
+                <span class="gv-faint">−</span>
+                <del>{edit.old}</del>
+              </div>
+              <div class="gv-added">
+                <span class="gv-faint">+</span>
+                <ins>{edit.new}</ins>
+              </div>
+            </figure>
+          )}
+          {remark && <p class="gv-faint">{remark}</p>}
+        </section>
+      ))}
+      {active && (
+        <div class="gv-row">
+          <button type="button" class="gv-button" disabled={!trial.canUndo} onClick={() => ask({ do: "undo" })}>
+            Undo
+          </button>
+          <button type="button" class="gv-button" disabled={!trial.isChanged} onClick={() => ask({ do: "reset" })}>
+            Reset
+          </button>
+        </div>
+      )}
+      {trial.isChanged && (
+        <>
+          <h4>Findings</h4>
+          {changes.length === 0 && <p>None went and none came.</p>}
+          {changes.map(([how, title], at) => (
+            <p key={at} class={`gv-change gv-${how}`}>
+              <span class="gv-chip">{how}</span>
+              <Words pieces={title} />
+            </p>
+          ))}
+          <h4>
+            Gradient norms <span>before → after</span>
+          </h4>
+          <table class="gv-table gv-changes" aria-label="Gradient norms before and after">
+            <tbody>
+              {rows.map(({ name, before, after }) => (
+                <tr key={name}>
+                  <td>{name}</td>
+                  <td class={before.state === "flowing" ? "gv-faint" : `gv-state-${before.state}`}>{before.text}</td>
+                  <td class="gv-faint">→</td>
+                  <td class={`gv-state-${after.state}`}>{after.text}</td>
+                  <td>
+                    {after.norm ? (
+                      <i style={{ width: `${4 + (44 * (Math.log10(after.norm) - low)) / (high - low)}px` }} />
+                    ) : null}
+                  </td>
+                </tr>
+              ))}
+            </tbody>
+          </table>
+          {more}
+        </>
+      )}
+    </>
+  );
+}

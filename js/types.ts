@@ -1,0 +1,131 @@
+// The JSON that gradviz/render and gradviz/notebook send, and the requests that they answer.
+
+/** Words at the even places, code at the odd ones. */
+export type Inline = string[];
+export type State = "flowing" | "zero" | "none" | "nonfinite" | "unknown";
+export type Block = { isCode: boolean; pieces: string[] };
+export type Snippet = { place: string; lines: { number: number; pieces: string[]; isOwn: boolean }[] };
+export type StackFrame = { place: string; name: string; code: string; isUser: boolean };
+export type Gradient = { state: State; norm: number | null; text: string };
+export type Point = Gradient & { name: string; depth: number; node?: number };
+export type Parameter = Point & { shape: string; size: number };
+
+export interface Finding {
+  title: Inline;
+  kind: string;
+  severity: "error" | "warning" | "info";
+  colour: string;
+  source: Snippet | null;
+  stack: StackFrame[];
+  message: Block[];
+  fix: Block[];
+  parameters: string[];
+  parameterCount: number;
+}
+
+export interface Summary {
+  verdict: Inline;
+  status: "ok" | "error" | "warning";
+  facts: string;
+  unchecked: Inline[];
+  findings: Finding[];
+  moreFindings: number;
+  passes: string[];
+  pass: number | null;
+  everything: boolean;
+  parameters: Parameter[];
+  moreParameters: number;
+  curve: Point[];
+}
+
+export interface Box {
+  key: string;
+  x: number;
+  y: number;
+  width: number;
+  height: number;
+  label: string;
+  frame: string | null;
+  /** Null for a single op, which cannot open. */
+  isOpen: boolean | null;
+  blocks?: boolean | null;
+  finding?: number | null;
+}
+
+export type Stage = {
+  markup: string;
+  legend: [words: string, markup: string][];
+  width: number;
+  height: number;
+  problem: string | null;
+  boxes: Box[];
+};
+export type Measure = { state: State; lines: string[]; histogram: number[] };
+export type Tensor = {
+  side: string;
+  name: string;
+  node: number | null;
+  type: string;
+  value: Measure;
+  gradient: Measure;
+};
+
+export interface Inspection {
+  key: string;
+  title: string;
+  rows: [string, string][];
+  source: Snippet | null;
+  stack: StackFrame[];
+  tensors: Tensor[];
+  weights: (Gradient & { name: string })[];
+  moreWeights: number;
+}
+
+export type Offer = { id: number; label: string; on: boolean };
+
+export interface Cursor {
+  lit: number | null;
+  selected: string | null;
+  inspection: Inspection | null;
+  offers: Offer[];
+  remedies: Offer[];
+  switches: Record<string, number>;
+  refusal: string | null;
+  canRerun: boolean;
+}
+
+export interface Trial {
+  toggles: { what: string; edit: { place: string; old: string; new: string } | null; remark: string }[];
+  active?: number[];
+  canUndo?: boolean;
+  isChanged: boolean;
+  verdict: Inline;
+  went: Inline[];
+  came: Inline[];
+  parameters: { name: string; before: Gradient; after: Gradient }[];
+}
+
+export type View = { summary: Summary; stage: Stage; cursor: Cursor; trial: Trial | null };
+export type Hit = { kind: string; name: string; place: string; node: number; times: number };
+
+export type Request =
+  | { do: "select" | "open" | "close"; key: string }
+  | { do: "reveal"; node: number }
+  | { do: "light"; finding: number }
+  | { do: "choose"; backward: number | null; everything: boolean }
+  | { do: "refold" | "undo" | "reset" }
+  | { do: "search"; query: string }
+  | { do: "toggle"; offer: number; on: boolean | null }
+  | { do: "export"; extension: string; dark: boolean };
+
+export type Reply = { error?: string; hits?: Hit[]; file?: BlobPart };
+export type Ask = (request: Request) => Promise<Reply>;
+
+/** Where views come from: a kernel, or the data in a saved page. */
+export interface Source {
+  isLive: boolean;
+  view(): View;
+  /** Calls back when the view changes, and returns the way to stop. */
+  watch(changed: () => void): () => void;
+  ask: Ask;
+}
