@@ -21,7 +21,7 @@ export function Inspector({ cursor, ask, isLive }: { cursor: Cursor; ask: Ask; i
               {side === "input" && " from "}
               {side === "input" &&
                 (node !== null && isLive ? (
-                  <button type="button" class="gv-link" onClick={() => ask({ do: "reveal", node })}>
+                  <button type="button" class="gv-link" onClick={() => ask({ do: "reveal", node, layer: null })}>
                     {name}
                   </button>
                 ) : (

@@ -33,7 +33,14 @@ function savedSource(data: Data, first: Saved): Source {
         shown = data.views.detail ?? shown;
         break;
       case "search": {
-        const hits = boxes.map((box, node) => ({ kind: "box", name: box.label, place: "", node, times: 1 }));
+        const hits = boxes.map((box, node) => ({
+          kind: "box",
+          name: box.label,
+          place: "",
+          node,
+          layer: null,
+          times: 1,
+        }));
         return { hits: hits.filter((hit) => hit.name.toLowerCase().includes(request.query.toLowerCase())) };
       }
       case "reveal":

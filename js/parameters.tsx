@@ -19,7 +19,7 @@ export function Parameters({ summary, ask, isLive }: { summary: Summary; ask: As
     [...summary.parameters].sort((a, b) => direction * ORDERS[column](a, b)),
     100,
   );
-  const pick = (node: number) => isLive && ask({ do: "reveal", node });
+  const pick = (node: number) => isLive && ask({ do: "reveal", node, layer: null });
   return (
     <>
       <Plot title="Gradient norm of the parameters, by depth" points={summary.parameters} />

@@ -27,7 +27,7 @@ export function Search({ ask }: { ask: Ask }) {
   function go(hit: Hit | undefined) {
     if (!hit) return;
     type("");
-    void ask({ do: "reveal", node: hit.node });
+    void ask({ do: "reveal", node: hit.node, layer: hit.layer });
   }
   async function onKeyDown(event: KeyboardEvent) {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
@@ -70,7 +70,7 @@ export function Search({ ask }: { ask: Ask }) {
               type="button"
               role="option"
               tabIndex={-1}
-              key={`${hit.kind}${hit.node}`}
+              key={`${hit.kind}${hit.node}-${hit.layer}`}
               id={`${id}-${at}`}
               aria-selected={at === active}
               onClick={() => go(hit)}

@@ -106,11 +106,11 @@ export interface Trial {
 }
 
 export type View = { summary: Summary; stage: Stage; cursor: Cursor; trial: Trial | null };
-export type Hit = { kind: string; name: string; place: string; node: number; times: number };
+export type Hit = { kind: string; name: string; place: string; node: number; layer: number | null; times: number };
 
 export type Request =
   | { do: "select" | "open" | "close"; key: string }
-  | { do: "reveal"; node: number }
+  | { do: "reveal"; node: number; layer: number | null }
   | { do: "light"; finding: number }
   | { do: "choose"; backward: number | null; everything: boolean }
   | { do: "refold" | "undo" | "reset" }

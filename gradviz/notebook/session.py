@@ -30,7 +30,7 @@ _REQUESTS: dict[str, dict[str, tuple[type, ...]]] = {
     "select": {"key": (str,)},
     "open": {"key": (str,)},
     "close": {"key": (str,)},
-    "reveal": {"node": (int,)},
+    "reveal": {"node": (int,), "layer": (int, NoneType)},
     "light": {"finding": (int,)},
     "choose": {"backward": (int, NoneType), "everything": (bool,)},
     "refold": {},
@@ -100,9 +100,9 @@ class Session:
         if key in self.viewer.scene.items:
             self.viewer.close(key)
 
-    def _reveal(self, node: int) -> None:
+    def _reveal(self, node: int, layer: int | None) -> None:
         if 0 <= node < len(self.viewer.trace.nodes):
-            self.viewer.reveal(node)
+            self.viewer.reveal(node, layer)
 
     def _light(self, finding: int) -> None:
         if 0 <= finding < len(self.viewer.diagnosis.findings):

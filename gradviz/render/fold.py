@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from gradviz.render.flow import Rank
 from gradviz.render.outline import Box, Form, Outline, group
+from gradviz.trace.model import Scope
 
 BUDGET = 10  # boxes in the first view, which then fits a notebook cell at full size
 MOST_BOXES = 120  # layouts stay quick up to here; opening more closes what was opened first
@@ -43,13 +45,11 @@ class Folding:
     def closed(self) -> list[Item]:
         return [item for item in self.items() if not item.is_open]
 
-    def reveal(self, position: int) -> None:
-        """Open just enough to show one op by itself."""
-        box = self.outline.root
-        while box.form is not Form.OP:
+    def reveal(self, position: int, around: Scope | None = None) -> None:
+        """Open just enough to show one op, or a layer around it, by itself."""
+        for box in self.outline.path_to(position, around)[:-1]:
             at = self.outline.part_at(box, position)
             self._cuts.setdefault(box, set()).update((at, at + 1))
-            box = self.outline.parts(box)[at]
         self._make_room(position)
 
     def open(self, item: Item) -> None:
@@ -64,16 +64,16 @@ class Folding:
             if inner.depth >= box.depth and box.start <= inner.start < box.stop:
                 del self._cuts[inner]
 
-    def fit(self, focus: Sequence[int], budget: int = BUDGET) -> None:
+    def fit(self, focus: Sequence[int], budget: int = BUDGET, around: Scope | None = None) -> None:
         """Show the first op of `focus`, then spend the budget: on the others, its neighbours and the largest boxes."""
         for number, position in enumerate(focus):
             if number == 0 or self._room(budget) >= 2:
-                self.reveal(position)
+                self.reveal(position, around)
         for side in (-1, 1) if focus else ():
             if self._room(budget) >= 1:
                 self._peel(focus[0] + side, side)
         while (room := self._room(budget)) >= 1:
-            largest = sorted(self.closed(), key=lambda item: -item.box.size)
+            largest = sorted(self.closed(), key=self._urgency)
             if not any(self._unfold(item, room, budget > BUDGET) for item in largest):
                 break
 
@@ -109,6 +109,10 @@ class Folding:
         # A frame's heading takes about half the height of a box.
         return budget - sum(0.5 if item.is_open else 1 for item in self.items()) + self.outline.flow.inputs / 2
 
+    def _urgency(self, item: Item) -> tuple[bool, int]:
+        """A box that holds most of the model comes first, then spans, which hide the structure, then other boxes."""
+        return item.box.form is not Form.SPAN and 2 * item.box.size <= self.outline.root.size, -item.box.size
+
     def _peel(self, position: int, side: int) -> None:
         """Draw by itself the part of a span that touches the focus."""
         for item in self.closed():
@@ -126,9 +130,11 @@ class Folding:
         parts = self.outline.parts(box)
         is_most = 2 * box.size > self.outline.root.size
         is_plain_layer = box.form is Form.LAYER and all(part.form is Form.OP for part in parts)
-        if len(parts) - 0.5 <= room and (eager or not is_plain_layer):
+        is_idle = self.outline.flow.rank(box.start, box.stop) is Rank.IDLE
+        is_dull = is_plain_layer or (not is_most and (is_idle or box.form in (Form.LINE, Form.CALL)))
+        if len(parts) - 0.5 <= room and (eager or not is_dull):
             self._cuts[box] = set(range(len(parts)))
-        elif is_most and room >= 2 and not is_plain_layer and not parts[0].turn:
+        elif is_most and room >= 2 and not is_dull and not parts[0].turn:
             self._cuts[box] = {self._narrowest(box, 0, len(parts))}
         return box in self._cuts
 

@@ -11,9 +11,9 @@ from gradviz.render.outline import Box, Form, shared_length
 from gradviz.render.words import cells, count, dimensions, fit, number
 from gradviz.trace.model import Node
 from gradviz.trace.roles import LEAVES, Role
-from gradviz.trace.source import Source, short_place
+from gradviz.trace.source import Source, expression, short_place
 
-TITLE_CELLS = 30
+TITLE_CELLS = 32
 DETAIL_CELLS = 38
 HARM = {Tone.BROKEN: State.NONE, Tone.ZERO: State.ZERO, Tone.NONFINITE: State.NONFINITE}
 _HARM_WORDS = {Tone.BROKEN: "no gradient", Tone.ZERO: "all zero", Tone.NONFINITE: "NaN / Inf"}
@@ -32,9 +32,14 @@ def title(flow: Flow, box: Box, width: int = TITLE_CELLS) -> str:
         name = layers[0] if len(set(layers)) == 1 == len(body) else _body_name(flow, body)
         return fit(name, width - len(times)) + times
     if box.form is Form.SPAN:
-        first, last = _edge_name(flow, box.members[0], 0), _edge_name(flow, box.members[-1], -1)
-        joint = ", " if len(box.members) == 2 else " … "
-        room = width - len(joint)
+        # Layers and functions say more than the bare ops around them.
+        named = [member for member in box.members if member.form not in (Form.OP, Form.LINE)]
+        ends = named if len(named) > 1 else box.members
+        first, last = _edge_name(flow, ends[0], 0), _edge_name(flow, ends[-1], -1)
+        joint = ", " if len(box.members) == 2 and not any(member.is_loop for member in ends) else " … "
+        if first.startswith("line ") and last.startswith("line "):
+            return fit(first if first == last else f"lines {first[5:]}–{last[5:]}", width)
+        room = width + 6 - len(joint)
         first = fit(first, max(room // 2, room - cells(last)))
         return first + joint + fit(last, room - cells(first))
     name = _name(flow, box)
@@ -103,13 +108,21 @@ def _frame(flow: Flow, box: Box) -> Source:
     return flow.ops[box.start].stack.user_frames[box.frame]
 
 
+def _is_one_call(flow: Flow, box: Box) -> bool:
+    first, last = (flow.ops[at].stack.user_frames[box.frame] for at in (box.start, box.stop - 1))
+    return first._span is not None and first._span == last._span
+
+
 def _name(flow: Flow, box: Box) -> str:
     if box.scope is not None:
         return box.scope.name
     if box.form is Form.FUNCTION:
         return _frame(flow, box)._function + "()"
+    if box.form is Form.CALL or (box.form is Form.LINE and _is_one_call(flow, box)):
+        code = expression(_frame(flow, box))
+        return f"{called[1]}()" if (called := re.match(r"(?:\w+\.)*(\w+)\(", code[:200])) else code
     if box.form is Form.LINE:
-        return _frame(flow, box).code
+        return _frame(flow, box).code.removeprefix("return ")
     if box.form is Form.TURN:
         return _body_name(flow, box.members, is_one=True)
     return node_name(flow.ops[box.start])
@@ -117,7 +130,7 @@ def _name(flow: Flow, box: Box) -> str:
 
 def _edge_name(flow: Flow, box: Box, end: int) -> str:
     """A short name for the first or last thing in a span."""
-    if box.form is Form.LINE:
+    if box.form is Form.LINE and not _is_one_call(flow, box):
         return f"line {_frame(flow, box).line}"
     if box.form is Form.REPEAT:
         return _edge_name(flow, box.members[end], end)

@@ -21,6 +21,7 @@ class Form(StrEnum):
     LAYER = auto()
     FUNCTION = auto()
     LINE = auto()
+    CALL = auto()  # the ops of one call into a library
     REPEAT = auto()
     TURN = auto()  # one iteration of a repeat
     SPAN = auto()  # neighbours that are drawn as one to save room
@@ -69,6 +70,7 @@ class Outline:
         self.flow = flow
         self.root = Box(Form.ROOT, 0, len(flow.ops))
         self._lines: dict[Stack, tuple[int, ...]] = {}
+        self._calls: dict[Stack, Hashable] = {}
         self._line_numbers: dict[tuple[str, int], int] = {}
 
     def parts(self, box: Box) -> list[Box]:
@@ -88,9 +90,30 @@ class Outline:
         """Which of a box's parts holds the position."""
         return bisect_right(self.parts(box), position, key=lambda part: part.start) - 1
 
+    def path_to(self, position: int, around: Scope | None = None) -> list[Box]:
+        """The boxes from the root down to an op, or only to a layer around it."""
+        inside = around.chain if around else []
+        path = [self.root]
+        while (box := path[-1]).form is not Form.OP and not (around and box.scope is around):
+            part = self.parts(box)[self.part_at(box, position)]
+            if around and (part.form is Form.OP or (part.scope and part.scope not in inside)):
+                break  # the layer was a wrapper, and was skipped
+            path.append(part)
+        return path
+
+    def _call_of(self, box: Box) -> Hashable:
+        """Tells apart the expressions of the user's, by that of a box's first op."""
+        stack = self.flow.ops[box.start].stack
+        if stack not in self._calls:
+            source = stack.source
+            self._calls[stack] = source and source._span and (self._lines_of(box), source._span)
+        return self._calls[stack]
+
     def _divide(self, box: Box) -> list[Box]:
-        if box.form is Form.LINE:
+        if box.form is Form.CALL:
             return list(box.members)
+        if box.form is Form.LINE:
+            return self._by_call(box.members)
         if box.form is not Form.REPEAT:
             return self._arrange(box.members or self._units(box))
         starts = range(0, len(box.members), box.period)
@@ -129,7 +152,16 @@ class Outline:
                 parts += _by_code(units[done : repeat.start], lines[done : repeat.start], frame)
                 parts.append(group(Form.REPEAT, units[repeat.start : repeat.stop], period=repeat.period))
                 done = repeat.stop
-        return parts + _by_code(units[done:], lines[done:], frame)
+        parts += _by_code(units[done:], lines[done:], frame)
+        return self._by_call(parts) if len({self._call_of(unit) for unit in units}) > 1 else parts
+
+    def _by_call(self, parts: Sequence[Box]) -> list[Box]:
+        """Group the bare ops that one expression of the user's made."""
+        grouped: list[Box] = []
+        for call, run in groupby(parts, key=lambda part: self._call_of(part) if part.form is Form.OP else None):
+            members = list(run)
+            grouped += [group(Form.CALL, members, frame=-1)] if call and len(members) > 1 else members
+        return grouped
 
     def _likeness(self, unit: Box, lines: tuple[int, ...]) -> Hashable:
         return (unit.scope.type_name, unit.size) if unit.scope else (self.flow.ops[unit.start].op, lines)

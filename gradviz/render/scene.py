@@ -113,6 +113,8 @@ def compose(folding: Folding, lit: Finding | None) -> Scene:
 
     # A loop needs no frame of its own around an open turn, whose heading says the same.
     unframed = {item.parent for item in items if item.is_open and item.parent.form is Form.REPEAT}
+    # Nor does a culprit's line, which is written on its card.
+    unframed |= {item.parent for item in items if item.box in born and item.parent.form is Form.LINE}
     frame_of: dict[Box, str | None] = {folding.outline.root: None}
     for item in items:
         box, frame = item.box, frame_of[item.parent]

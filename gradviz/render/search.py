@@ -23,12 +23,12 @@ def search(flow: Flow, query: str) -> list[Json]:
     line = int(match[1]) if (match := re.fullmatch(r"(?:line ?|:)?([0-9]{1,9})", needle)) else None
     found: dict[str, dict[object, Json]] = {"line": {}, "layer": {}, "parameter": {}, "op": {}}
 
-    def note(kind: str, identity: object, name: str, node: Node) -> None:
+    def note(kind: str, identity: object, name: str, node: Node, layer: int | None = None) -> None:
         if identity in found[kind]:
             found[kind][identity]["times"] += 1
         elif len(found[kind]) < _PER_KIND:
             hit = {"kind": kind, "name": fit(name, 60, 30), "place": place(node) or "", "node": node.index, "times": 1}
-            found[kind][identity] = hit
+            found[kind][identity] = hit | {"layer": layer}
 
     scopes: set[Scope] = set()
     stacks: set[Stack] = set()
@@ -43,7 +43,7 @@ def search(flow: Flow, query: str) -> list[Json]:
         while scope is not None and scope not in scopes:
             scopes.add(scope)
             if is_drawn and (needle in scope.name.casefold() or needle in scope.type_name.casefold()):
-                note("layer", scope.path, scope.path, node)
+                note("layer", scope.path, scope.path, node, len(scope.chain) - 1)
             scope = scope.parent
         if node.stack not in stacks:
             stacks.add(node.stack)

@@ -43,7 +43,8 @@ class _Column:
         top, first = self.y + 4, len(self.parts)
         self.y += 6
         for label, pieces, is_own in rows:
-            for at, line in enumerate(_break_code(pieces, room)[: 4 if is_own or not gutter else 1]):
+            lines = _break_code(pieces, room)[:5] if is_own or not gutter else [[fit(pieces[0], room), "", ""]]
+            for at, line in enumerate(lines):
                 self.y += 17
                 if is_own:
                     self.parts.append(self._band("gv-own-line", self.y - 12.5, 17))
@@ -177,10 +178,11 @@ def _wrap(pieces: Sequence[str], room: float) -> list[list[tuple[bool, str]]]:
 def _break_code(pieces: Sequence[str], room: int) -> list[list[str]]:
     lines, used = [["", "", ""]], 0
     for at, piece in enumerate(pieces):
-        for letter in piece:
-            if used + cells(letter) > room:
-                lines.append(["  ", "", ""])
-                used = 2
-            lines[-1][at] += letter
-            used += cells(letter)
+        for word in re.findall(r"[^ (]+[ (]*|[ (]+", piece):
+            for bit in word if cells(word) > room // 2 else [word]:
+                if used + cells(bit.rstrip()) > room:
+                    lines.append(["  ", "", ""])
+                    used = 2
+                lines[-1][at] += bit
+                used += cells(bit)
     return lines

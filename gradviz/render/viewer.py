@@ -6,7 +6,7 @@ from gradviz.diagnose.results import Diagnosis, Finding, Severity
 from gradviz.render.flow import Flow, pass_of
 from gradviz.render.fold import BUDGET, Folding
 from gradviz.render.layout import Layout, lay_out
-from gradviz.render.outline import Form, Outline
+from gradviz.render.outline import Outline
 from gradviz.render.scene import Scene, compose
 from gradviz.trace.model import Trace
 
@@ -53,10 +53,10 @@ class Viewer:
         """The card that stands for a node, if any does."""
         return None if node is None else self.scene.key_at(self.flow.place(node))
 
-    def refold(self, budget: int = BUDGET, focus: int | None = None) -> None:
-        """Back to a first view: of a node, or else of the culprits and the toggles."""
+    def refold(self, budget: int = BUDGET) -> None:
+        """Back to the first view, of the culprits and the toggles."""
         flow, toggles = self.flow, self.trace.toggles
-        nodes = [focus, *(flow.node_of(finding) for finding in [self.finding, *flow.faults] if finding)]
+        nodes = [flow.node_of(finding) for finding in [self.finding, *flow.faults] if finding]
         nodes += map(self.index_of.get, sorted(toggles.release | toggles.through | toggles.stop))
         places = [at for node in nodes if node is not None and (at := flow.place(node)) is not None]
         self.folding = Folding(self.folding.outline)
@@ -79,8 +79,8 @@ class Viewer:
         if (node := self.flow.node_of(finding)) is not None:
             self.reveal(node)
 
-    def reveal(self, node: int) -> None:
-        """Show a node by itself, in another pass or among the hidden ops if that is where it is."""
+    def reveal(self, node: int, layer: int | None = None) -> None:
+        """Show a node, or the layer at this depth around it: in another pass or among the hidden ops, if need be."""
         flow = self.flow
         if flow.place(node) is None:
             home = next((at for at, backward in enumerate(self.trace.passes) if node < backward.end), flow.pass_index)
@@ -88,12 +88,18 @@ class Viewer:
                 self._start(home, flow.everything)
             if self.flow.place(node) is None:
                 self._start(home, everything=True)
-        position = self.flow.place(node)
-        alone = [item.box.start for item in self.folding.closed() if item.box.form is Form.OP]
-        if position in alone and self.flow is flow:
-            self._changed(position)
-        else:
-            self.refold(focus=node)
+        if (position := self.flow.place(node)) is None:
+            self.refold()
+            return
+        scope = self.trace.nodes[node].scope
+        around = scope.chain[layer] if scope and layer is not None and 0 <= layer < len(scope.chain) else None
+        target = self.folding.outline.path_to(position, around)[-1]
+        if not any(item.box is target for item in self.folding.items()):
+            self.folding = Folding(self.folding.outline)
+            self.folding.fit([position], around=around)
+        self._changed(position)
+        if target.key in self.scene.items:
+            self.selected = target.key
 
     def open(self, key: str) -> None:
         item = self.scene.items[key]
