@@ -25,9 +25,13 @@ class Target:
 
 @dataclass(frozen=True, slots=True)
 class Deferred:
-    """A `wrt` that is evaluated after the run, because the checked cell may be what builds the model."""
+    """An option that is evaluated after the run, because the checked cell may be what builds the model."""
 
     evaluate: Callable[[], object]
+
+
+def evaluated(option: object) -> Any:
+    return option.evaluate() if isinstance(option, Deferred) else option
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +40,7 @@ class Options:
     steps: int = 2
     verify: bool = False
     compiled: bool = True
-    inputs: Mapping[Any, object] | None = None
+    inputs: Mapping[Any, object] | Deferred | None = None
     session: object = None
     journal: str | None = None
     max_ops: int = 1_000_000

@@ -173,6 +173,7 @@ class Disagreement:
     exception: str | None = None  # what the compiled run raised
     nonfinite: bool = False  # the faulty side has NaN or Inf
     slot: int | None = None  # the input whose derivative is wrong
+    gradients: dict[str, Stats | None] = field(default_factory=dict)  # the compiled run's, where their state differs
 
 
 @dataclass(slots=True, eq=False)

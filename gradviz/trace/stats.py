@@ -143,3 +143,15 @@ def _histogram(finite: Array, low: float, high: float) -> tuple[int, ...]:
         return (finite.size,)
     bins = np.minimum(((finite / 2 - low / 2) / half_width * HISTOGRAM_BINS).astype(np.intp), HISTOGRAM_BINS - 1)
     return tuple(int(count) for count in np.bincount(bins, minlength=HISTOGRAM_BINS))
+
+
+def condition_number(matrices: Array) -> float | None:
+    """The worst of a batch of square matrices; Inf for a singular one, None if it cannot be told."""
+    wide = matrices.astype(np.complex128 if matrices.dtype.kind == "c" else np.float64)
+    if wide.ndim < 2 or wide.size == 0 or wide.shape[-1] != wide.shape[-2] or not np.isfinite(wide).all():
+        return None
+    singular_values = np.linalg.svd(wide, compute_uv=False)
+    if (singular_values[..., -1] == 0).any():
+        return math.inf
+    with np.errstate(over="ignore"):
+        return float(np.max(singular_values[..., 0] / singular_values[..., -1]))

@@ -1,0 +1,23 @@
+"""The recording of code that raised before it reached any framework."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gradviz.backends.failures import describe
+from gradviz.trace.model import Failure, FailureKind, Toggles, Trace
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+
+class BareRecording:
+    def __init__(self, run: Run, error: BaseException) -> None:
+        failure = Failure(FailureKind.CODE, describe(error), stack=run.stacks.of_traceback(error.__traceback__))
+        self.trace = Trace("Python", failure=failure, unchecked=run.unchecked)
+
+    def rerun(self, toggles: Toggles) -> Trace:
+        return self.trace
+
+    def close(self) -> None:
+        """There are no tensors to free."""

@@ -1,0 +1,152 @@
+"""Call stacks: captured quickly, interned, and told apart into the user's frames and the libraries'."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import sysconfig
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType, TracebackType
+
+from gradviz.backends.cells import cell_source
+from gradviz.trace.source import Source, Stack
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PYTHON_FOLDER = sysconfig.get_path("stdlib") + os.sep
+_PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+
+
+@lru_cache(maxsize=4096)
+def is_user_file(filename: str) -> bool:
+    if filename.startswith((_OWN_FOLDER, _PYTHON_FOLDER, "<frozen")) or "__autograph_generated" in filename:
+        return False
+    return not any(folder in filename for folder in _PACKAGE_FOLDERS)
+
+
+def _below_packages(filename: str) -> str:
+    for folder in (*_PACKAGE_FOLDERS, _PYTHON_FOLDER):
+        filename = filename.rpartition(folder)[2]
+    return filename
+
+
+class Stacks:
+    """The stacks of one run. Frames at and above `base` belong to the check and are left out."""
+
+    def __init__(self, caller: FrameType | None) -> None:
+        self.base: FrameType | None = None
+        self.lines: dict[str, Sequence[str]] = {}  # of each user's file that was met, by the name that a Source shows
+        self._by_key: dict[tuple[object, ...], Stack] = {}
+        self._sources: dict[tuple[int, int], Source] = {}
+        self._fingerprints: dict[Stack, int] = {}
+        self._codes: dict[Stack, list[CodeType]] = {}  # also keeps the ids in the keys from being reused
+        while caller is not None and caller.f_code.co_filename.startswith(_OWN_FOLDER):
+            caller = caller.f_back
+        # A model that is all library code has no line of the user's but the one that asked for the check.
+        by_user = caller is not None and is_user_file(caller.f_code.co_filename)
+        self._caller = (self._source(caller.f_code, caller.f_lasti, caller.f_lineno),) if caller and by_user else ()
+
+    def inherit_caller(self, earlier: Stacks) -> None:
+        """A rerun is asked for at another line, which must not change any node's id."""
+        self._caller = earlier._caller
+
+    def capture(self) -> Stack:
+        frame: FrameType | None = sys._getframe(1)
+        base, key = self.base, []
+        while frame is not base and frame is not None:
+            key.append(id(frame.f_code))
+            key.append(frame.f_lasti)
+            frame = frame.f_back
+        stack = self._by_key.get(tuple(key))
+        if stack is None:
+            places = [(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in self._frames()]
+            stack = self._by_key[tuple(key)] = self._stack(places[::-1])
+        return stack
+
+    def of_traceback(self, traceback: TracebackType | None) -> Stack:
+        places = []
+        while traceback is not None:
+            places.append((traceback.tb_frame.f_code, traceback.tb_lasti, traceback.tb_lineno))
+            traceback = traceback.tb_next
+        return self._stack(places)
+
+    def of_lines(self, places: Iterable[tuple[str, int, str]]) -> Stack:
+        """The stack of a graph's op, from its (file, line, function) triples."""
+        key = tuple(places)
+        if key not in self._by_key:
+            frames = [self.source_at(*place) for place in key if not place[0].startswith(_OWN_FOLDER)]
+            self._by_key[key] = Stack(tuple(frames))
+        return self._by_key[key]
+
+    def user_frames(self) -> list[FrameType]:
+        """The live frames of the checked code, outermost first."""
+        return [frame for frame in self._frames() if is_user_file(frame.f_code.co_filename)][::-1]
+
+    def fingerprint(self, stack: Stack) -> int:
+        """24 bits that are the same whenever the same code runs."""
+        if stack not in self._fingerprints:
+            text = ";".join(f"{frame._function}:{frame.line}:{frame._span}" for frame in stack.frames)
+            self._fingerprints[stack] = zlib.crc32(text.encode(errors="replace")) & 0xFFFFFF
+        return self._fingerprints[stack]
+
+    def is_literal(self, stack: Stack, number: float) -> bool:
+        """Whether some function on the stack has this number written in it."""
+        constants = (constant for code in self._codes.get(stack, ()) for constant in code.co_consts)
+        return any(type(constant) in (int, float) and abs(constant) == abs(number) for constant in constants)
+
+    def source_at(self, filename: str, line: int, function: str, columns: tuple[int, int] | None = None) -> Source:
+        if not is_user_file(filename):
+            return Source(_below_packages(filename), line, "", function, _is_user=False)
+        if cell := cell_source(filename):
+            filename, line = cell.name, line + cell.first_line - 1
+            self.lines[filename] = cell.lines
+        elif filename not in self.lines:
+            linecache.checkcache(filename)
+            self.lines[filename] = [text.rstrip("\r\n") for text in linecache.getlines(filename)]
+        return source_in(filename, self.lines[filename], line, function, columns)
+
+    def _frames(self) -> Iterator[FrameType]:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not self.base and frame is not None:
+            yield frame
+            frame = frame.f_back
+
+    def _stack(self, places: Sequence[tuple[CodeType, int, int | None]]) -> Stack:
+        frames = tuple(self._source(*place) for place in places if not place[0].co_filename.startswith(_OWN_FOLDER))
+        stack = Stack(frames if any(frame._is_user for frame in frames) else self._caller + frames)
+        self._codes[stack] = [place[0] for place in places]
+        return stack
+
+    def _source(self, code: CodeType, offset: int, line: int | None) -> Source:
+        key = (id(code), offset)
+        if key not in self._sources:
+            columns = _columns(code, offset) if is_user_file(code.co_filename) else None
+            self._sources[key] = self.source_at(code.co_filename, line or 0, code.co_name, columns)
+        return self._sources[key]
+
+
+def source_in(
+    name: str, lines: Sequence[str], line: int, function: str = "", columns: tuple[int, int] | None = None
+) -> Source:
+    """A line of the user's code. `columns` are UTF-8 offsets, as Python reports them."""
+    if not 0 < line <= len(lines):
+        return Source(name, line, "", function)
+    text = lines[line - 1]
+    span = None
+    if columns is not None:
+        indent = len(text) - len(text.lstrip())
+        start, end = (len(text.encode()[:column].decode(errors="ignore")) - indent for column in columns)
+        end = min(end, len(text.strip()))
+        span = (start, end) if 0 <= start < end else None
+    context = (lines[line - 2] if line > 1 else "", text, lines[line] if line < len(lines) else "")
+    return Source(name, line, text.strip(), function, _span=span, _context=context)
+
+
+def _columns(code: CodeType, offset: int) -> tuple[int, int] | None:
+    first, last, start, end = next(islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4)
+    if start is None or end is None:
+        return None
+    return start, end if first == last else sys.maxsize

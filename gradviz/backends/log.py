@@ -1,0 +1,156 @@
+"""The live record of a run: the trace's counterpart that still holds the framework's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from gradviz.backends.frames import Stacks
+from gradviz.trace.model import FailureKind, Link, Scope, Weight
+from gradviz.trace.roles import Role
+from gradviz.trace.source import Stack
+from gradviz.trace.stats import Stats
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    step: Step
+    live: Any
+    derived: bool  # depends on a variable or a watched tensor
+    holder: Holder | None = None
+    on_host: bool = False  # NumPy's or Python's copy of `live`
+    index: int = -1  # in the trace
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    op: str
+    role: Role
+    inputs: list[Value]
+    stack: Stack
+    scope: Scope | None
+    tapes: frozenset[int]
+    position: int  # in the log
+    key: tuple[str, int, int]  # op, place and occurrence: what survives a rerun
+    outputs: list[Value] = field(default_factory=list)
+    call: Any = None  # what the backend needs to differentiate it again
+    label: str = ""
+    link: Link | None = None
+    origin: object = None  # the Python object that a constant was made from
+    rule: Step | None = None
+    during: PassRecord | None = None  # the backward pass that ran it
+    derivative_of: Step | None = None
+    index: int = -1  # in the trace
+
+    @property
+    def id(self) -> str:
+        return "{}-{:06x}-{}".format(*self.key)
+
+
+@dataclass(slots=True, eq=False)
+class Holder:
+    """A variable, or a plain tensor that gradients are asked for."""
+
+    live: Any
+    is_variable: bool
+    versions: list[Value] = field(default_factory=list)
+    weight: Weight | None = None  # set for those that count as parameters
+    is_source: bool = False  # of some backward pass so far
+
+
+@dataclass(frozen=True, slots=True)
+class Raised:
+    kind: FailureKind
+    error: BaseException
+    step: Step | None
+    hint: str = ""
+
+
+@dataclass(slots=True, eq=False)
+class Gradients:
+    """What one differentiation showed."""
+
+    of_sources: dict[Holder, Stats | None] = field(default_factory=dict)
+    arrived: dict[Value, Stats] = field(default_factory=dict)
+    left: dict[tuple[Step, int], Stats | None] = field(default_factory=dict)
+    raised: list[Raised] = field(default_factory=list)
+    undecided: list[Step] = field(default_factory=list)  # whose derivative raised in gradviz's second look
+
+    def fill_in(self, second_look: Gradients) -> None:
+        """Add what a pass with more sources saw, where this one saw nothing."""
+        self.of_sources = second_look.of_sources | self.of_sources
+        self.arrived = second_look.arrived | self.arrived
+        self.left = second_look.left | self.left
+        self.undecided += [raised.step for raised in second_look.raised if raised.step is not None]
+
+
+@dataclass(slots=True, eq=False)
+class PassRecord:
+    roots: list[Value]
+    sources: list[Holder]
+    stack: Stack
+    tape: int
+    end: int  # the log's length when it began
+    seeds: list[Any] | None = None  # the gradients that it started from; None for ones
+    by_user: bool = True
+    forward_mode: bool = False
+    projected: bool = False
+    zeros_for_none: bool = False
+    applied: bool = False  # an update used its result
+    results: list[Value | None] = field(default_factory=list)
+    names: dict[str, object] = field(default_factory=dict)  # the user's local names at the time
+    gradients: Gradients = field(default_factory=Gradients)
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateRecord:
+    holders: list[Holder]
+    stack: Stack
+    values: list[Value]
+
+
+class Log:
+    def __init__(self, stacks: Stacks) -> None:
+        self.steps: list[Step] = []
+        self.holders: list[Holder] = []
+        self.passes: list[PassRecord] = []
+        self.updates: list[UpdateRecord] = []
+        self.raised: list[Raised] = []  # by forward ops, also where the code caught it
+        self.scaled_losses: dict[Value, tuple[Value, float]] = {}  # to the loss before scaling, and the factor
+        self.scope: Scope | None = None
+        self._stacks = stacks
+        self._occurrences: dict[tuple[str, int], int] = {}
+
+    def add(self, op: str, role: Role, inputs: list[Value], stack: Stack, tapes: frozenset[int] = frozenset()) -> Step:
+        place = self._stacks.fingerprint(stack)
+        occurrence = self._occurrences.get((op, place), 0)
+        self._occurrences[op, place] = occurrence + 1
+        step = Step(op, role, inputs, stack, self.scope, tapes, len(self.steps), (op, place, occurrence))
+        self.steps.append(step)
+        return step
+
+    def free(self) -> None:
+        """Drop the tensors now: steps and values form cycles, and a user's tape may still point at them."""
+        for step in self.steps:
+            step.call = step.origin = None
+            for value in step.outputs:
+                value.live = None
+        for record in self.passes:
+            record.seeds, record.names = None, {}
+        for holder in self.holders:
+            holder.live = None
+        self.raised.clear()
+
+
+def ancestry(values: Iterable[Value], seen: set[Value] | None = None) -> Iterator[Value]:
+    """The values and all that they were computed from, each once. Those in `seen` are not entered."""
+    seen = set() if seen is None else seen
+    todo = list(values)
+    while todo:
+        value = todo.pop()
+        if value not in seen:
+            seen.add(value)
+            yield value
+            if value.step.role is not Role.SHAPE:
+                todo.extend(value.step.inputs)

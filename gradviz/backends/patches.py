@@ -1,0 +1,61 @@
+"""Temporary changes to a framework, and the undoing of them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from threading import get_ident
+from typing import Any
+
+_GETBUFFER_SLOT = 1  # Py_bf_getbuffer
+_AS_BUFFER_FIELD = 20  # tp_as_buffer, in pointers from the start of a type object
+
+
+class Patches(ExitStack):
+    """Patches that act on the current thread alone, and are undone, newest first, on exit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread: int | None = get_ident()
+
+    def close(self) -> None:
+        # A wrapper that someone kept, say through `from module import name`, now only forwards.
+        self._thread = None
+        super().close()
+
+    def guard(self, original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+        """A function that calls `hook(original, ...)` on this thread and `original(...)` on any other."""
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if get_ident() != self._thread:
+                return original(*args, **kwargs)
+            return hook(original, *args, **kwargs)
+
+        return functools.wraps(original)(wrapper)
+
+    def wrap(self, owner: object, name: str, hook: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        if name in vars(owner):
+            self.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self.callback(delattr, owner, name)
+        setattr(owner, name, self.guard(original, hook))
+
+    def hide_buffer(self, tensor_type: type) -> bool:
+        """Make NumPy read this type through `__array__`, which can be hooked, and not through its buffer.
+
+        Returns False, having changed nothing, if the type is not laid out as in CPython.
+        """
+        get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
+            ("PyType_GetSlot", ctypes.pythonapi)
+        )
+        expected = get_slot(tensor_type, _GETBUFFER_SLOT)
+        field = id(tensor_type) + _AS_BUFFER_FIELD * ctypes.sizeof(ctypes.c_void_p)
+        table = ctypes.c_void_p.from_address(field)
+        if not expected or not table.value or ctypes.c_void_p.from_address(table.value).value != expected:
+            return False
+        self.callback(setattr, table, "value", table.value)
+        table.value = None
+        return True

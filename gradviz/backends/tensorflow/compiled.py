@@ -1,0 +1,202 @@
+"""TensorFlow's share of `compiled=True`: each tf.function once more, as written, with the state that it had."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradviz.backends.compare import Outcome, judge
+from gradviz.backends.edits import Edits
+from gradviz.backends.failures import describe
+from gradviz.backends.log import Holder, PassRecord, Step, ancestry
+from gradviz.backends.tensorflow import internals, state
+from gradviz.backends.tensorflow.functions import CompiledCall
+from gradviz.backends.tensorflow.hooks import Hooks
+from gradviz.backends.tensorflow.interpreter import all_ops, stack_of
+from gradviz.backends.tensorflow.measure import array_of, carries_gradient, gradient_stats
+from gradviz.backends.tensorflow.replay import Replayer, Substitute, source_of
+from gradviz.backends.tensorflow.vocabulary import kind_of
+from gradviz.trace.model import Disagreement, Trace
+from gradviz.trace.roles import Role
+from gradviz.trace.stats import Stats, norm_of
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+_OP_IN_MESSAGE = re.compile(r"op type: (\w+)|[Nn]o registered '(\w+)' OpKernel|registry has no entry for: (\w+)")
+_NODE_IN_MESSAGE = re.compile(r"\{\{node ([^}]+)\}\}|Detected at node '?([^' ]+)")
+
+
+def compare_compiled_calls(hooks: Hooks, records: Sequence[PassRecord], trace: Trace, run: Run) -> None:
+    for call in list(hooks.functions.calls.values()):
+        steps = hooks.capture.log.steps[call.start : call.end]
+        outer = next((record for record in records if _differentiates(record, call)), None)
+        if outer is None and not call.passes and call.error is None:
+            continue  # no gradient depends on it
+        if not run.options.compiled:
+            run.note_unchecked(
+                f"{call.name} was run op by op only: with compiled=False its compiled form is not checked."
+            )
+        elif any(kind_of(step.op).gives_batch for step in steps):
+            run.note_unchecked(f"{call.name} takes its batch from an iterator, so it could not be run again compiled.")
+        else:
+            run.options.progress(f"Compiling {call.name}…")
+            if found := _Comparison(hooks, call, steps, trace).run(outer):
+                trace.disagreements.append(found)
+
+
+def _differentiates(record: PassRecord, call: CompiledCall) -> bool:
+    """Whether a later pass goes through the call."""
+    steps = (value.step for value in ancestry(record.roots))
+    inside = (step for step in steps if call.start <= step.position < call.end and record.tape in step.tapes)
+    return record.end >= call.end and record not in call.passes and not record.forward_mode and any(inside)
+
+
+class _Comparison:
+    def __init__(self, hooks: Hooks, call: CompiledCall, steps: list[Step], trace: Trace) -> None:
+        self._hooks = hooks
+        self._call = call
+        self._steps = steps
+        self._trace = trace
+        self._is_random = any(step.role is Role.RANDOM for step in steps)
+        # A trace that the user already has is the one that they run. But making one, or drawing from its streams, is a mark.
+        is_ready = call.function.experimental_get_tracing_count() and not any(kind_of(s.op).has_seed for s in steps)
+        self._function = call.function if is_ready else internals.clone_function(call.function)
+
+    def run(self, outer: PassRecord | None) -> Disagreement | None:
+        call = self._call
+        opened = Outcome(call.error and describe(call.error), _float_arrays(call.result))
+        compiled, error = Outcome(), None
+        self._hooks.capture.variables.go_back_to(call.before)
+        call.randomness.restore()
+        try:
+            if outer is None or call.error is not None:
+                self._run_alone(opened, compiled)
+            else:
+                self._run_under_tape(outer, opened, compiled)
+        except Exception as raised:
+            compiled.exception, error = describe(raised), raised
+        how = "compiled with XLA" if internals.uses_xla(call.function) else "compiled"
+        nodes = tuple(step.index for step in self._steps if step.index >= 0)
+        is_half = any(
+            self._trace.tensors[t].dtype.endswith("float16") for n in nodes for t in self._trace.nodes[n].outputs
+        )
+        found = judge(f"{call.name}, {how},", opened, compiled, nodes, call.stack, not self._is_random, is_half)
+        return found if found is None or error is None else self._located(found, error)
+
+    def _run_alone(self, opened: Outcome, compiled: Outcome) -> None:
+        """The gradients are taken inside, so they show in what the call returns, or in what it does to the weights."""
+        call = self._call
+        result = self._function(*call.args, **call.kwargs)
+        compiled.outputs = _float_arrays(result)
+        pairs = zip(tf.nest.flatten(call.result), tf.nest.flatten(result), strict=False)
+        returned = {id(ours): theirs for ours, theirs in pairs}
+        ours, theirs = {}, {}
+        for record in call.passes:
+            for holder, value in zip(record.sources, record.results or [None] * len(record.sources), strict=False):
+                stats = record.gradients.of_sources.get(holder)
+                if holder.weight is None or stats is None:
+                    continue
+                ours[holder.weight.name] = stats
+                if value is not None and id(value.live) in returned:
+                    theirs[holder.weight.name] = gradient_stats(returned[id(value.live)])
+                elif record.applied and holder.is_variable:
+                    theirs[holder.weight.name] = self._gradient_by_its_effect(holder, stats)
+        opened.gradients, compiled.gradients = ours, theirs
+
+    def _gradient_by_its_effect(self, holder: Holder, opened: Stats) -> Stats | None:
+        key = internals.tensor_id(holder.live.handle)
+        moments = (self._hooks.capture.variables.saved | self._call.before, self._call.after)
+        if key not in moments[0] or key not in moments[1]:
+            return opened
+        before, after, now = (np.asarray(array_of(t)) for t in (*(m[key][1] for m in moments), state.read(holder.live)))
+        if np.isfinite(after).all() != np.isfinite(now).all():
+            return Stats(opened.shape, norm_of(now - before))
+        return None if np.array_equal(now, before) and not np.array_equal(after, before) else opened
+
+    def _run_under_tape(self, record: PassRecord, opened: Outcome, compiled: Outcome) -> None:
+        """The pass again, with the compiled call in place of its ops."""
+        hooks, call = self._hooks, self._call
+        log = hooks.capture.log
+        consumed = dict.fromkeys(value for step in self._steps for value in step.inputs)
+        outside = [v for v in consumed if v.step.position < call.start or (v.holder and not v.step.inputs)]
+        tensors = [v.live for v in outside if carries_gradient(v.live) and not (v.holder and v.holder.is_variable)]
+        variables = [holder.live for holder in log.holders if holder.is_variable and holder.weight is not None]
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch([*tensors, *variables])
+            result = self._function(*call.args, **call.kwargs)
+        compiled.outputs = _float_arrays(result)
+        made = {id(value.live) for step in self._steps if step.inputs for value in step.outputs}
+        flat = zip(*(tf.nest.flatten(r, expand_composites=True) for r in (call.result, result)), strict=False)
+        pairs = {id(ours): (ours, theirs) for ours, theirs in flat if id(ours) in made and carries_gradient(ours)}
+        if not pairs or record.gradients.raised:
+            return
+        outputs, twins = ([pair[side] for pair in pairs.values()] for side in (0, 1))
+        substitute = Substitute(
+            call.start,
+            call.end,
+            [*tensors, *(variable.handle for variable in variables)],
+            outputs,
+            lambda *arriving: tape.gradient(twins, [*tensors, *variables], list(arriving)),
+        )
+        holders = [holder for holder in record.sources if holder.weight is not None]
+        sources = [source_of(holder) for holder in holders]
+        watch = [] if record.by_user else [holder.live for holder in holders if not holder.is_variable]
+        replayer = Replayer(log, hooks.tapes.records, hooks.observer, Edits())
+        gradients = replayer.gradients(record, sources, watch, substitute)
+        names = [holder.weight.name for holder in holders if holder.weight is not None]
+        compiled.gradients = {
+            n: None if g is None else gradient_stats(g) for n, g in zip(names, gradients, strict=True)
+        }
+        opened.gradients = next(
+            p.gradients for p in self._trace.passes if p.roots == tuple(r.index for r in record.roots)
+        )
+
+    def _located(self, found: Disagreement, error: Exception) -> Disagreement:
+        """Narrow an exception down to the op that its message names, or to the line at which tracing stopped."""
+        capture, message = self._hooks.capture, str(error)
+        types = {name for match in _OP_IN_MESSAGE.findall(message) for name in match if name}
+        names = {name for match in _NODE_IN_MESSAGE.findall(message) for name in match if name}
+        if types or names:
+            for op in self._traced_ops():
+                if (op.type in types if types else op.name in names) and (stack := stack_of(op, capture)):
+                    return self._at(found, stack, op.type)
+        frames = getattr(getattr(error, "ag_error_metadata", None), "translated_stack", ())
+        stack = capture.run.stacks.of_lines((f.filename, f.lineno, f.function_name) for f in reversed(frames))
+        if stack.source is None:
+            stack = capture.run.stacks.of_traceback(error.__traceback__)
+        return self._at(found, stack, None) if stack.source is not None else found
+
+    def _at(self, found: Disagreement, stack: Any, op: str | None) -> Disagreement:
+        line = (stack.source.file, stack.source.line)
+        there = [
+            s
+            for s in self._steps
+            if s.index >= 0 and s.stack.source and (s.stack.source.file, s.stack.source.line) == line
+        ]
+        chosen = [s for s in there if (s.op == op if op else s.role is Role.EXIT)]
+        evidence = found.evidence
+        if op is not None:
+            evidence += f" The op is `{op}`" + ("." if there else ", in a branch that this batch did not take.")
+        return replace(
+            found,
+            nodes=tuple(s.index for s in chosen[:1]),
+            stack=chosen[0].stack if chosen else stack,
+            evidence=evidence,
+        )
+
+    def _traced_ops(self) -> list[Any]:
+        try:
+            return list(all_ops(self._function.get_concrete_function(*self._call.args, **self._call.kwargs).graph))
+        except Exception:  # it is the tracing that fails
+            return []
+
+
+def _float_arrays(result: Any) -> list[Any]:
+    tensors = (t for t in tf.nest.flatten(result) if type(t) is internals.EagerTensor and t.dtype.is_floating)
+    return [np.asarray(array_of(tensor)).astype(np.float64) for tensor in tensors]

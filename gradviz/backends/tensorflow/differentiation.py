@@ -1,0 +1,96 @@
+"""The passes that gradviz runs itself, and its second look at the places where a pass's gradient never came."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import tensorflow as tf
+
+from gradviz.backends.log import Gradients, Holder, PassRecord, Step, Value, ancestry
+from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow.backward import Observer
+from gradviz.backends.tensorflow.measure import carries_gradient, value_stats
+from gradviz.backends.tensorflow.replay import Replayer, source_of
+from gradviz.trace.roles import Role
+from gradviz.trace.stats import Stats
+
+
+class Differentiator:
+    def __init__(self, replayer: Replayer, observer: Observer) -> None:
+        self._replayer = replayer
+        self._observer = observer
+
+    def run(self, record: PassRecord) -> Gradients:
+        """The pass, on a fresh tape."""
+        if not record.roots:
+            return record.gradients
+        sources = [source_of(holder) for holder in record.sources]
+        # The user's tape watched what it watched. gradviz's follows every plain tensor that it was asked about.
+        watch = [] if record.by_user else [holder.live for holder in record.sources if not holder.is_variable]
+        seen, _ = self._observer.observe(record.sources, lambda: self._replayer.gradients(record, sources, watch))
+        if record.zeros_for_none:
+            for holder, stats in seen.of_sources.items():
+                seen.of_sources[holder] = stats or Stats(tuple(holder.live.shape), 0.0)
+        if record.forward_mode:
+            _prefer_tangents(record, seen)
+        return seen
+
+    def look_closer(self, record: PassRecord, seen: Gradients, others: Collection[Holder]) -> None:
+        """A tape runs only the derivatives between its target and its sources.
+
+        So it never shows the gradient that arrives at a cut, nor that of the `others`, which the pass did not ask for.
+        """
+        is_starved = any(stats is None or stats.is_zero for holder, stats in seen.of_sources.items() if holder.weight)
+        if seen.raised or not record.roots or not (is_starved or others):
+            return
+        feeding = list(ancestry(record.roots))
+        holders = [holder for holder in dict.fromkeys(value.holder for value in feeding) if holder in others and holder]
+        dark = [value for value in feeding if is_starved and value not in seen.arrived and _could_flow(value)]
+        sources = [*map(source_of, holders), *(value.live for value in dark)]
+        if not sources:
+            return
+        second, results = self._observer.observe(
+            holders, lambda: self._replayer.gradients(record, sources, sources), is_probe=True
+        )
+        for value, gradient in zip(dark, results[len(holders) :], strict=False):
+            if gradient is not None and (stats := self._observer.stats(gradient)) is not None:
+                second.arrived[value] = stats
+        seen.fill_in(second)
+
+
+def _could_flow(value: Value) -> bool:
+    is_variable = value.holder is not None and value.holder.is_variable
+    is_linked = value.derived or value.step.link is not None
+    return is_linked and not is_variable and not value.on_host and carries_gradient(value.live)
+
+
+def _prefer_tangents(record: PassRecord, seen: Gradients) -> None:
+    """Reverse mode shows where forward mode's derivative goes, but only the tangent itself says if it is finite."""
+    tangents = [stats for value in record.results if value is not None and (stats := value_stats(value))]
+    worst = next((stats for stats in tangents if not stats.is_finite), tangents[0] if tangents else None)
+    for holder, stats in seen.of_sources.items():
+        if stats is not None and worst is not None and stats.is_finite != worst.is_finite:
+            seen.of_sources[holder] = worst
+
+
+def blocked_slots(step: Step, known: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """Ask the op's own rule, for an op that no gradient reached, which inputs it would pass nothing to."""
+    call = step.call
+    if (
+        call is None
+        or call.backward is not None
+        or step.role not in (Role.OTHER, Role.ROUND, Role.RANDOM, Role.ONE_HOT)
+    ):
+        return ()
+    if call.op not in known:
+        known[call.op] = ()
+        try:
+            ones: list[Any] = [tf.ones_like(tensor) for tensor in call.outputs]
+            rule = internals.plain_gradient_function
+            leaving = rule(call.op, call.attrs, len(call.inputs), call.inputs, call.outputs, ones, None, None)  # type: ignore[misc]
+        except Exception:  # a missing rule would raise, which is no silent cut
+            return ()
+        listed = leaving if isinstance(leaving, list | tuple) else [leaving]
+        known[call.op] = tuple(slot for slot, gradient in enumerate(listed) if gradient is None)
+    return known[call.op]

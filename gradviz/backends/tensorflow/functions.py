@@ -1,0 +1,177 @@
+"""Opening compiled code: a tf.function runs as Python, and a bare graph runs through the interpreter."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradviz.backends.log import PassRecord
+from gradviz.backends.patches import Patches
+from gradviz.backends.run import HostRandomness
+from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow.capture import Capture
+from gradviz.backends.tensorflow.interpreter import Interpreter, all_ops, can_open
+from gradviz.backends.tensorflow.measure import carries_gradient
+from gradviz.backends.tensorflow.state import Moment
+from gradviz.backends.tensorflow.vocabulary import kind_of
+from gradviz.errors import UsageError
+from gradviz.trace.source import Stack
+
+
+@dataclass(slots=True)
+class CompiledCall:
+    """The first call of an outermost tf.function, as it ran op by op."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    stack: Stack
+    start: int
+    before: Moment
+    randomness: HostRandomness
+    end: int = 0
+    after: Moment = field(default_factory=dict)
+    passes: list[PassRecord] = field(default_factory=list)
+    result: Any = None
+    error: Exception | None = None
+
+    @property
+    def name(self) -> str:
+        name = getattr(self.function.python_function, "__name__", "function")
+        return "Keras's compiled step" if is_from(self.function, ("keras", "tf_keras")) else f"`{name}`"
+
+
+def is_from(function: Any, packages: tuple[str, ...]) -> bool:
+    module = getattr(inspect.unwrap(function.python_function), "__module__", None) or ""
+    return module.partition(".")[0] in packages
+
+
+class Functions:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self.calls: dict[int, CompiledCall] = {}  # by the function's id
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(*internals.CALL_FUNCTION, self._call_function)
+        patches.wrap(*internals.CALL_GRAPH, self._call_graph)
+        patches.wrap(*internals.AUTOGRAPH_CALL, self._call_unconverted)
+
+    def _call_unconverted(
+        self, original: Any, function: Any, args: Any, kwargs: Any, *rest: Any, **options: Any
+    ) -> Any:
+        """map_fn and tf_keras rewrite functions even in eager mode, where that only hides the user's lines."""
+        if self._capture.sees_ops and not rest:
+            return function(*args, **(kwargs or {}))
+        return original(function, args, kwargs, *rest, **options)
+
+    def _call_function(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        capture = self._capture
+        # TensorFlow's own functions, such as pfor's and a SavedModel's, only work as graphs.
+        if not capture.sees_ops or is_from(function, ("tensorflow",)) or internals.is_restored(function):
+            return original(function, *args, **kwargs)
+        if capture.opened_functions or capture.during is not None or id(function) in self.calls:
+            return self._open(function, args, kwargs)
+        log, passes = capture.log, len(capture.log.passes)
+        call = CompiledCall(
+            function, args, kwargs, capture.here(), len(log.steps), capture.variables.now(), HostRandomness()
+        )
+        try:
+            call.result = self._open(function, args, kwargs)
+        except Exception as error:
+            call.error = error
+            self._end(call, passes)
+            raise
+        self._end(call, passes)
+        return call.result
+
+    def _end(self, call: CompiledCall, passes_before: int) -> None:
+        log = self._capture.log
+        call.end, call.passes, call.after = len(log.steps), log.passes[passes_before:], self._capture.variables.now()
+        self.calls[id(call.function)] = call
+
+    def _open(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        capture = self._capture
+        log = capture.log
+        progress = (len(log.passes), len(log.raised), len(capture.variables.saved))
+        try:
+            with capture.setting(opened_functions=capture.opened_functions + 1):
+                result = function.python_function(*_as_traced(function, args), **_tensors(kwargs))
+                return tf.nest.map_structure(_as_returned, result)
+        except (AttributeError, TypeError, RuntimeError, NotImplementedError) as error:
+            if isinstance(error, UsageError) or progress != (
+                len(log.passes),
+                len(log.raised),
+                len(capture.variables.saved),
+            ):
+                raise
+            # Some code runs only while it is traced: it asks a tensor for its name, its op or its graph.
+            try:
+                graph_function = internals.clone_function(function).get_concrete_function(*args, **kwargs)
+            except Exception:
+                raise error from None
+        return graph_function(*args, **kwargs)
+
+    def _call_graph(self, original: Any, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        capture = self._capture
+        if not capture.sees_ops:
+            return original(function, tensor_inputs, captured_inputs)
+        inputs = [*tensor_inputs, *captured_inputs]
+        ops = list(all_ops(function.graph))
+        closed = next((op for op in ops if not can_open(op)), None)
+        if closed is not None:
+            capture.run.note_unchecked(
+                f"A compiled function that holds `{closed.type}` was not opened: it shows as one op."
+            )
+            return self._call_closed(lambda: original(function, tensor_inputs, captured_inputs), function, inputs)
+        if any("gradient_tape/" in op.name for op in ops) and any(kind_of(op.type).may_write for op in ops):
+            capture.run.note_unchecked(
+                "A concrete function differentiates by itself, and its gradients show only as ordinary ops: "
+                "check the tf.function that it came from."
+            )
+        outputs = Interpreter(capture).call(function.graph, inputs)
+        return internals.pack_outputs(function, outputs)
+
+    def _call_closed(self, call: Any, function: Any, inputs: list[Any]) -> Any:
+        capture = self._capture
+        watched = [
+            tensor for tensor in inputs if carries_gradient(tensor) or internals.variable_behind(tensor) is not None
+        ]
+        for variable in function.variables:
+            internals.variable_accessed(variable)
+            capture.version_of(capture.holder_of(variable), capture.here())
+        with capture.setting(is_recording=False), tf.GradientTape(persistent=True) as tape:
+            tape.watch([tensor for tensor in watched if carries_gradient(tensor)])
+            result = call()
+        flat = tf.nest.flatten(result, expand_composites=True)
+        inner = [tensor for tensor in flat if tf.is_tensor(tensor) and carries_gradient(tensor)]
+        if inner:
+            internals.record_seen_operation(
+                "PartitionedCall", inner, watched, lambda *arriving: tape.gradient(inner, watched, list(arriving))
+            )
+        return result
+
+
+def _tensors(arguments: Any) -> Any:
+    """NumPy arrays become tensors on the way into a tf.function."""
+    if not any(isinstance(leaf, np.ndarray | np.generic) for leaf in tf.nest.flatten(arguments)):
+        return arguments
+    return tf.nest.map_structure(lambda x: tf.constant(x) if isinstance(x, np.ndarray | np.generic) else x, arguments)
+
+
+def _as_traced(function: Any, args: tuple[Any, ...]) -> list[Any]:
+    specs = function.input_signature or ()
+    converted = [
+        tf.convert_to_tensor(arg, spec.dtype) if isinstance(spec, tf.TensorSpec) else _tensors(arg)
+        for arg, spec in zip(args, specs, strict=False)
+    ]
+    return [*converted, *map(_tensors, args[len(converted) :])]
+
+
+def _as_returned(leaf: Any) -> Any:
+    """A tf.function returns tensors for numbers and variables."""
+    is_convertible = isinstance(leaf, int | float | np.ndarray | np.generic | tf.Variable)
+    return tf.convert_to_tensor(leaf) if is_convertible else leaf

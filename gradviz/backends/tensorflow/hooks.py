@@ -1,0 +1,48 @@
+"""All of the backend's hooks for one run, installed and undone together."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from gradviz.backends.edits import Edits
+from gradviz.backends.patches import Patches
+from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow.backward import Observer
+from gradviz.backends.tensorflow.capture import Capture, Draws
+from gradviz.backends.tensorflow.functions import Functions
+from gradviz.backends.tensorflow.keras_hooks import KerasHooks
+from gradviz.backends.tensorflow.sessions import Sessions
+from gradviz.backends.tensorflow.state import Streams
+from gradviz.backends.tensorflow.tapes import Tapes
+from gradviz.backends.tensorflow.wrappers import Wrappers
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+
+class Hooks:
+    def __init__(self, run: Run, edits: Edits, earlier: Hooks | None = None) -> None:
+        """With `earlier`, the run repeats that one: same draws, same streams, same layer names."""
+        internals.require()
+        streams = Streams(earlier.capture.streams if earlier else None)
+        self.capture = Capture(run, streams, Draws(dict(earlier.capture.draws.outputs) if earlier else {}))
+        self.observer = Observer(self.capture)
+        self.tapes = Tapes(self.capture, self.observer, edits)
+        self.functions = Functions(self.capture)
+        self.keras = KerasHooks(self.capture, earlier.keras if earlier else None)
+        self.sessions = Sessions(self.capture)
+
+    def install(self, patches: Patches) -> None:
+        self.install_quietly(patches)
+        for part in (self.tapes, Wrappers(self.capture, self.observer), self.functions, self.keras, self.sessions):
+            part.install(patches)
+
+    def install_quietly(self, patches: Patches) -> None:
+        """Enough to watch derivatives and to keep the user's state, whatever a custom rule does."""
+        patches.callback(self._restore_variables)
+        self.capture.install(patches)
+        self.observer.install(patches)
+
+    def _restore_variables(self) -> None:
+        with internals.eager_mode():
+            self.capture.variables.restore()

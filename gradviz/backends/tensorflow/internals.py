@@ -1,0 +1,272 @@
+"""Every private name of TensorFlow and Keras that the backend uses. `require` checks them before a run."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+
+from gradviz.errors import WrongStateError
+from gradviz.trace.stats import Array
+
+_UNSUPPORTED = (
+    f"gradviz cannot record TensorFlow {tf.__version__}, which lacks {{}}: install a TensorFlow from 2.18 to 2.22."
+)
+
+try:
+    from tensorflow.python import pywrap_tfe
+    from tensorflow.python.autograph.impl import api as autograph
+    from tensorflow.python.client.session import BaseSession
+    from tensorflow.python.eager import backprop, context, core, execute, forwardprop, forwardprop_util, record
+    from tensorflow.python.eager import imperative_grad as imperative
+    from tensorflow.python.eager import tape as tape_lib
+    from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+    from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+    from tensorflow.python.framework import constant_op, func_graph, kernels, op_def_registry, ops
+    from tensorflow.python.ops import control_flow_util_v2, custom_gradient, gradients_util, script_ops
+    from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, variable_accessed
+except ImportError as missing:
+    raise WrongStateError(_UNSUPPORTED.format(missing.name)) from None
+
+__all__ = [
+    "BaseResourceVariable",
+    "BaseSession",
+    "ConcreteFunction",
+    "Function",
+    "ResourceVariable",
+    "variable_accessed",
+]
+
+Hook = tuple[object, str]  # what is patched: an owner and a name
+
+FAST_PATH: Hook = (pywrap_tfe, "TFE_Py_FastPathExecute")
+EXECUTE: Hook = (execute, "execute")
+RECORD_GRADIENT: Hook = (execute, "record_gradient")
+RECORD_OPERATION: Hook = (record, "record_operation")
+TO_TENSOR: Hook = (constant_op, "convert_to_eager_tensor")
+TO_HOST: list[Hook] = [(ops._EagerTensorBase, name) for name in ("numpy", "__array__", "__float__", "__int__")]
+NEW_TAPE: Hook = (tape_lib, "push_new_tape")
+PUSH_TAPE: Hook = (tape_lib, "push_tape")
+POP_TAPE: Hook = (tape_lib, "pop_tape")
+WATCH: Hook = (tape_lib, "watch")
+WATCH_VARIABLE: Hook = (tape_lib, "watch_variable")
+TAPE_GRADIENT: Hook = (imperative, "imperative_grad")
+GRAPH_GRADIENTS: Hook = (gradients_util, "_GradientsHelper")
+WATCH_PRIMALS: Hook = (forwardprop.ForwardAccumulator, "_watch")
+PUSH_ACCUMULATOR: Hook = (forwardprop.ForwardAccumulator, "_push_accumulator")
+POP_ACCUMULATOR: Hook = (forwardprop.ForwardAccumulator, "_pop_accumulator")
+CUSTOM_GRADIENT: Hook = (custom_gradient, "_eager_mode_decorator")
+NUMPY_FUNCTION: Hook = (script_ops, "py_func_common")
+PY_FUNCTION: Hook = (script_ops, "_internal_py_func")
+CALL_FUNCTION: Hook = (Function, "__call__")
+CALL_GRAPH: Hook = (ConcreteFunction, "_call_flat")
+AUTOGRAPH_CALL: Hook = (autograph, "converted_call")
+SESSION_RUN: Hook = (BaseSession, "run")
+SET_SEED: Hook = (context.Context, "_set_global_seed")
+GET_SEED: Hook = (context, "global_seed")
+NEXT_OP_SEED: Hook = (context.Context, "_internal_operation_seed")
+
+_NEEDED: list[Hook] = [
+    *(hook for hook in list(globals().values()) if type(hook) is tuple and len(hook) == 2),
+    *TO_HOST,
+    (pywrap_tfe, "TFE_Py_RegisterGradientFunction"),
+    (pywrap_tfe, "TFE_Py_RegisterJVPFunction"),
+    (pywrap_tfe, "TFE_Py_TapeSetIsStopped"),
+    (backprop, "_gradient_function"),
+    (forwardprop, "_jvp_dispatch"),
+    (core, "_FallbackException"),
+    (ops, "_gradient_registry"),
+    (Function, "_clone"),
+]
+
+
+@cache
+def require() -> None:
+    for owner, name in _NEEDED:
+        if not hasattr(owner, name):
+            raise WrongStateError(_UNSUPPORTED.format(name))
+
+
+EagerTensor: Any = ops.EagerTensor
+Fallback: Any = getattr(core, "_FallbackException", None)
+eager_mode = context.eager_mode
+eager_context = context.context
+stop_recording = record.stop_recording
+tapes_are_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped
+any_tape_is_active = record.could_possibly_record
+graph_gradient_function = ops.get_gradient_function
+trace_to_graph = func_graph.func_graph_from_py_func
+
+# The unpatched functions: this module is imported before any patch is made.
+plain_record_gradient = backprop.record_gradient
+plain_record_operation = record.record_operation
+plain_gradient_function = getattr(backprop, "_gradient_function", None)
+plain_jvp_function = getattr(forwardprop, "_jvp_dispatch", None)
+plain_tape_gradient = imperative.imperative_grad
+plain_session_run = BaseSession.run
+new_tape, push_tape, pop_tape, watch = tape_lib.push_new_tape, tape_lib.push_tape, tape_lib.pop_tape, tape_lib.watch
+set_gradient_function = pywrap_tfe.TFE_Py_RegisterGradientFunction
+set_jvp_function = pywrap_tfe.TFE_Py_RegisterJVPFunction
+
+
+def run_op(op: str, outputs: int, inputs: list[Any], attrs: Any) -> list[Any]:
+    """Run an op unseen by hooks and tapes."""
+    return execute.quick_execute(op, outputs, inputs, attrs, context.context()) or []
+
+
+def run_seen_op(op: str, outputs: int, inputs: list[Any], attrs: Any) -> list[Any]:
+    """Run an op as TensorFlow's generated wrappers do."""
+    results = execute.execute(op, outputs, inputs=inputs, attrs=attrs, ctx=context.context()) or []
+    if results and execute.must_record_gradient():
+        execute.record_gradient(op, inputs, attrs, results)
+    return results
+
+
+def record_seen_operation(op: str, outputs: list[Any], inputs: list[Any], backward: Any) -> None:
+    record.record_operation(op, outputs, inputs, backward)
+
+
+def plain_constant(value: Any) -> Any:
+    return EagerTensor(value, context.context().device_name, None)
+
+
+@contextmanager
+def outside_forward_mode() -> Iterator[None]:
+    """Tapes record, even inside a stop, and accumulators do not."""
+    stopped = tapes_are_stopped()
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        with forwardprop_util.push_forwardprop_state():
+            yield
+    finally:
+        if stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
+def tensor_id(tensor: Any) -> int:
+    return tensor._id  # type: ignore[no-any-return]
+
+
+def shape_of(tensor: Any) -> tuple[int, ...]:
+    return tensor._shape_tuple()  # type: ignore[no-any-return]
+
+
+def view_of(tensor: Any) -> Array:
+    """The elements, without a copy where they are in main memory."""
+    return tensor._numpy_internal()  # type: ignore[no-any-return]
+
+
+def variable_behind(handle: Any) -> Any:
+    reference = getattr(handle, "_parent_trackable", None)
+    variable = reference() if reference is not None else None
+    return variable if isinstance(variable, BaseResourceVariable) else None
+
+
+def op_definition(op: str) -> Any:
+    return op_def_registry.get(op)
+
+
+def has_gradient_rule(op: str) -> bool:
+    return op in ops._gradient_registry.list()
+
+
+def gradient_rule(op: str) -> Any:
+    return ops._gradient_registry.lookup(op)
+
+
+def registered_kernels(op: str) -> Any:
+    return kernels.get_registered_kernels_for_op(op).kernel
+
+
+def seed_state() -> tuple[Any, Any]:
+    """The global seed, and the generator of op seeds if there is one."""
+    return context.context()._seed, getattr(context.context(), "_rng", None)
+
+
+def clone_function(function: Any) -> Any:
+    return function._clone(function.python_function)
+
+
+def uses_xla(function: Any) -> bool:
+    return bool(function._jit_compile)
+
+
+def control_outputs(graph: Any) -> list[Any]:
+    return list(graph.control_outputs)
+
+
+def pack_outputs(function: Any, outputs: list[Any]) -> Any:
+    return function.function_type.pack_output(outputs)
+
+
+def called_graph(op: Any, name: str, attribute: str) -> Any:
+    """The graph of a function that an op calls: the traced one, which knows its source lines, if it is still there."""
+    graph = getattr(op, attribute, None)
+    owner = op.graph
+    while graph is None and owner is not None:
+        graph = getattr(owner._get_function(name), "cached_graph", None)
+        owner = getattr(owner, "outer_graph", None)
+    return graph or control_flow_util_v2.get_func_graph(op, None, name)
+
+
+def declared_trainable(layer: Any) -> list[Any]:
+    """A layer's own weights that were made trainable, whether or not they are frozen now."""
+    own = vars(layer).get("_trainable_variables", vars(layer).get("_trainable_weights", ()))
+    return list(own)
+
+
+def sublayers(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def takes_training_flag(model: Any) -> bool:
+    return bool(getattr(model, "_call_has_training_arg", True))
+
+
+def backing_variable(variable: Any) -> Any:
+    """The tf.Variable inside one of Keras 3's, or inside tf_keras's wrapper for mixed precision."""
+    own = getattr(variable, "__dict__", {})
+    inner = own.get("_value", own.get("_variable"))
+    return inner if isinstance(inner, tf.Variable) else variable
+
+
+def keras_globals() -> Any:
+    """Keras 3's thread-local state, which holds its global seed generator and its counters for layer names."""
+    module = sys.modules.get("keras.src.backend.common.global_state")
+    return getattr(module, "GLOBAL_STATE_TRACKER", None)
+
+
+def keras_optimizer_base() -> Any:
+    return sys.modules["keras.src.optimizers.base_optimizer"].BaseOptimizer
+
+
+def legacy_loss_scalers() -> list[Any]:
+    module = sys.modules["tf_keras.src.mixed_precision.loss_scale_optimizer"]
+    return [module.LossScaleOptimizer, module.LossScaleOptimizerV3]
+
+
+def ops_with_gradient_rules() -> list[str]:
+    return list(ops._gradient_registry.list())
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    return list(getattr(optimizer, "_trainable_variables", ()))
+
+
+def takes_positional(model: Any, count: int) -> bool:
+    """Whether `call` takes this many inputs, not counting Keras's own flags."""
+    names = [name for name in inspect.signature(model.call).parameters if name not in ("training", "mask", "kwargs")]
+    return len(names) >= count
+
+
+def is_restored(function: Any) -> bool:
+    return type(function).__name__ == "RestoredFunction"
+
+
+def is_in_graph(variable: Any) -> bool:
+    return bool(getattr(variable, "_in_graph_mode", False))

@@ -1,0 +1,123 @@
+"""Reading TensorFlow's tensors and ops for the trace."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradviz.backends.assemble import Attributes, Measures
+from gradviz.backends.log import PassRecord, Step, Value
+from gradviz.backends.tensorflow import internals
+from gradviz.trace.model import Tensor
+from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
+from gradviz.trace.stats import Array, Stats, condition_number
+
+_LONGEST_ATTRIBUTE = 80
+
+
+@dataclass(slots=True)
+class Call:
+    """An op as a tape records it."""
+
+    op: str
+    inputs: list[Any]
+    attrs: Any
+    outputs: list[Any]
+    backward: Any = None  # set where the derivative is a function and not the op's registered rule
+    forward: Any = None  # for a custom rule: computes its outputs anew from its inputs
+
+
+@cache
+def _traits(dtype: Any) -> tuple[str, bool, bool]:
+    """The name, whether it can carry a gradient, and whether it has numbers to measure."""
+    is_real = bool(dtype.is_floating or dtype.is_complex)
+    return dtype.name, is_real or dtype == tf.variant, is_real or bool(dtype.is_integer or dtype.is_bool)
+
+
+def carries_gradient(tensor: Any) -> bool:
+    return tensor is not None and _traits(tensor.dtype)[1]
+
+
+def array_of(tensor: Any) -> Array | None:
+    return np.asarray(internals.view_of(tensor)) if tensor is not None and _traits(tensor.dtype)[2] else None
+
+
+def value_stats(value: Value) -> Stats | None:
+    array = array_of(value.live)
+    return None if array is None else Stats.of(array)
+
+
+def gradient_stats(gradient: Any) -> Stats | None:
+    """None for a gradient that cannot be measured: one being traced into a graph, or a list of tensors."""
+    if isinstance(gradient, tf.IndexedSlices):
+        return _sparse_stats(gradient)
+    if type(gradient) is not internals.EagerTensor:
+        return Stats.of(np.array(gradient)).shrink() if isinstance(gradient, np.ndarray | float) else None
+    array = array_of(gradient)
+    return None if array is None else Stats.of(array).shrink()
+
+
+def _sparse_stats(gradient: Any) -> Stats | None:
+    if type(gradient.values) is not internals.EagerTensor:
+        return None
+    values = np.asarray(internals.view_of(gradient.values))
+    rows, inverse = np.unique(np.asarray(internals.view_of(gradient.indices)), return_inverse=True)
+    summed = np.zeros((len(rows), *values.shape[1:]), np.result_type(values.dtype, np.float32))
+    with np.errstate(all="ignore"):
+        np.add.at(summed, inverse.reshape(-1), values)
+    stats = Stats.of(summed)
+    if gradient.dense_shape is not None:
+        stats.shape = tuple(int(length) for length in internals.view_of(gradient.dense_shape))
+    return stats.shrink()
+
+
+def _tensor(value: Value, producer: int) -> Tensor:
+    if value.live is None:
+        return Tensor(producer, (), "unknown", False, None)
+    name, differentiable, _ = _traits(value.live.dtype)
+    shape = internals.shape_of(value.live)
+    return Tensor(producer, shape, name, differentiable and not value.on_host, value_stats(value))
+
+
+def _attributes(step: Step) -> Attributes:
+    attrs = step.call.attrs if step.call is not None else None
+    if not attrs:
+        return ()
+    hidden = _type_attributes(step.call.op)
+    pairs = zip(attrs[::2], attrs[1::2], strict=True)
+    return tuple([(name, _text(value)) for name, value in pairs if name not in hidden and value not in (None, False)])
+
+
+@cache
+def _type_attributes(op: str) -> frozenset[str]:
+    """The tensors already show these."""
+    return frozenset(attr.name for attr in getattr(internals.op_definition(op), "attr", ()) if "type" in attr.type)
+
+
+def _text(value: object) -> str:
+    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value))[:_LONGEST_ATTRIBUTE]
+
+
+def _condition(step: Step) -> float | None:
+    matrix = array_of(step.inputs[0].live) if step.role in NEEDS_REGULAR_MATRIX and step.inputs else None
+    return None if matrix is None else condition_number(matrix)
+
+
+def _scalar(record: PassRecord, root: Value) -> float | None:
+    """The number that the pass differentiated: the root, weighted by its seed and summed."""
+    array = array_of(root.live)
+    if array is None:
+        return None
+    seed = array_of(record.seeds[0]) if record.seeds and type(record.seeds[0]) is internals.EagerTensor else None
+    wide = np.real(array) if array.dtype.kind == "c" else array.astype(np.float64)
+    with np.errstate(all="ignore"):
+        if seed is not None and seed.shape == array.shape:
+            wide = wide * (np.real(seed) if seed.dtype.kind == "c" else seed.astype(np.float64))
+        return float(np.sum(wide))
+
+
+MEASURES = Measures(_tensor, _attributes, _condition, _scalar)

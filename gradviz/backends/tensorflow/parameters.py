@@ -1,0 +1,143 @@
+"""Deciding which variables and tensors are the parameters, and what to call them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradviz.backends.log import Holder, PassRecord
+from gradviz.backends.names import flatten_wrt, named_objects, unique_name
+from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow.capture import Capture
+from gradviz.backends.tensorflow.layers import Owned, as_variable, owned_variables, variables_of
+from gradviz.errors import WrongValueError
+from gradviz.trace.model import Weight
+from gradviz.trace.roles import Role
+
+_DEFAULT_NAME = re.compile(r"[Vv]ariable(_\d+)?")
+_WORD = re.compile(r"[A-Za-z_]\w*")
+
+
+def wrt_leaves(wrt: object) -> list[tuple[str | None, Any, bool]]:
+    leaves = flatten_wrt(wrt, _members)
+    if not leaves:
+        raise WrongValueError("wrt holds no variable: build the model first, or leave wrt out.")
+    return leaves
+
+
+def _members(item: object) -> list[tuple[str, object]] | None:
+    if (variable := as_variable(item)) is not None:
+        return [("", variable)]
+    if isinstance(item, tf.Tensor):
+        return [("", item)]
+    owned = variables_of(item)
+    return None if owned is None else [(each.name, each.variable) for each in owned]
+
+
+class Naming:
+    """What the layers and the user's namespaces say about the variables of one run."""
+
+    def __init__(self, capture: Capture, layers: Sequence[Any], namespaces: Sequence[Mapping[str, object]]) -> None:
+        self._capture = capture
+        self._names: dict[int, str] = {}  # by the object's id
+        self._owners: list[tuple[str, object]] = []
+        for name, found in named_objects(namespaces):
+            if (variable := as_variable(found)) is not None:
+                self._names.setdefault(id(variable), name)
+            elif type(found) in (internals.EagerTensor, np.ndarray):
+                self._names.setdefault(id(found), name)
+            elif issubclass(type(found), tf.__internal__.tracking.AutoTrackable):
+                self._owners.append((name, found))
+        self._called: dict[int, Owned] = {}
+        for owned in owned_variables(layers):
+            known = self._called.get(id(owned.variable))
+            if known is None or known.untracked_by:
+                self._called[id(owned.variable)] = owned
+        self._taken: dict[str, Weight] = {}
+        self._counts: dict[str, int] = {}
+
+    def choose(self, leaves: Sequence[tuple[str | None, Any, bool]] | None, passes: Sequence[PassRecord]) -> None:
+        """Give a `Weight` to each holder that is a parameter."""
+        capture = self._capture
+        if leaves is not None:
+            for name, leaf, by_itself in leaves:
+                holder = capture.holder_of(leaf)
+                if holder.weight is None:
+                    self._weigh(holder, name, named=by_itself or self._is_trainable(holder))
+            return
+        for owned in self._called.values():
+            capture.holder_of(owned.variable)
+        sources = {holder for record in passes for holder in record.sources}
+        for holder in capture.log.holders:
+            is_read = holder.is_variable and holder.live.trainable and bool(holder.versions)
+            if is_read or holder in sources or id(holder.live) in self._called:
+                self._weigh(holder, None, named=False)
+
+    def name_sources(self, record: PassRecord) -> None:
+        """Tensors are named as they were at their own pass: `w` is another tensor in each iteration."""
+        wanted = {id(holder.live) for holder in record.sources}
+        if not all(holder.is_variable for holder in record.sources):
+            found = (
+                (id(as_variable(x) if as_variable(x) is not None else x), n) for n, x in named_objects([record.names])
+            )
+            self._names.update(reversed([(key, name) for key, name in found if key in wanted]))
+
+    def label_leaves(self) -> None:
+        for step in self._capture.log.steps:
+            if step.role is Role.STATE:
+                holder = step.outputs[0].holder
+                step.label = self._name(holder) if holder is not None else ""
+            elif step.role in (Role.INPUT, Role.CONSTANT) and len(step.outputs) == 1:
+                from_before = step.origin is None or isinstance(step.origin, np.ndarray)
+                name = self._names.get(id(step.outputs[0].live if step.origin is None else step.origin))
+                if from_before and name is not None:
+                    step.label = name
+
+    def aliases(self) -> dict[Holder, set[str]]:
+        """The words by which source code may refer to each parameter, or to a layer that owns it."""
+        holders = {id(holder.live): holder for holder in self._capture.log.holders if holder.weight is not None}
+        aliases: dict[Holder, set[str]] = {}
+        for key, holder in holders.items():
+            assert holder.weight is not None
+            names = (holder.weight.name.rpartition("/")[2], self._names.get(key, "").partition("[")[0])
+            aliases[holder] = {words[-1] for name in names if (words := _WORD.findall(name))}
+        for name, owner in self._owners:
+            for owned in variables_of(owner) or ():
+                if id(owned.variable) in holders and name != "self":
+                    aliases[holders[id(owned.variable)]].add(_WORD.findall(name.partition("[")[0])[-1])
+        return aliases
+
+    def _is_trainable(self, holder: Holder) -> bool:
+        owned = self._called.get(id(holder.live))
+        return owned.trainable if owned else not holder.is_variable or bool(holder.live.trainable)
+
+    def _name(self, holder: Holder) -> str:
+        if (owned := self._called.get(id(holder.live))) is not None:
+            return owned.name
+        own = holder.live.name.removesuffix(":0") if holder.is_variable else ""
+        if own and not _DEFAULT_NAME.fullmatch(own):
+            return str(own)
+        return self._names.get(id(holder.live)) or ("variable" if holder.is_variable else "tensor")
+
+    def _weigh(self, holder: Holder, name: str | None, named: bool) -> None:
+        name = name or self._name(holder)
+        shape = tuple(length or 0 for length in holder.live.shape) if holder.live.shape.rank is not None else ()
+        if not holder.is_variable and not named and name in self._taken and self._taken[name].shape == shape:
+            holder.weight = self._taken[name]  # the same name, rebound by a hand-written update
+            return
+        owned = self._called.get(id(holder.live))
+        name = unique_name(name, self._taken, self._counts)
+        holder.weight = self._taken[name] = Weight(
+            name,
+            shape,
+            holder.live.dtype.name,
+            trainable=self._is_trainable(holder),
+            named=named,
+            is_variable=holder.is_variable,
+            network=owned and owned.network,
+            untracked_by=owned and owned.untracked_by,
+        )

@@ -1,0 +1,157 @@
+"""TensorFlow's share of `verify`: running one op, or one custom rule, at other inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradviz.backends.log import Step
+from gradviz.backends.tensorflow import internals, state
+from gradviz.backends.tensorflow.capture import Capture
+from gradviz.backends.tensorflow.hooks import Hooks
+from gradviz.backends.tensorflow.measure import Call, array_of
+from gradviz.backends.tensorflow.vocabulary import kind_of
+from gradviz.backends.verify import Probe, compare_devices, verify
+from gradviz.trace.model import Node, Trace
+from gradviz.trace.roles import Role
+from gradviz.trace.stats import Array
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+_WIDER = {tf.float16: tf.float64, tf.bfloat16: tf.float64, tf.float32: tf.float64, tf.complex64: tf.complex128}
+_WIDER_CODES = {narrow.as_datatype_enum: wide.as_datatype_enum for narrow, wide in _WIDER.items()}
+# These read one triangle of a symmetric matrix, and their rules assume that both triangles move together.
+_TAKES_SYMMETRIC = frozenset({"Cholesky", "SelfAdjointEigV2"})
+_MAIN_CPU = "/device:CPU:0"
+
+
+def verify_ops(hooks: Hooks, steps: Sequence[Step], trace: Trace, run: Run) -> None:
+    run.options.progress("Comparing derivatives with finite differences…")
+
+    def probe_of(node: Node) -> Probe | None:
+        step = steps[node.index]
+        if step.call is None or kind_of(step.op).is_stateful and step.role is not Role.CUSTOM:
+            return None
+        if step.call.backward is None:
+            return _op_probe(step.call)
+        if step.role is Role.CUSTOM and step.call.forward is None:
+            run.note_unchecked(
+                f"The rule of `{step.op}` belongs to a graph, and was not compared with finite differences."
+            )
+        return None if step.call.forward is None else _rule_probe(hooks.capture, step)
+
+    verify(trace, probe_of)
+    _compare_with_cpu(steps, trace)
+
+
+def _is_real(tensor: Any) -> bool:
+    return tensor is not None and bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
+def _arrays(tensors: Sequence[Any]) -> list[Array]:
+    return [np.array(array_of(tensor)) for tensor in tensors if _is_real(tensor)]
+
+
+def _probe(
+    inputs: list[Any], outputs: list[Any], run: Callable[[list[Any]], list[Any]], rule: Callable[[list[Any]], Any]
+) -> Probe:
+    def forward(arrays: dict[int, Array]) -> list[Array]:
+        return _arrays(run([tf.constant(arrays[slot]) if slot in arrays else t for slot, t in enumerate(inputs)]))
+
+    def backward(weights: list[Array]) -> dict[int, Array | None]:
+        given = iter(weights)
+        leaving = rule([tf.constant(next(given)) if _is_real(t) else tf.zeros_like(t) for t in outputs])
+        listed = leaving if isinstance(leaving, list | tuple) else [leaving]
+        return {
+            slot: None if g is None else np.array(array_of(tf.convert_to_tensor(g))) for slot, g in enumerate(listed)
+        }
+
+    return Probe({slot: np.array(array_of(t)) for slot, t in enumerate(inputs) if _is_real(t)}, forward, backward)
+
+
+def _op_probe(call: Call) -> Probe:
+    """In float64 where the op has such a kernel, since rounding then hides nothing."""
+    types = {attr.name for attr in internals.op_definition(call.op).attr if attr.type == "type"}
+    named = dict(zip(call.attrs[::2], call.attrs[1::2], strict=True)) if call.attrs else {}
+    wide = {
+        name: _WIDER_CODES.get(int(_code(value)), value) if name in types else value for name, value in named.items()
+    }
+    try:
+        inputs = [tf.cast(t, _WIDER[t.dtype]) if t.dtype in _WIDER else t for t in call.inputs]
+        probe = _registered_probe(call, inputs, tuple(part for pair in wide.items() for part in pair) or None)
+        probe.backward(probe.forward(probe.inputs))
+    except Exception:
+        return _registered_probe(call, call.inputs, call.attrs)
+    return probe
+
+
+def _code(dtype: Any) -> Any:
+    return getattr(dtype, "as_datatype_enum", dtype)
+
+
+def _registered_probe(call: Call, inputs: list[Any], attrs: Any) -> Probe:
+    def run(tensors: list[Any]) -> list[Any]:
+        if call.op in _TAKES_SYMMETRIC:
+            tensors = [(tensors[0] + tf.linalg.adjoint(tensors[0])) / 2]
+        return internals.run_op(call.op, len(call.outputs), tensors, attrs)
+
+    def rule(arriving: list[Any]) -> Any:
+        return internals.plain_gradient_function(call.op, attrs, len(inputs), inputs, outputs, arriving, None, None)  # type: ignore[misc]
+
+    outputs = run(inputs)
+    return _probe(inputs, outputs, run, rule)
+
+
+def _rule_probe(capture: Capture, step: Step) -> Probe:
+    call = step.call
+    inner = [other for other in capture.log.steps[: step.position] if other.rule is step]
+    draws = [other.call.outputs for other in inner if other.role is Role.RANDOM and other.call is not None]
+    # The function reads its variables itself, so those are moved in place. They are restored with all others.
+    reads = {
+        slot: value.step.inputs[0].holder
+        for slot, value in enumerate(step.inputs[: len(call.inputs)])
+        if value.step.role is Role.READ
+    }
+
+    def run(tensors: list[Any]) -> list[Any]:
+        capture.draws.in_order = list(draws)
+        for slot, holder in reads.items():
+            if holder is not None:
+                capture.variables.before_write(holder.live)
+                state.write(holder.live, tensors[slot])
+        try:
+            return call.forward(tensors)  # type: ignore[no-any-return]
+        finally:
+            capture.draws.in_order = []
+
+    def rule(arriving: list[Any]) -> Any:
+        run(call.inputs)
+        return call.backward(*arriving)
+
+    return _probe(call.inputs, call.outputs, run, rule)
+
+
+def _compare_with_cpu(steps: Sequence[Step], trace: Trace) -> None:
+    """Name the first op that ran on another device and gives something else on the CPU."""
+    for step in steps:
+        call = step.call
+        if call is None or call.backward is not None or not call.outputs or kind_of(step.op).is_stateful:
+            continue
+        device = call.outputs[0].device
+        if device.endswith(_MAIN_CPU) or step.role is Role.RANDOM:
+            continue
+        try:
+            with tf.device(_MAIN_CPU):
+                on_cpu = internals.run_op(call.op, len(call.outputs), call.inputs, call.attrs)
+        except tf.errors.OpError:
+            sentence = f"`{step.op}` cannot run on the CPU, so its result on the device was not compared."
+            trace.unchecked += [] if sentence in trace.unchecked else [sentence]
+            continue
+        name = device.rpartition("device:")[2]
+        if found := compare_devices(trace.nodes[step.index], name, _arrays(call.outputs), _arrays(on_cpu)):
+            trace.disagreements.append(found)
+            return

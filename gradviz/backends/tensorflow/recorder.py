@@ -1,0 +1,211 @@
+"""One run under TensorFlow's hooks, from the patching to the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradviz.backends import assemble
+from gradviz.backends.edits import Edits
+from gradviz.backends.failures import describe
+from gradviz.backends.links import link_earlier, link_reentries
+from gradviz.backends.log import Holder, PassRecord, Value
+from gradviz.backends.passes import is_a_loss, outer_passes, pick_loss, projection
+from gradviz.backends.patches import Patches
+from gradviz.backends.protocol import evaluated
+from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow.capture import FRAMEWORK, OWN_TAPE
+from gradviz.backends.tensorflow.compiled import compare_compiled_calls
+from gradviz.backends.tensorflow.errors import is_about_missing_gradients
+from gradviz.backends.tensorflow.hooks import Hooks
+from gradviz.backends.tensorflow.layers import as_variable
+from gradviz.backends.tensorflow.measure import MEASURES, value_stats
+from gradviz.backends.tensorflow.parameters import Naming, wrt_leaves
+from gradviz.backends.tensorflow.probes import verify_ops
+from gradviz.backends.tensorflow.recording import TensorFlowRecording
+from gradviz.backends.tensorflow.vocabulary import SPELLING
+from gradviz.errors import UsageError, WrongTypeError, WrongValueError
+from gradviz.trace.model import Failure, FailureKind, Trace
+from gradviz.trace.roles import Role
+from gradviz.trace.source import NO_STACK
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+Leaves = list[tuple[str | None, Any, bool]]
+
+
+class TensorFlowRecorder:
+    def __init__(self, run: Run, edits: Edits | None = None, earlier: TensorFlowRecording | None = None) -> None:
+        self._run = run
+        self._edits = edits or Edits()
+        self._earlier = earlier
+        self._hooks = Hooks(run, self._edits, earlier.hooks if earlier else None)
+        self._patches = Patches()
+        self._leaves: Leaves | None = None
+
+    def __enter__(self) -> None:
+        self._hooks.install(self._patches)
+        if self._earlier is not None:
+            self._hooks.capture.variables.go_back_to(self._earlier.first_values)
+            self._earlier.run.randomness.restore()
+
+    def __exit__(self, *exception: object) -> None:
+        self._patches.close()
+
+    def interest(self, result: object) -> int:
+        is_tensor = tf.is_tensor(pick_loss(result))
+        return len(self._hooks.capture.log.steps) + is_tensor + self._hooks.sessions.has_work
+
+    def finish(self, result: object, error: BaseException | None) -> TensorFlowRecording:
+        hooks, capture = self._hooks, self._hooks.capture
+        with internals.eager_mode():
+            returned, error = self._returned(pick_loss(result), error)
+            capture.is_recording = False
+            naming = Naming(capture, list(hooks.keras.called.values()), self._namespaces())
+            records = self._choose_passes(returned, result, error, naming)
+            naming.label_leaves()
+            steps = assemble.forward_steps(capture.log, records)
+            link_reentries(steps, self._run.stacks, value_stats)
+            self._link_earlier(records, naming)
+            steps = assemble.forward_steps(capture.log, records)
+            trace = Trace(FRAMEWORK, unchecked=self._run.unchecked, toggles=self._edits.toggles, spelling=SPELLING)
+            trace.cut_off, trace.has_values = self._run.cut_off, hooks.sessions.has_values
+            assemble.add_nodes(trace, steps, MEASURES)
+            assemble.name_parameters(trace, capture.log.holders)
+            trace.updates = assemble.updates_of(capture.log)
+            recording = TensorFlowRecording(self._run, hooks, trace, steps, records, type(self))
+            recording.add_passes(trace, self._edits, as_run=True)
+            trace.failure = self._failure(error, trace)
+            if self._earlier is None:
+                if self._run.options.verify:
+                    verify_ops(hooks, steps, trace, self._run)
+                compare_compiled_calls(hooks, records, trace, self._run)
+        return recording
+
+    def _returned(self, loss: object, error: BaseException | None) -> tuple[Value | None, BaseException | None]:
+        """The value that the code ended in, once anything symbolic has been run."""
+        capture, sessions = self._hooks.capture, self._hooks.sessions
+        self._leaves = self._wrt(error)
+        if tf.is_symbolic_tensor(loss) or sessions.has_work:
+            sessions.watch_symbolic(leaf for _, leaf, _ in self._leaves or ())
+            try:
+                loss = sessions.loss_of(loss)
+            except UsageError:
+                raise
+            except Exception as raised:
+                return None, raised
+        if self._leaves is not None:
+            self._leaves = [(name, sessions.eager_twin(leaf), alone) for name, leaf, alone in self._leaves]
+        if isinstance(loss, tf.RaggedTensor | tf.SparseTensor):
+            loss = loss.flat_values if isinstance(loss, tf.RaggedTensor) else loss.values
+        elif as_variable(loss) is not None and not capture.log.passes:
+            loss = tf.convert_to_tensor(loss)
+        elif isinstance(loss, float | np.ndarray | np.floating) and not capture.log.passes and capture.has_exits:
+            # Computed on the host: the finding is the place where it left.
+            with capture.setting(stack=next(s.stack for s in reversed(capture.log.steps) if s.role is Role.EXIT)):
+                loss = tf.constant(np.asarray(loss))
+        return (capture.value_of(loss, NO_STACK) if type(loss) is internals.EagerTensor else None), error
+
+    def _wrt(self, error: BaseException | None) -> Leaves | None:
+        try:
+            wrt = evaluated(self._run.options.wrt)
+            return None if wrt is None else wrt_leaves(wrt)
+        except UsageError:
+            if error is None:
+                raise
+            return None  # the code ended before it made the model
+
+    def _namespaces(self) -> list[Any]:
+        passes = self._hooks.capture.log.passes
+        return [self._run.target.names(), *(record.names for record in passes[:2])]
+
+    def _choose_passes(
+        self, returned: Value | None, result: object, error: BaseException | None, naming: Naming
+    ) -> list[PassRecord]:
+        capture = self._hooks.capture
+        log = capture.log
+        has_parameters = self._leaves is not None or any(h.is_variable and h.live.trainable for h in log.holders)
+        own = None
+        if returned is not None and (has_parameters or not log.passes) and is_a_loss(log, returned, _size):
+            own = PassRecord([returned], [], returned.step.stack, OWN_TAPE, len(log.steps), by_user=False)
+        records = outer_passes([*log.passes, *filter(None, [own])])
+        for record in records:
+            naming.name_sources(record)
+        naming.choose(self._leaves, records)
+        weighted = [holder for holder in log.holders if holder.weight is not None]
+        for holder in weighted:
+            if not holder.versions:
+                capture.version_of(holder, NO_STACK)
+        for record in records:
+            if record.forward_mode or (record is own and _size(record.roots[0]) != 1):
+                record.projected = True
+                record.seeds = [_direction(root) for root in record.roots]
+        if own is not None:
+            own.sources = [h for h in weighted if h.weight is not None and (h.weight.trainable or h.weight.named)]
+        if error is None and not self._run.was_halted and not log.raised:
+            _refuse_nothing_to_check(records, weighted, result)
+        return records
+
+    def _link_earlier(self, records: Sequence[PassRecord], naming: Naming) -> None:
+        log = self._hooks.capture.log
+        leaves = [
+            step for step in log.steps if step.label and step.role in (Role.INPUT, Role.CONSTANT) and not step.link
+        ]
+        leaves = [step for step in leaves if step.outputs[0].holder is None and step.outputs[0].live.dtype.is_floating]
+        read = {value.holder for step in log.steps for value in step.inputs}
+        is_unread = any(holder.weight is not None and holder not in read for holder in log.holders)
+        if leaves and records and (is_unread or any(_size(step.outputs[0]) == 1 for step in leaves)):
+            link_earlier(leaves, naming.aliases(), self._run.stacks)
+
+    def _failure(self, error: BaseException | None, trace: Trace) -> Failure | None:
+        log = self._hooks.capture.log
+        by_passes = next((failure for backward in trace.passes for failure in backward.failures), None)
+        if error is None:
+            # In a TensorFlow 1 graph nothing may have raised but gradviz's own run of it.
+            is_symbolic = self._hooks.sessions.has_work and log.raised
+            return by_passes or (assemble.failure_of(log.raised[-1]) if is_symbolic else None)
+        causes = list(_causes(error))
+        for raised in [*(raised for record in log.passes for raised in record.gradients.raised), *reversed(log.raised)]:
+            if any(raised.error is cause for cause in causes):
+                return assemble.failure_of(raised)
+        if self._hooks.sessions.has_work and (by_passes or log.raised):
+            return by_passes or assemble.failure_of(log.raised[-1])
+        stack = self._run.stacks.of_traceback(error.__traceback__)
+        return Failure(FailureKind.CODE, describe(error), None, stack, "", is_about_missing_gradients(error))
+
+
+def _refuse_nothing_to_check(records: Sequence[PassRecord], weighted: Sequence[Holder], result: object) -> None:
+    if not records:
+        kind = "nothing" if result is None else f"a {type(pick_loss(result)).__name__}"
+        hint = "call it" if callable(result) else "end in the loss, as a tensor"
+        raise WrongTypeError(f"The code returned {kind} and took no gradient, so there is nothing to follow: {hint}.")
+    roots = [root for record in records for root in record.roots]
+    if roots and all(root.step.role is Role.INPUT and root.holder is None for root in roots):
+        raise WrongValueError("The loss was computed before the check: put the code that computes it under the check.")
+    if not weighted:
+        raise WrongValueError("The code read no trainable variable: name the tensors to differentiate by in `wrt`.")
+    if any(root.live.dtype == tf.string for root in roots):
+        raise WrongTypeError("The code returned strings, which have no gradient: end in the loss.")
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Keras raises a copy of an exception, with the layer's arguments added."""
+    for _ in range(100):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _size(value: Value) -> int:
+    return int(np.prod(internals.shape_of(value.live)))
+
+
+def _direction(root: Value) -> Any:
+    dtype = root.live.dtype
+    direction = projection(internals.shape_of(root.live))
+    return tf.cast(direction, dtype) if dtype.is_floating or dtype.is_complex else None

@@ -1,0 +1,116 @@
+"""Differentiating again without running a forward op: the logged tensors are put on a fresh tape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from gradviz.backends.edits import Edits
+from gradviz.backends.log import Holder, Log, PassRecord, Step
+from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow.backward import Observer
+from gradviz.backends.tensorflow.capture import tagged
+from gradviz.trace.roles import Role
+
+
+@dataclass(slots=True)
+class TapeRecord:
+    number: int
+    start: int  # in the log
+    watches_variables: bool
+    watched: list[tuple[int, Any]] = field(default_factory=list)  # from which position, and which tensor or handle
+
+
+@dataclass(frozen=True, slots=True)
+class Substitute:
+    """One op with this backward function, in place of the steps from `start` to `end`."""
+
+    start: int
+    end: int
+    inputs: list[Any]
+    outputs: list[Any]
+    backward: Callable[..., Any]
+
+
+def source_of(holder: Holder) -> Any:
+    """What a tape knows the parameter by."""
+    return holder.live.handle if holder.is_variable else holder.live
+
+
+class Replayer:
+    def __init__(self, log: Log, tapes: Mapping[int, TapeRecord], observer: Observer, edits: Edits) -> None:
+        self._log = log
+        self._tapes = tapes
+        self._observer = observer
+        self._edits = edits
+
+    def gradients(
+        self,
+        record: PassRecord,
+        sources: Sequence[Any],
+        extra: Iterable[Any] = (),
+        substitute: Substitute | None = None,
+    ) -> Any:
+        tape = self.tape_for(record, extra, substitute)
+        roots = [source_of(r.holder) if r.holder and r.step.role is Role.STATE else r.live for r in record.roots]
+        return internals.plain_tape_gradient(tape, roots, list(sources), record.seeds)
+
+    def tape_for(self, record: PassRecord, extra: Iterable[Any] = (), substitute: Substitute | None = None) -> Any:
+        """A tape that holds what the pass's own held, as edited, and also follows `extra`. No other may be active."""
+        original = self._tapes[record.tape]
+        with internals.outside_forward_mode():
+            tape = internals.new_tape(False, False)
+            try:
+                automatic = (h for h in self._log.holders if h.is_variable and h.live.trainable)
+                for tensor in (*extra, *(h.live.handle for h in automatic if original.watches_variables)):
+                    internals.watch(tape, tensor)
+                watches = original.watched[::-1]
+                for step in self._log.steps[original.start : record.end]:
+                    while watches and watches[-1][0] <= step.position:
+                        internals.watch(tape, watches.pop()[1])
+                    if substitute is None or not substitute.start <= step.position < substitute.end:
+                        self._record(step, record.tape)
+                    elif step.position == substitute.end - 1:
+                        internals.plain_record_operation(
+                            "Compiled", substitute.outputs, substitute.inputs, substitute.backward
+                        )
+                for _, tensor in watches:
+                    internals.watch(tape, tensor)
+            finally:
+                internals.pop_tape(tape)
+        return tape
+
+    def _record(self, step: Step, tape: int) -> None:
+        call, edits = step.call, self._edits
+        if call is None or tape not in step.tapes or not call.outputs or edits.stops(step):
+            return
+        inputs = call.inputs
+        if edits.stop and any(edits.stops(value.step) for value in step.inputs):
+            # A stopped leaf has no op to leave out, so its consumers are given a tensor that nobody watches.
+            cut = [edits.stops(value.step) and value.step.call is None for value in step.inputs]
+            inputs = [_unwatched_copy(t) if slot < len(cut) and cut[slot] else t for slot, t in enumerate(inputs)]
+        if (bridge := edits.bridge(step, self._log)) is not None:
+            entry, result = bridge[0].live, bridge[1].live
+            internals.plain_record_operation(step.op, [result], [entry], self._passing_through(step, entry.dtype))
+        elif call.backward is not None:
+            internals.plain_record_operation(call.op, call.outputs, inputs, self._observer.watched(step, call.backward))
+        elif step.role is not Role.STOP:
+            internals.plain_record_gradient(call.op, inputs, tagged(call.attrs, step), call.outputs)
+        elif step.key in edits.release:
+            internals.plain_record_gradient("Identity", inputs, tagged(call.attrs, step), call.outputs)
+
+    def _passing_through(self, step: Step, dtype: Any) -> Callable[[Any], list[Any]]:
+        observed = self._observer.watched(step, lambda gradient: [])
+
+        def backward(gradient: Any) -> list[Any]:
+            observed(gradient)
+            return [tf.cast(gradient, dtype)]
+
+        return backward
+
+
+def _unwatched_copy(tensor: Any) -> Any:
+    return internals.run_op("Identity", 1, [tensor], ("T", tensor.dtype.as_datatype_enum))[0]

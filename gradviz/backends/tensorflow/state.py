@@ -1,0 +1,106 @@
+"""Leaving no mark: the variables' values and the random streams."""
+
+from __future__ import annotations
+
+import copy
+import random
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradviz.backends.patches import Patches
+from gradviz.backends.tensorflow import internals
+
+_LARGEST_SEED = 2**31 - 1
+_SALT = 0x5BD1E995 << 31  # outside the range of the seeds that TensorFlow makes
+_PHILOX = 1
+_BLOCKS_PER_ELEMENT = 256  # how far a kernel moves its stream for each number that it draws
+_STATELESS_TWINS = {
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+}
+Moment = dict[int, tuple[Any, Any]]  # by the id of a handle: the variable and its value
+
+
+def read(variable: Any) -> Any:
+    """The current value, which shares its memory until the variable is written; None if it has none yet."""
+    try:
+        return internals.run_op("ReadVariableOp", 1, [variable.handle], ("dtype", variable.dtype.as_datatype_enum))[0]
+    except tf.errors.OpError:
+        return None
+
+
+def write(variable: Any, value: Any) -> None:
+    internals.run_op("AssignVariableOp", 0, [variable.handle, value], ("dtype", variable.dtype.as_datatype_enum))
+
+
+class Variables:
+    """Each variable's value from before its first write."""
+
+    def __init__(self) -> None:
+        self.saved: Moment = {}
+
+    def before_write(self, variable: Any) -> None:
+        key = internals.tensor_id(variable.handle)
+        if key not in self.saved and (value := read(variable)) is not None:
+            self.saved[key] = (variable, value)
+
+    def accept(self, variable: Any) -> None:
+        """Let the current value be the one that the variable keeps."""
+        self.saved.pop(internals.tensor_id(variable.handle), None)
+
+    def now(self) -> Moment:
+        """The current values of all that were written."""
+        return {key: (variable, read(variable)) for key, (variable, _) in self.saved.items()}
+
+    def go_back_to(self, moment: Moment) -> None:
+        for variable, _ in moment.values():
+            self.before_write(variable)
+        for variable, value in {**self.saved, **moment}.values():
+            write(variable, value)
+
+    def restore(self) -> None:
+        self.go_back_to({})
+        self.saved = {}
+
+
+class Streams:
+    """Gives the checked code private copies of TensorFlow's random streams, so that the user's do not move."""
+
+    def __init__(self, start: Streams | None = None) -> None:
+        self._first = start._first if start else copy.deepcopy(internals.seed_state())
+        self._seed, self._op_seeds = copy.deepcopy(self._first)
+        self._offsets: dict[tuple[object, ...], int] = {}
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(*internals.SET_SEED, self._set_seed)
+        patches.wrap(*internals.GET_SEED, lambda original: self._seed)
+        patches.wrap(*internals.NEXT_OP_SEED, lambda original, context: self._op_seeds.randint(0, _LARGEST_SEED))
+
+    def _set_seed(self, original: Any, context: Any, seed: Any) -> None:
+        self._seed = seed
+        self._op_seeds = random.Random(seed if seed is None else int(np.array(seed)))
+        self._offsets.clear()
+
+    def draw(self, op: str, count: int, inputs: list[Any], attrs: Any) -> list[Any]:
+        """Run a seeded op without its kernel, whose cached counter belongs to the user's stream."""
+        named = dict(zip(attrs[::2], attrs[1::2], strict=True))
+        seed, seed2 = named.get("seed") or 0, named.get("seed2") or 0
+        if seed == seed2 == 0:
+            return internals.run_op(op, count, inputs, attrs)
+        if op not in _STATELESS_TWINS:
+            named["seed2"] = seed2 ^ _SALT
+            return internals.run_op(op, count, inputs, tuple(part for pair in named.items() for part in pair))
+        # The very numbers that a fresh kernel with these seeds would draw.
+        stream = (op, *attrs)
+        offset = self._offsets.get(stream, 0)
+        key, counter = (np.array(words, np.int64).view(np.uint64) for words in ([seed], [offset, seed2]))
+        state = [internals.plain_constant(part) for part in (key, counter, np.int32(_PHILOX))]
+        dtype = named.get("dtype", named.get("Tout"))
+        twin_attrs = ("dtype", dtype, "Tshape", named["T"])
+        results = internals.run_op(_STATELESS_TWINS[op], 1, [inputs[0], *state, *inputs[1:]], twin_attrs)
+        self._offsets[stream] = offset + _BLOCKS_PER_ELEMENT * int(np.prod(internals.shape_of(results[0])))
+        return results

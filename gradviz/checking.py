@@ -1,0 +1,126 @@
+"""`check`: its arguments, and the way from a target to a report."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from gradviz.backends import awake_backends
+from gradviz.backends.names import names_seen_by
+from gradviz.backends.protocol import Deferred, Options, Target
+from gradviz.backends.run import Run
+from gradviz.diagnose.policy import Policy
+from gradviz.diagnose.results import Kind
+from gradviz.errors import WrongTypeError, WrongValueError
+from gradviz.report import Report
+
+_OPTIONS = ("wrt", "ignore", "allow", "steps", "verify", "compiled", "inputs", "session", "journal", "max_ops")
+
+
+def check(
+    target: object,
+    /,
+    *args: object,
+    wrt: object = None,
+    ignore: str | Iterable[str] = (),
+    allow: str | Iterable[str] = (),
+    steps: int = 2,
+    verify: bool = False,
+    compiled: bool = True,
+    inputs: Mapping[Any, object] | None = None,
+    session: object = None,
+    journal: str | os.PathLike[str] | None = None,
+    max_ops: int = 1_000_000,
+    **unknown: object,
+) -> Report:
+    """Run `target(*args)`, follow its gradients, and report where they are cut or turn NaN.
+
+    The model's state is the same afterwards. If the target raises, the report holds the exception.
+
+    Args:
+        target: A callable that returns a loss or differentiates by itself, a compiled Keras model (with a batch
+            in `args`), or a symbolic scalar.
+        wrt: The parameters: a model, variable, tensor, list, or dict from names to these. By default, the trainable
+            variables that the code read and those of every layer that it called.
+        ignore: Globs of parameter names whose lack of gradient is intended. Their findings become notes.
+        allow: Kinds of finding that become notes.
+        steps: A training loop stops after this many iterations; `fit`, after this many batches.
+        verify: Also compare derivatives with finite differences.
+        compiled: Also run each compiled call as written, and compare.
+        inputs: Values for a symbolic target's placeholders.
+        session: The session that holds a symbolic target's variables.
+        journal: A file that names the running op, should the process die. `gradviz.load` reads it.
+        max_ops: The run is cut off after this many ops.
+    """
+    _refuse_unknown(unknown)
+    policy = _policy(ignore, allow)
+    options = _options(wrt, steps, verify, compiled, inputs, session, journal, max_ops)
+    call = next(filter(None, (backend.adapt(target, args, options) for backend in awake_backends())), None)
+    if call is None and not callable(target):
+        raise WrongTypeError(
+            f"The target is a {type(target).__name__}, which cannot be called: pass a function that computes the loss, "
+            "as in check(lambda: loss_fn(x, y))."
+        )
+    call = call or partial(target, *args)  # type: ignore[arg-type]
+    return Report._of(Run(Target(call, names=partial(names_seen_by, target, args)), options).record(), policy)
+
+
+def check_target(
+    target: Target, *, progress: Callable[[str], None] | None = None, ignore: Any = (), allow: Any = (), **options: Any
+) -> Report:
+    """`check` for a cell or a script."""
+    _refuse_unknown(name for name in options if name not in _OPTIONS)
+    policy = _policy(ignore, allow)
+    return Report._of(Run(target, _options(**options, progress=progress)).record(), policy)
+
+
+def _refuse_unknown(names: Iterable[str]) -> None:
+    for name in names:
+        raise WrongTypeError(
+            f"check has no option {name!r}: use one of {', '.join(_OPTIONS)}, and bind the target's own keyword "
+            "arguments with a lambda."
+        )
+
+
+def _options(
+    wrt: object = None,
+    steps: int = 2,
+    verify: bool = False,
+    compiled: bool = True,
+    inputs: Any = None,
+    session: object = None,
+    journal: str | os.PathLike[str] | None = None,
+    max_ops: int = 1_000_000,
+    progress: Callable[[str], None] | None = None,
+) -> Options:
+    for name, number in (("steps", steps), ("max_ops", max_ops)):
+        if isinstance(number, bool) or not hasattr(number, "__index__"):
+            raise WrongTypeError(f"{name} is {number!r}: pass a whole number.")
+        if number < 1:
+            raise WrongValueError(f"{name} is {number}: pass 1 or more.")
+    for name, flag in (("verify", verify), ("compiled", compiled)):
+        if flag not in (True, False):
+            raise WrongTypeError(f"{name} is {flag!r}: pass True or False.")
+    if not isinstance(inputs, Mapping | Deferred | None):
+        raise WrongTypeError(f"inputs is a {type(inputs).__name__}: pass a dict from placeholders to their values.")
+    if not isinstance(journal, str | os.PathLike | None):
+        raise WrongTypeError(f"journal is a {type(journal).__name__}: pass the path of a file.")
+    path = None if journal is None else os.fspath(journal)
+    return Options(wrt, steps, verify, compiled, inputs, session, path, max_ops, progress or (lambda message: None))
+
+
+def _policy(ignore: object, allow: object) -> Policy:
+    kinds = _strings(allow, "allow", "kinds of finding")
+    for kind in kinds:
+        if kind not in list(Kind):
+            raise WrongValueError(f"allow names {kind!r}, which is no kind of finding: use one of {', '.join(Kind)}.")
+    return Policy(_strings(ignore, "ignore", "globs of parameter names"), frozenset(map(Kind, kinds)))
+
+
+def _strings(given: object, name: str, what: str) -> tuple[str, ...]:
+    listed = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
+    if not all(isinstance(item, str) for item in listed):
+        raise WrongTypeError(f"{name} takes {what}: pass a string or a list of strings.")
+    return listed

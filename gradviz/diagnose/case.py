@@ -1,0 +1,123 @@
+"""What all rules share: the trace, the parameters' states, each pass's flow, and the findings so far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from gradviz.diagnose.flow import Flow
+from gradviz.diagnose.results import Finding, Kind, Parameter, Severity, State, state_of
+from gradviz.trace.model import BackwardPass, Comparison, Node, Trace, Weight
+from gradviz.trace.source import Source
+from gradviz.trace.stats import Stats
+
+_BEST_FIRST = (State.NONFINITE, State.FLOWING, State.UNKNOWN, State.ZERO, State.NONE)
+Site = tuple[str, int, str]
+
+
+def site(node: Node) -> Site:
+    """What the repeats of one op share."""
+    source = node.stack.source
+    return (source.file, source.line, node.op) if source is not None else ("", 0, node.op)
+
+
+class Case:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.found: list[Finding] = []
+        self.explained: set[str] = set()  # exceptions that a finding already accounts for
+        self.covered: set[int] = set()  # nodes that a finding already accounts for
+        self.requested = {name for backward in trace.passes for name in backward.requested}
+        weights = [w for w in trace.weights.values() if w.trainable or w.named or w.name in self.requested]
+        self.by_pass = tuple({w.name: _in_pass(w, backward) for w in weights} for backward in trace.passes)
+        self.parameters = {weight.name: self._overall(weight) for weight in weights}
+        self._flows: dict[int, Flow] = {}
+
+    def flow(self, number: int) -> Flow:
+        if number not in self._flows:
+            self._flows[number] = Flow(self.trace, self.trace.passes[number])
+        return self._flows[number]
+
+    @cached_property
+    def distinct_passes(self) -> list[int]:
+        """The first pass of each place in the code."""
+        first: dict[object, int] = {}
+        for number, backward in enumerate(self.trace.passes):
+            first.setdefault((backward.stack, backward.requested), number)
+        return list(first.values())
+
+    @cached_property
+    def tensors_of(self) -> dict[str, list[int]]:
+        tensors: dict[str, list[int]] = {name: [] for name in self.trace.weights}
+        for position, tensor in enumerate(self.trace.tensors):
+            if tensor.parameter in tensors:
+                tensors[tensor.parameter].append(position)
+        return tensors
+
+    def must_flow(self, name: str) -> bool:
+        return name in self.requested or self.trace.weights[name].named
+
+    def in_order(self, names: Iterable[str]) -> tuple[str, ...]:
+        chosen = set(names)
+        return tuple(name for name in self.trace.weights if name in chosen)
+
+    def spell(self, word: str, argument: str = "x") -> str:
+        """Code in the framework's own spelling."""
+        return self.trace.spelling.get(word, f"{word}({{x}})").replace("{x}", argument)
+
+    def finding(
+        self,
+        kind: Kind,
+        severity: Severity,
+        nodes: Sequence[Node],
+        parameters: Iterable[str],
+        title: str,
+        message: str,
+        fix: str,
+        *,
+        source: Source | None = None,
+        path: Iterable[int] = (),
+        number: int | None = None,
+    ) -> Finding:
+        """The first node is the culprit, and the others repeat it."""
+        node = nodes[0] if nodes else None
+        self.covered.update(each.index for each in nodes)
+        return Finding(
+            kind,
+            severity,
+            node.id if node else None,
+            source or (node.stack.source if node else None),
+            self.in_order(parameters),
+            message,
+            fix,
+            _title=title,
+            _path=tuple(sorted(set(path))),
+            _pass=number,
+            _repeats=tuple(dict.fromkeys(each.index for each in nodes[1:] if each is not node)),
+        )
+
+    def _overall(self, weight: Weight) -> Parameter:
+        for found in self.trace.disagreements:  # the verdict is about the code as the user runs it
+            if found.comparison is Comparison.COMPILED and weight.name in found.gradients:
+                return _parameter(weight, found.gradients[weight.name])
+        pairs = list(zip(self.trace.passes, self.by_pass, strict=True))
+        owners = [states[weight.name] for backward, states in pairs if weight.name in backward.requested]
+        candidates = owners or [states[weight.name] for _, states in pairs]
+        if self.trace.failure is not None and not owners and all(c.state is State.NONE for c in candidates):
+            candidates = []  # the exception may have come before its turn
+        unknown = Parameter(State.UNKNOWN, None, weight.shape, weight.dtype)
+        return min(candidates, key=lambda candidate: _BEST_FIRST.index(candidate.state), default=unknown)
+
+
+def _in_pass(weight: Weight, backward: BackwardPass) -> Parameter:
+    if weight.name in backward.unknown:
+        return Parameter(State.UNKNOWN, None, weight.shape, weight.dtype)
+    # A scale that gradviz put on the loss, to be like the real step, is not part of the user's gradient.
+    scale = 1.0 if backward.by_user else backward.loss_scale or 1.0
+    return _parameter(weight, backward.gradients.get(weight.name), scale)
+
+
+def _parameter(weight: Weight, gradient: Stats | None, scale: float = 1.0) -> Parameter:
+    return Parameter(
+        state_of(gradient), None if gradient is None else gradient.norm / scale, weight.shape, weight.dtype
+    )

@@ -1,0 +1,71 @@
+"""Parameters with no data path to the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gradviz.diagnose import words
+from gradviz.diagnose.case import Case, site
+from gradviz.diagnose.failures import consequence
+from gradviz.diagnose.results import Finding, Kind, Severity
+from gradviz.trace.model import Node
+from gradviz.trace.roles import Role
+
+_MOST_DEAD_ENDS = 2  # beyond this, the one cause is a loss that ignores the model
+
+
+def unused_findings(case: Case, unused: list[tuple[str, int]]) -> Iterator[Finding]:
+    if not unused:
+        return
+    ends = _dead_ends(case, {name for name, _ in unused})
+    are_few = len({site(node) for node in ends.values()}) <= _MOST_DEAD_ENDS
+    groups: dict[object, list[tuple[str, int]]] = {}
+    for name, number in unused:
+        place = None if name not in ends else site(ends[name]) if are_few else ()
+        groups.setdefault((case.must_flow(name), place), []).append((name, number))
+    for members in groups.values():
+        names, number = case.in_order(name for name, _ in members), members[0][1]
+        nodes = sorted({ends[name] for name in names if name in ends}, key=lambda node: -node.index)
+        backward, must_flow = case.trace.passes[number], case.must_flow(names[0])
+        if nodes:
+            evidence = f"The last that comes of {words.group(names)[0]} is computed here, and the loss does not use it."
+            fix = (
+                "Feed this result onward: look for a variable that is overwritten, or a line that takes the wrong one."
+            )
+        else:
+            evidence = f"{words.says(names, 'is')} never read on the way to the loss."
+            fix = "Call the layer that holds it, or leave it out of the parameters; `ignore=` silences this."
+        extra = consequence(case, case.flow(number), None) if must_flow else "No pass asks for its gradient."
+        yield case.finding(
+            Kind.UNUSED,
+            Severity.ERROR if must_flow else Severity.INFO,
+            nodes,
+            names,
+            f"{words.says(names, 'is')} not connected to the loss",
+            f"{evidence} {extra}".strip(),
+            fix,
+            source=None if nodes else backward.stack.source,
+            path=(case.trace.tensors[tensor].producer for name in names for tensor in case.tensors_of[name]),
+            number=number,
+        )
+
+
+def _dead_ends(case: Case, names: set[str]) -> dict[str, Node]:
+    """For each parameter, the last op downstream of it that takes one of these parameters: the end of the lost branch."""
+    trace = case.trace
+    carriers = {tensor for name in names for tensor in case.tensors_of[name]}
+    users: set[int] = set()
+    for node in trace.nodes:
+        if node.role is not Role.SHAPE and not carriers.isdisjoint(node.inputs):
+            if node.role is Role.READ:
+                carriers.update(node.outputs)
+            else:
+                users.add(node.index)
+    last: dict[int, int] = {}
+    for node in reversed(trace.nodes):
+        onward = max((last.get(tensor, -1) for tensor in node.outputs), default=-1)
+        end = onward if onward >= 0 or node.index not in users else node.index
+        for tensor in node.inputs if end >= 0 and node.role is not Role.SHAPE else ():
+            last[tensor] = max(last.get(tensor, -1), end)
+    firsts = ((name, next((last[t] for t in case.tensors_of[name] if t in last), None)) for name in names)
+    return {name: trace.nodes[end] for name, end in firsts if end is not None}

@@ -1,0 +1,44 @@
+"""The one line that sums a report up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from gradviz.diagnose import words
+from gradviz.diagnose.results import Finding, Kind, Parameter, Severity, State
+from gradviz.trace.model import Trace
+
+_RAISES = (Kind.CRASH, Kind.FORWARD_ERROR, Kind.BACKWARD_ERROR, Kind.NO_GRADIENT_DEFINED)
+_STATES = (
+    (State.NONFINITE, "a NaN or Inf gradient"),
+    (State.NONE, "no gradient"),
+    (State.ZERO, "an all-zero gradient"),
+)
+
+
+def verdict(trace: Trace, findings: Sequence[Finding], parameters: Mapping[str, Parameter]) -> str:
+    alarms = [finding for finding in findings if finding.severity is not Severity.INFO]
+    total = len(parameters)
+    if not alarms and trace.cut_off:
+        return "Cut off at max_ops, with no fault so far"
+    if not alarms:
+        flowing = sum(parameter.state is State.FLOWING for parameter in parameters.values())
+        if not trace.has_values:
+            return "No fault in the structure"
+        return (
+            f"Gradients flow to {_share(flowing, total)}"
+            if flowing == total
+            else f"No fault: {_share(flowing, total)} flow"
+        )
+    affected = {name for finding in alarms for name in finding.parameters if name in parameters}
+    for state, what in _STATES if alarms[0].kind not in _RAISES else ():
+        if count := sum(parameters[name].state is state for name in affected):
+            share = _share(count, total)
+            return f"{share[0].upper()}{share[1:]} {words.agree(count, 'gets')} {what}"
+    return alarms[0]._title.replace("`", "")
+
+
+def _share(count: int, total: int) -> str:
+    if count != total:
+        return f"{count:,} of {words.plural(total, 'parameter')}"
+    return "the one parameter" if total == 1 else f"all {total:,} parameters"

@@ -1,0 +1,63 @@
+"""The report as text, in the manner of a compiler's error message."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+
+from gradviz.diagnose.results import Diagnosis, Finding, Severity
+from gradviz.trace.model import Trace
+from gradviz.trace.source import Source
+
+_WIDTH = 100
+_LONGEST_LINE = 160
+_MOST_NAMES = 6
+_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+
+
+def render_text(trace: Trace, diagnosis: Diagnosis) -> str:
+    facts = [f"{sum(bool(node.inputs) for node in trace.nodes):,} ops", trace.framework]
+    if trace.passes and trace.passes[-1].loss is not None and not trace.passes[-1].projected:
+        facts.insert(0, f"loss {trace.passes[-1].loss:.4g}")
+    if len(trace.passes) > 1:
+        facts.insert(0, f"{len(trace.passes)} backward passes")
+    blocks = [f"{'✓' if diagnosis.ok else '✗'} {diagnosis.verdict} ({', '.join(facts)})"]
+    scopes = {node.id: node.scope.path for node in trace.nodes if node.scope} if diagnosis.findings else {}
+    blocks += [_finding(finding, diagnosis, scopes.get(finding.node or "")) for finding in diagnosis.findings]
+    if diagnosis.unchecked:
+        blocks.append("\n".join(["not checked:", *(_wrapped(sentence, "  - ") for sentence in diagnosis.unchecked)]))
+    # A name or a line of source must not be able to steer the terminal.
+    return _CONTROLS.sub(lambda match: " " if match[0] == "\t" else "�", "\n\n".join(blocks))
+
+
+def _finding(finding: Finding, diagnosis: Diagnosis, scope: str | None) -> str:
+    is_note = finding.severity is Severity.INFO
+    lines = [f"{'note' if is_note else finding.severity}[{finding.kind}]: {finding._title}"]
+    source = finding.source
+    margin = " " * len(str(source.line if source else 0))
+    if source is not None:
+        lines.append(f"{margin}--> {source}{f', in {scope}' if scope else ''}")
+        lines += [] if is_note or not source.code else _excerpt(source, margin)
+    lines.append(_wrapped(finding.message, f"{margin} = "))
+    if finding.parameters and not is_note:
+        states = diagnosis.parameters
+        names = [f"{name} ({states[name].state})" if name in states else name for name in finding.parameters]
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        lines.append(_wrapped(f"parameters: {', '.join(names[:_MOST_NAMES])}{more}", f"{margin} = "))
+    if not is_note:
+        prose, _, code = finding.fix.partition("\n\n")
+        lines.append(_wrapped(f"fix: {prose}", f"{margin} = "))
+        lines += [f"{margin}   {line}".rstrip() for line in code.splitlines()]
+    return "\n".join(lines)
+
+
+def _excerpt(source: Source, margin: str) -> list[str]:
+    code = source.code if len(source.code) <= _LONGEST_LINE else source.code[: _LONGEST_LINE - 1] + "…"
+    start, end = source._span or (0, len(code))
+    carets = (" " * min(start, len(code)) + "^" * (min(end, len(code)) - start)).rstrip()
+    return [f"{margin} |", f"{source.line} | {code}", f"{margin} | {carets}".rstrip()]
+
+
+def _wrapped(text: str, lead: str) -> str:
+    indent = " " * len(lead)
+    return textwrap.fill(text, _WIDTH, initial_indent=lead, subsequent_indent=indent, break_on_hyphens=False)
