@@ -143,6 +143,7 @@ export function Graph({ view: { stage, cursor, summary }, ask, select, jumps, is
               key={box.key}
               id={`${id}-${box.key}`}
               data-key={box.key}
+              data-finding={box.finding ?? undefined}
               class="gv-box"
               role="treeitem"
               aria-label={box.label}

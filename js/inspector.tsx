@@ -62,11 +62,10 @@ export function Inspector({ cursor, ask, isLive }: { cursor: Cursor; ask: Ask; i
 function Figures({ label, measure, isGradient }: { label: string; measure: Measure; isGradient?: boolean }) {
   const { state, lines, histogram } = measure;
   const tallest = Math.max(...histogram);
-  const isPlain = !isGradient && state !== "nonfinite";
   return (
     <div class="gv-figures">
       <span class="gv-faint">{label}</span>
-      <span class={isPlain || lines[0] === "not asked for" ? "" : `gv-state-${state}`}>{lines.join("\n")}</span>
+      <span class={`gv-state-${state}`}>{lines.join("\n")}</span>
       {histogram.length > 1 && (
         <svg
           width="60"

@@ -27,7 +27,11 @@ export function Prose({ blocks }: { blocks: Block[] }) {
 export function Listing({ source }: { source: Snippet | null }) {
   if (!source?.lines.length) return null;
   return (
-    <figure class="gv-source" aria-label={source.place}>
+    <figure
+      class="gv-source"
+      aria-label={source.place}
+      style={{ "--gv-gutter": `${String(source.lines.at(-1)?.number).length}ch` }}
+    >
       {source.lines.map(({ number, pieces: [before, inside, after], isOwn }) => (
         <div key={number} class={isOwn ? "gv-own" : "gv-faint"}>
           <span class="gv-faint">{number}</span>

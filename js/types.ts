@@ -60,7 +60,7 @@ export type Stage = {
   problem: string | null;
   boxes: Box[];
 };
-export type Measure = { state: State; lines: string[]; histogram: number[] };
+export type Measure = { state: State | "plain"; lines: string[]; histogram: number[] };
 export type Tensor = {
   side: string;
   name: string;

@@ -86,9 +86,17 @@ class Offers:
             offers.append(self._offer(How.STOP, line, button, f"all {len(line):,} ops of the line"))
         return offers
 
-    def stops_after(self, outputs: Iterable[Node], name: str) -> list[Offer]:
+    def stops_after(self, outputs: Iterable[Node], name: str, is_layer: bool) -> list[Offer]:
+        """A stop at what leaves a box, and for a layer in a loop at what leaves each of its calls."""
         nodes = self._stoppable(outputs)
-        return [self._offer(How.STOP, nodes, "Stop at its output", f"the output of {name}")] if nodes else []
+        if not nodes:
+            return []
+        offers = [self._offer(How.STOP, nodes, "Stop at its output", f"the output of {name}")]
+        kinds = {node.stack: node for node in nodes if is_layer}.values()
+        runs = [run for node in kinds for run in self._runs(node) if _same_place(run, node)]
+        if len(runs := self._stoppable(dict.fromkeys(runs))) > len(nodes):
+            offers.append(self._offer(How.STOP, runs, "Stop it in every iteration", f"every output of {name}"))
+        return offers
 
     def _stoppable(self, nodes: Iterable[Node]) -> list[Node]:
         return [node for node in nodes if node.role is not Role.STOP and not why_not_stop(self._trace, node)]
@@ -150,3 +158,7 @@ class Offers:
 def _same_call(one: Node, other: Node) -> bool:
     frames, others = one.stack.user_frames, other.stack.user_frames
     return frames == others and (not frames or frames[-1]._span == others[-1]._span)
+
+
+def _same_place(one: Node, other: Node) -> bool:
+    return one.stack is other.stack and (one.scope and one.scope.path) == (other.scope and other.scope.path)

@@ -172,7 +172,9 @@ class Session:
             reason = why_not_release if node.role is Role.STOP else why_not_stop
             refusal = None if here else reason(viewer.trace, node)
         elif item:
-            here = offers.stops_after(leaving(flow, item.box), labels.title(flow, item.box))
+            here = offers.stops_after(
+                leaving(flow, item.box), labels.title(flow, item.box), item.box.form is Form.LAYER
+            )
             refusal = None if here else "No floating-point result leaves this box, so there is nothing to stop."
         culprit = flow.node_of(viewer.finding) if viewer.finding else None
         switches = {}

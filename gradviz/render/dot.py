@@ -17,7 +17,7 @@ _LOOKS = {  # line, fill, style
     Tone.NONFINITE: ("#a8327f", "#fbeef6", "bold"),
 }
 _SHAPES = {Mark.STOP: "octagon", Mark.PASSED: "octagon", Mark.CUT: "doubleoctagon", Mark.ORIGIN: "hexagon"}
-_CULPRITS = {Mark.CUT: Tone.BROKEN, Mark.FAULT: Tone.BROKEN, Mark.ORIGIN: Tone.NONFINITE}
+_CULPRITS = {Mark.CUT: Tone.BROKEN, Mark.FAULT: Tone.BROKEN, Mark.SUSPECT: Tone.ZERO, Mark.ORIGIN: Tone.NONFINITE}
 
 
 def digraph(viewer: Viewer) -> graphviz.Digraph:

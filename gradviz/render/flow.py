@@ -88,6 +88,9 @@ class Flow:
     def rank(self, start: int, stop: int) -> Rank:
         return Rank(int(self._op_ranks[start:stop].max()))
 
+    def is_broken(self, node: int) -> bool:
+        return self._ranks[node] == Rank.BROKEN
+
     def weights(self, start: int, stop: int) -> list[str]:
         """The parameters that these ops use, in the order of their first use."""
         low, high = bisect_left(self._use_positions, start), bisect_left(self._use_positions, stop)

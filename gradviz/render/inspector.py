@@ -101,19 +101,22 @@ def _tensor(flow: Flow, side: str, index: int, edge: tuple[int, int] | None = No
     stats = flow.backward.arrived.get(index) if edge is None else flow.backward.left.get(edge)
     was_asked = edge is not None and edge in flow.backward.left
     missing = "none: asked for, and none came" if was_asked else "none arrived" if edge is None else "not asked for"
+    is_spoilt = tensor.value is not None and not tensor.value.is_finite
+    is_broken = flow.is_broken(tensor.producer)
     return {
         "side": side,
         "name": fit(labels.node_name(producer), 60, 30),
         "node": producer.index if edge is not None and flow.position[producer.index] >= 0 else None,
         "type": clean(f"{dimensions(tensor.shape)} {tensor.dtype}"),
-        "value": _measure(tensor.value, "not measured"),
-        "gradient": _measure(stats, missing),
+        "value": _measure(tensor.value, "not measured", stands_out=is_spoilt),
+        "gradient": _measure(stats, missing, stands_out=stats is not None or is_broken),
     }
 
 
-def _measure(stats: Stats | None, missing: str) -> Json:
+def _measure(stats: Stats | None, missing: str, stands_out: bool) -> Json:
+    state = state_of(stats) if stands_out else "plain"
     if stats is None:
-        return {"state": state_of(stats), "lines": [missing], "histogram": []}
+        return {"state": state, "lines": [missing], "histogram": []}
     lines, details = [f"norm {number(stats.norm)}"], stats.details
     if details is not None and details.examined:
         if details.minimum is not None:
@@ -127,4 +130,4 @@ def _measure(stats: Stats | None, missing: str) -> Json:
             lines.append(clean(f"first zero at {list(details.first_zero)}"))
         if details.examined < stats.size:
             lines.append(f"from a sample of {details.examined:,}")
-    return {"state": state_of(stats), "lines": lines, "histogram": details.histogram if details else []}
+    return {"state": state, "lines": lines, "histogram": details.histogram if details else []}

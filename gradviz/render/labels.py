@@ -60,9 +60,11 @@ def detail(flow: Flow, box: Box, tone: Tone) -> str:
     last = flow.ops[box.stop - 1]
     gradient = flow.arrived(last)
     facts = []
+    own = fit(weights[0].rpartition("/")[2], 16) if box.form is Form.OP and len(weights) == 1 else ""
     states = [flow.parameters[name].state for name in weights if name in flow.parameters]
     if tone in HARM and (harmed := states.count(HARM[tone])):
-        facts.append(f"{count(harmed, 'weight')}: {_HARM_WORDS[tone]}")
+        facts.append(f"{own or count(harmed, 'weight')}: {_HARM_WORDS[tone]}")
+        own = ""
     elif bad := _bad_value(flow, last):
         facts.append(bad)
     elif gradient is not None:
@@ -71,7 +73,7 @@ def detail(flow: Flow, box: Box, tone: Tone) -> str:
     elif tone is Tone.BROKEN:
         facts.append("no gradient")
     if box.form is Form.OP:
-        lead = [_output(flow, last)] + ([fit(weights[0], 16, tail=15)] if len(weights) == 1 else [])
+        lead = [_output(flow, last)] + [own] * bool(own)
     else:
         lead = [count(box.size, "op")]
         turns = [member.turn for member in (box.members[0], box.members[-1])] if box.form is Form.SPAN else []

@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +19,10 @@ COMMAND = (sys.executable, "-P", str(Path(__file__).with_name("layout_child.py")
 TIMEOUT = 10.0
 MARGIN = 16
 _GAP = 24
-_MOST_ROUTED = 400  # wires; routing more around the boxes takes seconds
+# Graphviz's time grows steeply with the rows that all wires together cross. Those beyond this go round the side.
+_MOST_ROWS_CROSSED = 300
+_HUB = 4  # long wires at one card
+_LANES, _LANE_WIDTH = 6, 9
 
 Point = tuple[float, float]
 
@@ -42,10 +47,9 @@ def lay_out(scene: Scene) -> Layout:
     """Never fails: without Graphviz the cards stand in one column, and `problem` says why."""
     if len(scene.cards) <= 1 and not scene.frames:
         return _column(scene, None)
-    if len(scene.wires) > _MOST_ROUTED:
-        return _column(scene, f"{len(scene.wires)} connections are too many to route, so the boxes are in one column.")
+    routed = _routed(scene)
     try:
-        return _read(scene, json.loads(_run(COMMAND, _describe(scene))))
+        return _read(scene, routed, json.loads(_run(COMMAND, _describe(scene, routed))))
     except subprocess.TimeoutExpired:
         problem = f"took over {TIMEOUT:g} s"
     except subprocess.CalledProcessError as error:
@@ -61,7 +65,22 @@ def _run(command: tuple[str, ...], dot: str) -> bytes:
     return subprocess.run(command, input=dot.encode(), capture_output=True, timeout=TIMEOUT, check=True).stdout
 
 
-def _describe(scene: Scene) -> str:
+def _routed(scene: Scene) -> set[int]:
+    """The wires for Graphviz: not the many long ones of a hub, such as a loop's input, and then the shortest."""
+    order = {card.key: at for at, card in enumerate(scene.cards)}
+    rows = dict.fromkeys(order, 0)  # counted from the bottom, since a card sits just above its first use
+    pairs = [(wire.source, wire.target) for wire in scene.wires] + scene.stacked
+    for upper, lower in sorted(pairs, key=lambda pair: -order[pair[0]]):
+        rows[upper] = max(rows[upper], rows[lower] + 1)
+    lengths = [rows[wire.source] - rows[wire.target] for wire in scene.wires]
+    long = {at: (wire.source, wire.target) for at, wire in enumerate(scene.wires) if lengths[at] > 2}
+    hubs = {end for end, wires in Counter(end for ends in long.values() for end in ends).items() if wires > _HUB}
+    shortest = sorted((at for at in range(len(lengths)) if hubs.isdisjoint(long.get(at, ()))), key=lengths.__getitem__)
+    totals = accumulate(lengths[at] for at in shortest)
+    return {at for at, total in zip(shortest, totals, strict=True) if total <= _MOST_ROWS_CROSSED}
+
+
+def _describe(scene: Scene, routed: set[int]) -> str:
     """DOT with sizes and no text, so that neither fonts nor a user's names can change or break the layout."""
     names = {card.key: f"n{at}" for at, card in enumerate(scene.cards)}
     content: dict[str | None, list[str]] = {None: [], **{frame.key: [] for frame in scene.frames}}
@@ -74,6 +93,7 @@ def _describe(scene: Scene) -> str:
     wires = [
         f"{names[wire.source]} -> {names[wire.target]} [id={at}, weight={1 if wire.tone is Tone.IDLE else 4}];"
         for at, wire in enumerate(scene.wires)
+        if at in routed
     ]
     return "\n".join(
         [
@@ -81,13 +101,15 @@ def _describe(scene: Scene) -> str:
             f'node [shape=box, fixedsize=true, label="", height={CARD_HEIGHT / 72:.4f}]; edge [arrowsize=0.6];',
             *content[None],
             *wires,
+            *(f"{names[upper]} -> {names[lower]} [style=invis, weight=4];" for upper, lower in scene.stacked),
             "}",
         ]
     )
 
 
-def _read(scene: Scene, graph: dict[str, Any]) -> Layout:
+def _read(scene: Scene, routed: set[int], graph: dict[str, Any]) -> Layout:
     left, bottom, right, top = map(float, graph["bb"].split(","))
+    left -= _LANES * _LANE_WIDTH * (len(routed) < len(scene.wires))
 
     def point(text: str) -> Point:
         x, y = text.split(",")[-2:]
@@ -102,23 +124,36 @@ def _read(scene: Scene, graph: dict[str, Any]) -> Layout:
         x0, y0, x1, y1 = map(float, placed[f"cluster{at}"]["bb"].split(","))
         x, y = point(f"{x0},{y1}")
         rects[frame.key] = Rect(round(x), round(y), round(x1 - x0), round(y1 - y0))
-    routes = {int(edge["id"]): edge["pos"].split() for edge in graph.get("edges", ())}
+    routes = {int(edge["id"]): edge["pos"].split() for edge in graph.get("edges", ()) if edge.get("id")}
     # Graphviz lists the arrow's tip first.
-    curves = [[*map(point, routes[at][1:]), point(routes[at][0])] for at in range(len(scene.wires))]
-    return Layout(round(right - left) + 2 * MARGIN, round(top - bottom) + 2 * MARGIN, rects, curves)
+    curves = {at: [*map(point, routes[at][1:]), point(routes[at][0])] for at in routed}
+    size = round(right - left) + 2 * MARGIN, round(top - bottom) + 2 * MARGIN
+    return Layout(*size, rects, _with_detours(scene, rects, curves))
 
 
 def _column(scene: Scene, problem: str | None) -> Layout:
     width = max((card.width for card in scene.cards), default=0)
-    step, bulge = CARD_HEIGHT + _GAP, 70
-    rects = {card.key: Rect(MARGIN, MARGIN + at * step, width, CARD_HEIGHT) for at, card in enumerate(scene.cards)}
-    curves: list[list[Point]] = []
-    for wire in scene.wires:
-        top, bottom = rects[wire.source].y, rects[wire.target].y
+    left, step = MARGIN + _LANES * _LANE_WIDTH, CARD_HEIGHT + _GAP
+    rects = {card.key: Rect(left, MARGIN + at * step, width, CARD_HEIGHT) for at, card in enumerate(scene.cards)}
+    curves: dict[int, list[Point]] = {}
+    for at, wire in enumerate(scene.wires):
+        x, top, bottom = left + width / 2, rects[wire.source].y, rects[wire.target].y
         if bottom - top == step:
-            x = MARGIN + width / 2
-            curves.append([(x, top + CARD_HEIGHT)] * 2 + [(x, bottom - 7)] * 2 + [(x, bottom)])
-        else:
-            x, start, end = MARGIN + width, top + CARD_HEIGHT / 2, bottom + CARD_HEIGHT / 2
-            curves.append([(x, start), (x + bulge, start), (x + bulge, end), (x + 7, end), (x, end)])
-    return Layout(width + bulge + 2 * MARGIN, max(len(rects) * step - _GAP, 0) + 2 * MARGIN, rects, curves, problem)
+            curves[at] = [(x, top + CARD_HEIGHT)] * 2 + [(x, bottom - 7)] * 2 + [(x, bottom)]
+    height = max(len(rects) * step - _GAP, 0) + 2 * MARGIN
+    return Layout(2 * left + width, height, rects, _with_detours(scene, rects, curves), problem)
+
+
+def _with_detours(scene: Scene, rects: dict[str, Rect], curves: dict[int, list[Point]]) -> list[list[Point]]:
+    """All wires' curves. One that has none yet takes a lane on the left, shared with the others of its busier end."""
+    rest = {at: wire for at, wire in enumerate(scene.wires) if at not in curves}
+    ends = Counter(end for wire in rest.values() for end in (wire.source, wire.target))
+    lanes: dict[str, int] = {}
+    for at, wire in rest.items():
+        lane = lanes.setdefault(max(wire.source, wire.target, key=ends.__getitem__), len(lanes) % _LANES)
+        source, target, x = rects[wire.source], rects[wire.target], MARGIN + lane * _LANE_WIDTH
+        start, end = source.y + CARD_HEIGHT - 12, target.y + 12
+        corners = [(source.x, start), (x, start), (x, end), (target.x - 7, end)]
+        straight = [point for one, other in pairwise(corners) for point in (one, other, other)]
+        curves[at] = [corners[0], *straight, (target.x, end)]
+    return [curves[at] for at in range(len(scene.wires))]

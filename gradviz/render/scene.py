@@ -33,7 +33,8 @@ class Mark(StrEnum):
     PASSED = auto()  # a boundary that a toggle lets the gradient through
     CUT = auto()  # a boundary that is a fault
     ORIGIN = auto()  # where a NaN or Inf is born
-    FAULT = auto()  # any other culprit
+    FAULT = auto()  # the culprit of any other error
+    SUSPECT = auto()  # and of any other warning
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +87,7 @@ class Scene:
     cards: list[Card] = field(default_factory=list)
     frames: list[Frame] = field(default_factory=list)  # outer before inner
     wires: list[Wire] = field(default_factory=list)
+    stacked: list[tuple[str, str]] = field(default_factory=list)  # cards that stand one above the other, wire or not
     items: dict[str, Item] = field(default_factory=dict)
 
     def key_at(self, position: int | None) -> str | None:
@@ -126,6 +128,9 @@ def compose(folding: Folding, lit: Finding | None) -> Scene:
         else:
             frame_of[box] = box.key
             scene.frames.append(Frame(box.key, labels.heading(flow, box), frame))
+    # An open iteration starts below the one before it; otherwise a loop drifts sideways.
+    turns = [bisect_right(starts, item.box.start) - 1 for item in items if item.is_open and item.box.turn]
+    scene.stacked = [(boxes[at - 1].key, boxes[at].key) for at in turns if at > flow.inputs]
     scene.wires = _wires(flow, boxes, path)
     _add_loss(flow, scene, [holder(flow.trace.tensors[root].producer) for root in flow.backward.roots], path)
     return scene
@@ -154,8 +159,11 @@ def _mark(flow: Flow, node: Node, findings: list[Finding]) -> Mark:
     if node.id in toggles.release or node.id in toggles.through:
         return Mark.PASSED
     for finding in findings:
-        if finding.severity is not Severity.INFO:
-            return Mark.ORIGIN if finding.kind in NONFINITE_KINDS else Mark.CUT if finding.kind in _CUTS else Mark.FAULT
+        if finding.severity is Severity.INFO:
+            continue
+        if finding.kind in NONFINITE_KINDS or finding.kind in _CUTS:
+            return Mark.CUT if finding.kind in _CUTS else Mark.ORIGIN
+        return Mark.FAULT if finding.severity is Severity.ERROR else Mark.SUSPECT
     return Mark.STOP if node.role is Role.STOP or node.id in toggles.stop else Mark.PLAIN
 
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from gradviz.diagnose.results import Finding
+from gradviz.diagnose.results import Finding, Severity
 from gradviz.render import summary, svg
 from gradviz.render.assets import picture_style
-from gradviz.render.scene import Mark
+from gradviz.render.scene import Mark, Scene
 from gradviz.render.stage import legend
 from gradviz.render.viewer import Viewer
 from gradviz.render.words import cells, count, fit, inline, prose
@@ -20,7 +20,7 @@ _EDGE = 18
 _CODE_CELL = 7.0
 _MOST_FINDINGS = 8
 _MOST_LINES = 16  # of one paragraph
-_STATUS_SIGNS = {"ok": "M-6 0L-2 4.5L6-5", "error": "M-5-5L5 5M5-5L-5 5", "warning": svg.SIGNS[Mark.FAULT]}
+_STATUS_SIGNS = {"ok": "M-6 0L-2 4.5L6-5", "error": "M-5-5L5 5M5-5L-5 5", "warning": svg.SIGNS[Mark.SUSPECT]}
 
 
 class _Column:
@@ -76,7 +76,7 @@ def sheet(viewer: Viewer, dark: bool = False, notes: Sequence[str] = ()) -> str:
     head.parts.append(
         svg.sign(_EDGE + 6, 24, _STATUS_SIGNS[summary.status(flow)], f"gv-status gv-{summary.status(flow)}")
     )
-    head.paragraph(inline(diagnosis.verdict), "gv-verdict", 15.5)
+    head.paragraph(inline(diagnosis.verdict, 40), "gv-verdict", 15.5)
     head.y -= 6
     passes = len(viewer.trace.passes)
     which = f" · pass {flow.pass_index + 1} of {passes}" if passes > 1 and flow.pass_index is not None else ""
@@ -91,24 +91,25 @@ def sheet(viewer: Viewer, dark: bool = False, notes: Sequence[str] = ()) -> str:
 
     panel = _Column(graph + _EDGE, top + 6, _PANEL - 2 * _EDGE)
     for index, finding in enumerate(diagnosis.findings[:_MOST_FINDINGS]):
-        _finding(panel, index, finding, in_full=index < 3 or index == viewer.lit)
+        is_fault = finding.severity is not Severity.INFO
+        _finding(panel, index, finding, in_full=index == viewer.lit or (index < 3 and (is_fault or diagnosis.ok)))
     if (more := len(diagnosis.findings) - _MOST_FINDINGS) > 0:
         panel.paragraph([f"and {count(more, 'more finding')}"], "gv-prose gv-faint")
     bottom = max(top + layout.height + 8, panel.y + 6)
-    height = bottom + 36
+    key, height = _legend(scene, bottom + 18, width)
     rules = f"M0 {top:g}H{width:g}M0 {bottom:g}H{width:g}" + f"M{graph:g} {top:g}V{bottom:g}" * (width > graph)
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:g}" height="{height:g}"'
             f' viewBox="0 0 {width:g} {height:g}" role="img">',
-            f"<title>{escape(''.join(inline(diagnosis.verdict)))}</title>",
+            f"<title>{escape(''.join(inline(diagnosis.verdict, 40)))}</title>",
             f"<style>{picture_style(dark)}</style>",
             f'<rect class="gv-paper" x="0.5" y="0.5" width="{width - 1:g}" height="{height - 1:g}" rx="8"/>',
             f'<path class="gv-rule" d="{rules}"/>',
             *head.parts,
             f'<g transform="translate({(graph - layout.width) // 2:g} {top + 4:g})">{svg.draw(scene, layout)}</g>',
             *panel.parts,
-            *_legend(bottom + 18),
+            *key,
             "</svg>\n",
         ]
     )
@@ -125,6 +126,7 @@ def _finding(panel: _Column, index: int, finding: Finding, in_full: bool) -> Non
             panel.code([(f"{line['number']}  ", line["pieces"], line["isOwn"]) for line in source["lines"]])
     for label, text in (("", finding.message), ("FIX", finding.fix)) if in_full else ():
         if label and text:
+            panel.y += 3
             panel.paragraph([label], "gv-label", 11)
             panel.y -= 5
         for block in prose(text):
@@ -140,12 +142,15 @@ def _finding(panel: _Column, index: int, finding: Finding, in_full: bool) -> Non
     panel.y += 10
 
 
-def _legend(y: float) -> list[str]:
+def _legend(scene: Scene, y: float, width: float) -> tuple[list[str], float]:
+    """Its elements, and where it ends."""
     parts, x = [], float(_EDGE)
-    for words, sample in legend():
+    for words, sample in legend(scene):
+        if x + 150 > width:
+            x, y = _EDGE, y + 24
         parts += [f'<g transform="translate({x:g} {y - 10:g})">{sample}</g>', svg.text(x + 36, y + 4, words, "gv-key")]
         x += 44 + round(11.5 * _width(words, False))
-    return parts
+    return parts, y + 18
 
 
 def _width(words: str, is_code: bool) -> float:

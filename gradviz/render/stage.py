@@ -15,7 +15,14 @@ TONE_WORDS = {
     Tone.NONFINITE: "NaN / Inf",
     Tone.IDLE: "needs none",
 }
-MARK_WORDS = {Mark.CUT: "boundary", Mark.ORIGIN: "NaN born here", Mark.FAULT: "other cause"}
+MARK_WORDS = {
+    Mark.CUT: "boundary",
+    Mark.STOP: "stop",
+    Mark.PASSED: "let through",
+    Mark.ORIGIN: "NaN / Inf born here",
+    Mark.FAULT: "error",
+    Mark.SUSPECT: "warning",
+}
 
 
 def stage(scene: Scene, layout: Layout) -> Json:
@@ -33,7 +40,7 @@ def stage(scene: Scene, layout: Layout) -> Json:
     keys = [key for key in (*scene.items, LOSS) if key in targets and key in layout.rects]
     return {
         "markup": draw(scene, layout),
-        "legend": legend(),
+        "legend": legend(scene),
         "width": layout.width,
         "height": layout.height,
         "problem": layout.problem,
@@ -41,13 +48,15 @@ def stage(scene: Scene, layout: Layout) -> Json:
     }
 
 
-def legend() -> list[tuple[str, str]]:
-    """Each entry's words, and a sample of 32 by 20 pixels."""
+def legend(scene: Scene) -> list[tuple[str, str]]:
+    """Each entry's words, and a sample of 32 by 20 pixels: all tones, and the marks that the scene has."""
     line = '<path class="gv-line" d="M2 10h28"/>'
     entries = [(words, f'<g class="gv-wire gv-{tone}">{line}</g>') for tone, words in TONE_WORDS.items()]
-    for mark, words in MARK_WORDS.items():
+    if any(wire.is_inferred for wire in scene.wires):
+        entries.append(("inferred", f'<g class="gv-wire gv-broken gv-inferred">{line}</g>'))
+    for mark in filter({card.mark for card in scene.cards}.__contains__, MARK_WORDS):
         face = f'<path class="gv-face" d="{outline(Rect(1, 1, 30, 18), mark)}"/>'
-        entries.append((words, f'<g class="gv-card gv-{mark}">{face}{sign(16, 10, SIGNS[mark])}</g>'))
+        entries.append((MARK_WORDS[mark], f'<g class="gv-card gv-{mark}">{face}{sign(16, 10, SIGNS[mark])}</g>'))
     return entries
 
 

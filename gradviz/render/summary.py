@@ -24,7 +24,7 @@ _STACK_FRAMES = 40
 def summarise(flow: Flow) -> Json:
     trace, diagnosis = flow.trace, flow.diagnosis
     return {
-        "verdict": inline(diagnosis.verdict),
+        "verdict": inline(diagnosis.verdict, longest_code=40),
         "status": status(flow),
         "facts": facts(flow),
         "unchecked": [inline(sentence) for sentence in diagnosis.unchecked[:MOST_FINDINGS]],
@@ -56,7 +56,7 @@ def facts(flow: Flow) -> str:
 
 
 def headline(finding: Finding) -> tuple[str, ...]:
-    return inline(clean(finding._title or finding.kind.replace("_", " ")))
+    return inline(finding._title or finding.kind.replace("_", " "), longest_code=40)
 
 
 def colour(finding: Finding) -> str:

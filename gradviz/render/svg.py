@@ -15,7 +15,8 @@ SIGNS = {
     Mark.CUT: _BARRED,
     Mark.PASSED: "M0 5.5V-5M-4.5-1L0-5.5L4.5-1",
     Mark.ORIGIN: "M0-6V6M-5.2-3L5.2 3M-5.2 3L5.2-3",
-    Mark.FAULT: "M0-6L6.5 5.5H-6.5ZM0-1.5V1.5M0 3.3V3.4",
+    Mark.FAULT: "M-4.5-4.5L4.5 4.5M4.5-4.5L-4.5 4.5",
+    Mark.SUSPECT: "M0-6L6.5 5.5H-6.5ZM0-1.5V1.5M0 3.3V3.4",
 }
 
 
@@ -71,14 +72,10 @@ def _wire(wire: Wire, points: list[Point]) -> str:
     (x0, y0), (x1, y1) = points[-2:]
     angle = round(math.degrees(math.atan2(y1 - y0, x1 - x0)))
     style = f"gv-wire gv-{wire.tone}" + " gv-inferred" * wire.is_inferred
-    parts = [
-        f'<g class="{style}"><title>{escape(wire.note)}</title><path class="gv-line" d="{_curve(points)}"/>',
-        f'<path class="gv-arrow" transform="translate({x1:g} {y1:g}) rotate({angle})" d="M0 0L-8 4V-4Z"/>',
-    ]
-    if wire.is_inferred:
-        (ax, ay), (bx, by) = points[(len(points) - 2) // 6 * 3], points[(len(points) - 2) // 6 * 3 + 3]
-        parts.append(text(round((ax + bx) / 2 + 8), round((ay + by) / 2 + 6), "inferred", "gv-note"))
-    return "".join(parts) + "</g>"
+    return (
+        f'<g class="{style}"><title>{escape(wire.note)}</title><path class="gv-line" d="{_curve(points)}"/>'
+        f'<path class="gv-arrow" transform="translate({x1:g} {y1:g}) rotate({angle})" d="M0 0L-8 4V-4Z"/></g>'
+    )
 
 
 def _heading(frame: Frame, rect: Rect) -> str:

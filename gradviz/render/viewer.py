@@ -95,8 +95,10 @@ class Viewer:
         around = scope.chain[layer] if scope and layer is not None and 0 <= layer < len(scope.chain) else None
         target = self.folding.outline.path_to(position, around)[-1]
         if not any(item.box is target for item in self.folding.items()):
-            self.folding = Folding(self.folding.outline)
-            self.folding.fit([position], around=around)
+            self.folding.reveal(position, around)
+            if self.flow is not flow or len(self.folding.items()) > 2 * BUDGET:
+                self.folding = Folding(self.folding.outline)
+                self.folding.fit([position], around=around)
         self._changed(position)
         if target.key in self.scene.items:
             self.selected = target.key

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 # Controls, direction overrides, and what XML or UTF-8 cannot hold.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
-_LONGEST_PROSE = 2000
+_MOST_PIECES = 61
 
 
 def clean(text: str, limit: int = 300) -> str:
@@ -70,9 +70,13 @@ class Block:
     pieces: tuple[str, ...]
 
 
-def inline(text: str) -> tuple[str, ...]:
+def inline(text: str, longest_code: int = 160) -> tuple[str, ...]:
     """Words at the even places, and at the odd ones what stood in backticks."""
-    return tuple(re.split("`([^`]+)`", clean(text.replace("\n", " "), _LONGEST_PROSE)))
+    pieces = re.split("`([^`]+)`", text.replace("\n", " "))[:_MOST_PIECES]
+    return tuple(
+        fit(piece, longest_code, tail=longest_code // 3) if at % 2 else clean(piece, 8 * longest_code)
+        for at, piece in enumerate(pieces)
+    )
 
 
 def prose(text: str) -> list[Block]:

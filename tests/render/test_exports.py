@@ -1,0 +1,114 @@
+"""SVG, HTML and DOT, judged by an XML parser, rsvg-convert and Graphviz."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pygraphviz
+import pytest
+import tensorflow as tf
+from render import models
+
+import gradviz
+from gradviz.notebook.session import Session
+from gradviz.render import layout
+
+CASES = sorted((Path(__file__).parents[1] / "casebook").glob("tf_*.py"))
+
+
+def words(svg):
+    return " ".join("".join(text.itertext()) for text in ElementTree.fromstring(svg).iterfind(".//{*}text"))
+
+
+def test_the_svg_has_verdict_finding_and_legend_and_rsvg_draws_its_colours(checked):
+    svg = checked("dqn").to_svg()
+    for expected in ("4 of 8", "tf.stop_gradient(torso(state))", "FIX", "broken path"):
+        assert expected in words(svg)
+    png = subprocess.run(["rsvg-convert"], input=svg.encode(), capture_output=True, check=True).stdout
+    colours = set(map(tuple, tf.io.decode_png(png, channels=3).numpy().reshape(-1, 3).tolist()))
+    assert {(0x00, 0x72, 0xB2), (0xBF, 0x4A, 0x00), (0xFF, 0xFF, 0xFF)} <= colours
+
+
+def test_another_process_with_no_framework_and_no_graphviz_on_its_path_writes_the_same_bytes(checked, tmp_path):
+    report = checked("transformer")
+    report.save(tmp_path / "flow.json")
+    code = (
+        "import sys, gradviz; report = gradviz.load('flow.json')\n"
+        "for kind in 'svg', 'html', 'dot': report.save('there.' + kind)\n"
+        "assert 'tensorflow' not in sys.modules"
+    )
+    environment = os.environ | {"PATH": "", "PYTHONHASHSEED": "7"}
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True)
+    for kind in ("svg", "dot"):
+        report.save(tmp_path / f"here.{kind}")
+        assert (tmp_path / f"here.{kind}").read_bytes() == (tmp_path / f"there.{kind}").read_bytes()
+    gradviz.load(tmp_path / "flow.json").save(tmp_path / "here.html")
+    assert (tmp_path / "here.html").read_bytes() == (tmp_path / "there.html").read_bytes()
+
+
+def test_hostile_text_stays_text_in_svg_and_dot(tmp_path):
+    loss, wrt = models.hostile(tmp_path)
+    report = gradviz.check(loss, wrt=wrt)
+    svg = report.to_svg()
+    assert len(svg) < 60_000
+    assert "<script>window.hacked=1" in words(svg) and "梯" in words(svg)
+    assert {element.tag.partition("}")[2] for element in ElementTree.fromstring(svg).iter()}.isdisjoint(
+        {"script", "img"}
+    )
+    drawn = pygraphviz.AGraph(string=report.to_graphviz().source).draw(format="svg", prog="dot")
+    assert "<script>window" in words(drawn)
+
+
+@pytest.mark.parametrize("name", ['"', "\\", "\\N\\l", "<b>x<br>", "&lt;", 'a\\"b', "梯度"])
+def test_graphviz_draws_a_name_as_it_is(name):
+    weight = tf.Variable(1.0)
+    report = gradviz.check(lambda: weight * weight, wrt={name: weight})
+    drawn = pygraphviz.AGraph(string=report.to_graphviz().source).draw(format="svg", prog="dot")
+    assert name in words(drawn)
+
+
+@pytest.mark.parametrize(
+    ("child", "said"),
+    [("import os; os.abort()", "failed"), ("import time; time.sleep(60)", "took over"), ("print('{')", "failed")],
+)
+def test_a_layout_that_crashes_or_hangs_is_reported_and_the_findings_still_show(checked, monkeypatch, child, said):
+    monkeypatch.setattr(layout, "COMMAND", (sys.executable, "-c", child))
+    monkeypatch.setattr(layout, "TIMEOUT", 1.0 if said == "took over" else 60.0)
+    report = checked("dqn")
+    shown = words(report.to_svg())
+    assert f"The Graphviz layout {said}" in shown and "tf.stop_gradient(torso(state))" in shown
+    state = Session(report).state()
+    assert said in state["stage"]["problem"] and state["stage"]["boxes"] and state["summary"]["findings"]
+
+
+def raises_at_once():
+    tf.constant(1.0)
+    raise KeyError("no batch")
+
+
+def raises_in_an_op():
+    return tf.Variable(tf.ones((2, 3))) @ tf.ones((4, 5))
+
+
+@pytest.mark.parametrize("target", [raises_at_once, raises_in_an_op])
+def test_a_run_without_a_backward_pass_is_drawn(target, tmp_path):
+    report = gradviz.check(target)
+    assert report.exception.partition(":")[0] in words(report.to_svg())
+    report.save(tmp_path / "flow.html")
+    assert Session(report).state()["summary"]["passes"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=lambda path: path.stem)
+def test_every_case_of_the_casebook_is_drawn_with_its_culprit_selected(case, tmp_path):
+    target, args, options = runpy.run_path(str(case))["build"]()
+    report = gradviz.check(target, *args, **options)
+    report.save(tmp_path / "flow.html")
+    assert "flows" in words(report.to_svg())
+    viewer = Session(report).viewer
+    assert viewer.picture()[1].problem is None
+    if not report.ok and report.findings[0].node:
+        assert viewer.flow.ops[viewer.scene.items[viewer.selected].box.start].id == report.findings[0].node
