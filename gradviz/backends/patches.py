@@ -18,20 +18,28 @@ class Patches(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._thread: int | None = get_ident()
+        self._thread = get_ident()
+        self._hooks: list[Callable[..., Any]] = []
 
     def close(self) -> None:
-        # A wrapper that someone kept, say through `from module import name`, now only forwards.
-        self._thread = None
-        super().close()
+        try:
+            super().__exit__(None, None, None)
+        finally:
+            # A wrapper that someone kept, say through `from module import name`, now only forwards.
+            self._hooks.clear()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def guard(self, original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
         """A function that calls `hook(original, ...)` on this thread and `original(...)` on any other."""
+        thread, hooks, position = self._thread, self._hooks, len(self._hooks)
+        hooks.append(hook)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if get_ident() != self._thread:
+            if get_ident() != thread or not hooks:
                 return original(*args, **kwargs)
-            return hook(original, *args, **kwargs)
+            return hooks[position](original, *args, **kwargs)
 
         return functools.wraps(original)(wrapper)
 

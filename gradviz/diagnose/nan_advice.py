@@ -128,13 +128,16 @@ def _bad_leaf(case: Case, node: Node, value: Stats) -> tuple[str, str]:
         if any(update.stack is node.stack for update in case.trace.updates):
             return f"After this update with finite gradients, {count} in {name}.", "Lower the learning rate."
         return (
-            f"In {name}, {count} before any op has run.",
+            f"{name[0].upper()}{name[1:]} is bad before any op has run: {count}.",
             "Load weights from before they went bad, or initialise them again.",
         )
     if node.role is Role.CONSTANT and not value.has_nan and value.size == 1:
         return "An infinite constant enters here.", "Use a large finite number: -1e9, or -1e4 in float16."
     cleaned = case.spell("where", f"{case.spell('is_finite')}, x, 0.0")
-    return f"In {name}, {count} before any op has run.", f"Clean the data before the model sees it: `{cleaned}`."
+    return (
+        f"{name[0].upper()}{name[1:]} is bad before any op has run: {count}.",
+        f"Clean the data before the model sees it: `{cleaned}`.",
+    )
 
 
 def explain_backward(case: Case, node: Node, gradient: Stats | None, in_sum: bool = False) -> tuple[str, str]:

@@ -125,7 +125,10 @@ def _finding(case: Case, cause: _Cause) -> Finding:
         if is_cut
         else f"{account.cause} zeroes the gradient of {subject}"
     )
-    sentences = [account.evidence]
+    is_harmless_zero = bool(cause.harmless) and not is_cut
+    sentences = [
+        f"The gradient leaves {words.op_as_typed(account.node)} as zeros." if is_harmless_zero else account.evidence
+    ]
     if cause.rank:
         sentences.append("It stands behind another cut, and will starve these parameters once that one is mended.")
     if cause.is_later_iteration:
@@ -139,7 +142,7 @@ def _finding(case: Case, cause: _Cause) -> Finding:
         names,
         title,
         " ".join(filter(None, sentences)),
-        "Nothing to do." if cause.harmless and not is_cut else account.fix,
+        "Nothing to do." if is_harmless_zero else account.fix,
         source=account.source,
         path=flow.nodes_between(cause.names.values(), max(account.node.index, *cause.nodes)),
         number=cause.number,

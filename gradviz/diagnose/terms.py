@@ -92,6 +92,8 @@ def _finding(case: Case, number: int, term: int, dead: set[int], reported: set[t
     size = f" (worth {words.value_range(value)})" if value is not None and math.prod(value.shape) == 1 else ""
     effect = f"So the term of the loss made{words.place(case.trace.producer(term))}{size} has no effect on training"
     is_inactive = barrier.block is Block.ZERO and barrier.node.role not in _ALWAYS_FLAT
+    if is_inactive and _rank(flow, term):
+        return None  # labels of 0 switch off half of every cross-entropy
     is_meant = barrier.block is Block.STOP or is_inactive or _serves_elsewhere(whole, flow, barrier.node, dead)
     return case.finding(
         account.kind,

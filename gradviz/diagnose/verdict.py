@@ -28,7 +28,7 @@ def verdict(trace: Trace, findings: Sequence[Finding], parameters: Mapping[str, 
         return (
             f"Gradients flow to {_share(flowing, total)}"
             if flowing == total
-            else f"No fault: {_share(flowing, total)} flow"
+            else f"No fault: gradients flow to {_share(flowing, total)}"
         )
     affected = {name for finding in alarms for name in finding.parameters if name in parameters}
     for state, what in _STATES if alarms[0].kind not in _RAISES else ():
@@ -41,4 +41,4 @@ def verdict(trace: Trace, findings: Sequence[Finding], parameters: Mapping[str, 
 def _share(count: int, total: int) -> str:
     if count != total:
         return f"{count:,} of {words.plural(total, 'parameter')}"
-    return "the one parameter" if total == 1 else f"all {total:,} parameters"
+    return {1: "the one parameter", 2: "both parameters"}.get(total, f"all {total:,} parameters")

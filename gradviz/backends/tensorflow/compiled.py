@@ -71,6 +71,10 @@ class _Comparison:
     def run(self, outer: PassRecord | None) -> Disagreement | None:
         call = self._call
         opened = Outcome(call.error and describe(call.error), _float_arrays(call.result))
+        failures = (f for p in self._trace.passes for f in p.failures if f.node is not None)
+        inside = {step.index for step in self._steps}
+        if any(failure.node in inside for failure in failures):
+            return None  # op by op its derivative raises already
         compiled, error = Outcome(), None
         self._hooks.capture.variables.go_back_to(call.before)
         call.randomness.restore()
@@ -80,7 +84,9 @@ class _Comparison:
             else:
                 self._run_under_tape(outer, opened, compiled)
         except Exception as raised:
-            compiled.exception, error = describe(raised), raised
+            # AutoGraph wraps an exception in a listing of the stack.
+            cause = getattr(getattr(raised, "ag_error_metadata", None), "cause_message", None)
+            compiled.exception, error = cause or describe(raised), raised
         how = "compiled with XLA" if internals.uses_xla(call.function) else "compiled"
         nodes = tuple(step.index for step in self._steps if step.index >= 0)
         is_half = any(

@@ -42,6 +42,10 @@ def carries_gradient(tensor: Any) -> bool:
     return tensor is not None and _traits(tensor.dtype)[1]
 
 
+def is_numeric(candidate: object) -> bool:
+    return type(candidate) is internals.EagerTensor and _traits(getattr(candidate, "dtype", None))[2]
+
+
 def array_of(tensor: Any) -> Array | None:
     return np.asarray(internals.view_of(tensor)) if tensor is not None and _traits(tensor.dtype)[2] else None
 

@@ -34,7 +34,7 @@ def verify_ops(hooks: Hooks, steps: Sequence[Step], trace: Trace, run: Run) -> N
 
     def probe_of(node: Node) -> Probe | None:
         step = steps[node.index]
-        if step.call is None or kind_of(step.op).is_stateful and step.role is not Role.CUSTOM:
+        if step.call is None or (kind_of(step.op).is_stateful and step.role is not Role.CUSTOM):
             return None
         if step.call.backward is None:
             return _op_probe(step.call)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from gradviz.backends import assemble
 from gradviz.backends.edits import Edits
-from gradviz.backends.failures import describe
 from gradviz.backends.links import link_earlier, link_reentries
-from gradviz.backends.log import Holder, PassRecord, Value
+from gradviz.backends.log import PassRecord, Value
+from gradviz.backends.outcome import first_failure, refuse_nothing_to_check
 from gradviz.backends.passes import is_a_loss, outer_passes, pick_loss, projection
 from gradviz.backends.patches import Patches
 from gradviz.backends.protocol import evaluated
@@ -22,13 +22,13 @@ from gradviz.backends.tensorflow.compiled import compare_compiled_calls
 from gradviz.backends.tensorflow.errors import is_about_missing_gradients
 from gradviz.backends.tensorflow.hooks import Hooks
 from gradviz.backends.tensorflow.layers import as_variable
-from gradviz.backends.tensorflow.measure import MEASURES, value_stats
+from gradviz.backends.tensorflow.measure import MEASURES, is_numeric, value_stats
 from gradviz.backends.tensorflow.parameters import Naming, wrt_leaves
 from gradviz.backends.tensorflow.probes import verify_ops
 from gradviz.backends.tensorflow.recording import TensorFlowRecording
 from gradviz.backends.tensorflow.vocabulary import SPELLING
-from gradviz.errors import UsageError, WrongTypeError, WrongValueError
-from gradviz.trace.model import Failure, FailureKind, Trace
+from gradviz.errors import UsageError
+from gradviz.trace.model import Failure, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.source import NO_STACK
 
@@ -108,7 +108,7 @@ class TensorFlowRecorder:
             # Computed on the host: the finding is the place where it left.
             with capture.setting(stack=next(s.stack for s in reversed(capture.log.steps) if s.role is Role.EXIT)):
                 loss = tf.constant(np.asarray(loss))
-        return (capture.value_of(loss, NO_STACK) if type(loss) is internals.EagerTensor else None), error
+        return (capture.value_of(loss, NO_STACK) if is_numeric(loss) else None), error
 
     def _wrt(self, error: BaseException | None) -> Leaves | None:
         try:
@@ -147,7 +147,7 @@ class TensorFlowRecorder:
         if own is not None:
             own.sources = [h for h in weighted if h.weight is not None and (h.weight.trainable or h.weight.named)]
         if error is None and not self._run.was_halted and not log.raised:
-            _refuse_nothing_to_check(records, weighted, result)
+            refuse_nothing_to_check(log, records, result)
         return records
 
     def _link_earlier(self, records: Sequence[PassRecord], naming: Naming) -> None:
@@ -163,42 +163,11 @@ class TensorFlowRecorder:
 
     def _failure(self, error: BaseException | None, trace: Trace) -> Failure | None:
         log = self._hooks.capture.log
-        by_passes = next((failure for backward in trace.passes for failure in backward.failures), None)
-        if error is None:
-            # In a TensorFlow 1 graph nothing may have raised but gradviz's own run of it.
-            is_symbolic = self._hooks.sessions.has_work and log.raised
-            return by_passes or (assemble.failure_of(log.raised[-1]) if is_symbolic else None)
-        causes = list(_causes(error))
-        for raised in [*(raised for record in log.passes for raised in record.gradients.raised), *reversed(log.raised)]:
-            if any(raised.error is cause for cause in causes):
-                return assemble.failure_of(raised)
-        if self._hooks.sessions.has_work and (by_passes or log.raised):
-            return by_passes or assemble.failure_of(log.raised[-1])
-        stack = self._run.stacks.of_traceback(error.__traceback__)
-        return Failure(FailureKind.CODE, describe(error), None, stack, "", is_about_missing_gradients(error))
-
-
-def _refuse_nothing_to_check(records: Sequence[PassRecord], weighted: Sequence[Holder], result: object) -> None:
-    if not records:
-        kind = "nothing" if result is None else f"a {type(pick_loss(result)).__name__}"
-        hint = "call it" if callable(result) else "end in the loss, as a tensor"
-        raise WrongTypeError(f"The code returned {kind} and took no gradient, so there is nothing to follow: {hint}.")
-    roots = [root for record in records for root in record.roots]
-    if roots and all(root.step.role is Role.INPUT and root.holder is None for root in roots):
-        raise WrongValueError("The loss was computed before the check: put the code that computes it under the check.")
-    if not weighted:
-        raise WrongValueError("The code read no trainable variable: name the tensors to differentiate by in `wrt`.")
-    if any(root.live.dtype == tf.string for root in roots):
-        raise WrongTypeError("The code returned strings, which have no gradient: end in the loss.")
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Keras raises a copy of an exception, with the layer's arguments added."""
-    for _ in range(100):
-        if error is None:
-            return
-        yield error
-        error = error.__cause__ or error.__context__
+        if self._hooks.sessions.has_work:  # a graph's exception has no op to show, but gradviz's own run of it has
+            in_passes = next((failure for backward in trace.passes for failure in backward.failures), None)
+            if in_passes or log.raised:
+                return in_passes or assemble.failure_of(log.raised[-1])
+        return first_failure(error, log, trace, self._run.stacks, is_about_missing_gradients)
 
 
 def _size(value: Value) -> int:

@@ -1,0 +1,63 @@
+"""Running the checked code a second time, for toggles that change forward values or how far the code gets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import replace
+from io import StringIO
+
+from gradviz.backends.protocol import Recorder, Target
+from gradviz.backends.run import Run
+from gradviz.errors import UsageError
+from gradviz.trace.model import Trace
+from gradviz.trace.roles import Role
+
+NOT_REPEATED = (
+    "The code did not run the same way a second time, so the toggles were applied to the recorded values: "
+    "their effect on later steps and on inner gradients was not checked."
+)
+NOT_COMPARED = "A rerun does not repeat the comparisons with compiled code or finite differences."
+
+
+def needs_code(trace: Trace) -> bool:
+    """Whether differentiating the recorded values again could miss an effect of a toggle."""
+    has_inner_pass = any(node.derivative_of is not None for node in trace.nodes)
+    ended_early = trace.failure is not None and any(backward.by_user for backward in trace.passes)
+    return has_inner_pass or ended_early or any(backward.by_user for backward in trace.passes[:-1])
+
+
+def run_again(first: Run, first_trace: Trace, make_recorder: Callable[[Run], Recorder]) -> Trace | None:
+    """The recorder must put back the state that the first run had. None if the code saw other data all the same."""
+    target = Target(first.target.call_again or first.target.call, names=first.target.names)
+    run = Run(target, replace(first.options, journal=None))
+    run.stacks.inherit_caller(first.stacks)
+    try:
+        with redirect_stdout(StringIO()):
+            again = run.record(make_recorder)
+    except UsageError:
+        return None
+    trace = again.trace
+    for tensor in trace.tensors:
+        if tensor.value is not None:
+            tensor.value.shrink()
+    again.close()
+    return trace if trace.passes and _starts_alike(first_trace, trace) else None
+
+
+def _starts_alike(first: Trace, second: Trace) -> bool:
+    """The values before the first gradient cannot depend on a toggle."""
+    inner = next((node.index for node in first.nodes if node.derivative_of is not None), len(first.nodes))
+    before = first.nodes[: min(inner, *(backward.end for backward in first.passes))]
+    ops = [node for node in before if node.inputs and node.outputs and node.role is not Role.EXIT]
+    twins = {node.id: node for node in second.nodes if node.outputs}
+    if ops and ops[-1].id not in twins:
+        return False
+    pairs = ((node.outputs[0], twins[node.id].outputs[0]) for node in ops if node.id in twins)
+    values = ((first.tensors[ours].value, second.tensors[theirs].value) for ours, theirs in pairs)
+    return all(
+        math.isclose(old.norm, new.norm, rel_tol=1e-3, abs_tol=1e-5) or not old.is_finite
+        for old, new in values
+        if old is not None and new is not None
+    )
