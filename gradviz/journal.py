@@ -174,7 +174,7 @@ def _trace_of(death: _Death, note: _Note | None, in_op: bool) -> Trace:
     failure = Failure(
         FailureKind.CRASH,
         exception=f"ProcessDied: the process {death.cause}",
-        node=0 if nodes else None,
+        node=0 if in_op else None,
         stack=stack,
         hint=f"The process {death.cause} {when}.",
     )

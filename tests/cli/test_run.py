@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fatal_op
 import pytest
 
 import gradviz
@@ -86,14 +87,16 @@ def test_an_exception_is_a_finding():
     assert "train.py, line 2" in result.stdout
 
 
-def test_an_op_that_aborts_is_named_with_its_line():
-    result = run(PROLOGUE + "h = w * 2\ntf.raw_ops.Abort()\n", "--journal", "crash", "--save", "crash.json")
+def test_an_op_that_dies_is_named_with_its_line():
+    result = run(
+        f"{PROLOGUE}{fatal_op.PREPARATION}h = w * 2\n{fatal_op.LINE}\n", "--journal", "crash", "--save", "crash.json"
+    )
     assert result.returncode == 1
-    assert "killed by SIGABRT (an abort) while `Abort` was running" in words(result.stdout)
+    assert f"killed by SIGXFSZ while `{fatal_op.OP}` was running" in words(result.stdout)
     for kept in ("crash", "crash.json"):
         report = gradviz.load(kept)
         assert result.stdout == f"{report}\n"
-        assert (report.findings[0].kind, report.findings[0].source.line) == ("crash", 4)
+        assert (report.findings[0].kind, report.findings[0].source.code) == ("crash", fatal_op.LINE)
 
 
 def test_a_segfault_in_a_derivative_is_placed_at_the_forward_op():
@@ -118,7 +121,11 @@ def test_a_death_between_ops_is_placed_at_its_own_line():
 
 @pytest.mark.parametrize(
     ("death", "cause"),
-    [("os.kill(os.getpid(), 9)", "was killed by SIGKILL"), ("os._exit(0)", "ended abruptly with status 0")],
+    [
+        ("os.abort()", "was killed by SIGABRT"),
+        ("os.kill(os.getpid(), 9)", "was killed by SIGKILL"),
+        ("os._exit(0)", "ended abruptly with status 0"),
+    ],
 )
 def test_a_silent_death_is_no_success(death, cause):
     result = run(f"import os\n{death}\n")

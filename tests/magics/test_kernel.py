@@ -3,6 +3,7 @@
 import json
 import time
 
+import fatal_op
 import pytest
 from jupyter_client.manager import start_new_kernel
 
@@ -73,7 +74,8 @@ def test_progress_shows_while_compiling_and_then_goes(kernel):
 def test_the_journal_of_a_dead_kernel_names_the_op_and_the_line(tmp_path):
     kernel = Kernel(tmp_path)
     try:
-        kernel.client.execute("%%gradcheck --journal crash.journal\nh = w * 2\ntf.raw_ops.Abort()\ntf.reduce_sum(h)")
+        kernel.run(fatal_op.PREPARATION)
+        kernel.client.execute(f"%%gradcheck --journal crash.journal\nh = w * 2\n{fatal_op.LINE}\ntf.reduce_sum(h)")
         deadline = time.monotonic() + PATIENCE
         while kernel.manager.is_alive() and time.monotonic() < deadline:
             assert not kernel.client.shell_channel.msg_ready(), "the cell ended and the kernel lives"
@@ -82,5 +84,5 @@ def test_the_journal_of_a_dead_kernel_names_the_op_and_the_line(tmp_path):
         kernel.close()
     report = gradviz.load(tmp_path / "crash.journal")
     (finding,) = report.findings
-    assert (finding.kind, report.nodes[finding.node].op) == ("crash", "Abort")
-    assert (str(finding.source), finding.source.code) == ("Cell In[2], line 3", "tf.raw_ops.Abort()")
+    assert (finding.kind, report.nodes[finding.node].op) == ("crash", fatal_op.OP)
+    assert (str(finding.source), finding.source.code) == ("Cell In[3], line 3", fatal_op.LINE)
