@@ -9,7 +9,7 @@ const RERUNS = ["toggle", "undo", "reset"];
 
 export function App({ source }: { source: Source }) {
   const { view, ask: send, pending, error, revision } = useSource(source);
-  const [tab, setTab] = useState<Tab>(view.summary.findings.length ? "findings" : "parameters");
+  const [tab, setTab] = useState<Tab>(view.summary.status === "ok" ? "parameters" : "findings");
   const root = useRef<HTMLElement>(null);
   const dark = useDark();
   const seconds = useSeconds(pending);
@@ -42,6 +42,9 @@ export function App({ source }: { source: Source }) {
   }
 
   function onKeyDown(event: KeyboardEvent) {
+    // Plain keys would be the notebook's commands: "a" adds a cell, and "dd" deletes this one. Ctrl+S still saves.
+    if (event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter")) return;
+    event.stopPropagation();
     if (event.target instanceof HTMLInputElement && event.target.type !== "checkbox") return;
     if (event.key === "/") root.current?.querySelector<HTMLElement>(".gv-search input")?.focus();
     else if (event.key === "z" && view.trial?.canUndo) void ask({ do: "undo" });
@@ -57,7 +60,6 @@ export function App({ source }: { source: Source }) {
       aria-label="Gradient flow"
       aria-busy={Boolean(pending)}
       data-revision={revision}
-      data-lm-suppress-shortcuts="true"
       onKeyDown={onKeyDown}
     >
       <Header

@@ -38,9 +38,11 @@ export function Graph({ view: { stage, cursor, summary }, ask, select, jumps, is
     if (!canvas.current || !world.current) return;
     const made = new Camera(canvas.current, world.current);
     camera.current = made;
-    const observer = new ResizeObserver(
-      () => made.isUntouched && made.frame(latest.current.stage, latest.current.selected),
-    );
+    const observer = new ResizeObserver(() => {
+      const { stage, selected } = latest.current;
+      if (made.isUntouched) made.frame(stage, selected);
+      else if (selected && canvas.current?.clientWidth) made.include(selected);
+    });
     observer.observe(canvas.current);
     return () => observer.disconnect();
   }, []);
@@ -103,7 +105,6 @@ export function Graph({ view: { stage, cursor, summary }, ask, select, jumps, is
     const action = pan ? () => camera.current?.pan(...pan) : actions[event.key];
     if (!action || event.ctrlKey || event.metaKey || event.altKey || (event.shiftKey && event.key === "Enter")) return;
     event.preventDefault();
-    event.stopPropagation();
     action();
   }
 

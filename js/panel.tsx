@@ -12,7 +12,7 @@ export function Panel({ view, ask, tab, setTab, isLive }: Props) {
   const id = useUniqueId();
   const { summary, cursor, trial } = view;
   const tabs: [Tab, string][] = [
-    ["findings", "Findings"],
+    ["findings", summary.findings.length ? `Findings (${summary.findings.length + summary.moreFindings})` : "Findings"],
     ["inspector", "Inspector"],
     ["parameters", "Parameters"],
   ];

@@ -22,7 +22,7 @@ export function Parameters({ summary, ask, isLive }: { summary: Summary; ask: As
   const pick = (node: number) => isLive && ask({ do: "reveal", node, layer: null });
   return (
     <>
-      <Plot title="Gradient norm of the parameters, by depth" points={summary.parameters} />
+      <Plot title="Parameters’ gradient norm by depth" points={summary.parameters} />
       <Plot title="Gradient norm along the ops" points={summary.curve} pick={pick} />
       {rows.length === 0 && <p class="gv-faint">The code used no parameter.</p>}
       <table class="gv-table gv-parameters" aria-label="Parameters" hidden={rows.length === 0}>

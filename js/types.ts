@@ -99,7 +99,6 @@ export interface Trial {
   active?: number[];
   canUndo?: boolean;
   isChanged: boolean;
-  verdict: Inline;
   went: Inline[];
   came: Inline[];
   parameters: { name: string; before: Gradient; after: Gradient }[];

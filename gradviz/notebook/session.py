@@ -74,7 +74,7 @@ class Session:
         if self._summary is None or self._summary[0] is not flow:
             self._summary = flow, summarise(flow)
         scene, layout = viewer.picture()
-        what_if = self.trial.outcome(flow.pass_index)
+        what_if = self.trial.outcome(flow)
         what_if["active"] = [self._number(offer) for offer in self.trial.active]
         what_if["canUndo"] = self.trial.can_undo
         cursor = {
@@ -140,7 +140,7 @@ class Session:
         viewer = self.viewer
         formats: dict[str, Callable[[], str]] = {
             "svg": lambda: self.picture(dark),
-            "html": lambda: page(viewer, self.trial.outcome(viewer.flow.pass_index)),
+            "html": lambda: page(viewer, self.trial.outcome(viewer.flow)),
             "dot": lambda: str(digraph(viewer).source),
             "json": lambda: to_json(viewer.trace, viewer.diagnosis),
         }

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from gradviz.diagnose.results import Finding, Parameter, Severity
 from gradviz.notebook.offers import Offer, toggles_of
 from gradviz.render import summary
+from gradviz.render.flow import Flow
 from gradviz.render.summary import Json
-from gradviz.render.words import clean, fit, inline, number
+from gradviz.render.words import clean, fit, number
 from gradviz.trace.model import Toggles
 from gradviz.trace.source import short_place
 
@@ -50,24 +51,24 @@ class Trial:
         if self.active != self._history[0]:
             self._go(self._history[0])
 
-    def outcome(self, pass_index: int | None) -> Json:
-        """The first report against the present one."""
-        reports = (self.first._diagnosis, self.report._diagnosis)
-        by_pass = pass_index is not None and all(pass_index < len(diagnosis.by_pass) for diagnosis in reports)
-        before, after = (d.by_pass[pass_index] if by_pass and pass_index is not None else d.parameters for d in reports)
-        names = sorted({**before, **after}, key=lambda name: _change(before.get(name), after.get(name)))
+    def outcome(self, flow: Flow) -> Json:
+        """The first report against the present one, in the flow's pass."""
+        first, at = self.first._diagnosis, flow.pass_index
+        reports = (first, self.report._diagnosis)
+        before = first.by_pass[at] if at is not None and at < len(first.by_pass) else first.parameters
+        after = flow.parameters
+        names = sorted(after, key=lambda name: _change(before.get(name), after[name]))
         old, new = ({_identity(finding): finding for finding in _faults(d.findings)} for d in reports)
         return {
             "toggles": [_described(offer) for offer in self.active],
             "isChanged": self.report is not self.first,
-            "verdict": inline(reports[0].verdict),
             "went": [summary.headline(old[key]) for key in old if key not in new][: summary.MOST_FINDINGS],
             "came": [summary.headline(new[key]) for key in new if key not in old][: summary.MOST_FINDINGS],
             "parameters": [
                 {
                     "name": fit(name, 120, 60),
                     "before": summary.gradient(before.get(name)),
-                    "after": summary.gradient(after.get(name)),
+                    "after": summary.gradient(after[name]),
                 }
                 for name in names[: summary.MOST_PARAMETERS if self.report is not self.first else 0]
             ],
@@ -90,9 +91,9 @@ def _same(one: Offer, other: Offer) -> bool:
     return (one.how, one.nodes) == (other.how, other.nodes)
 
 
-def _change(before: Parameter | None, after: Parameter | None) -> int:
+def _change(before: Parameter | None, after: Parameter) -> int:
     """Sorts a new state before a new norm, and that before no change."""
-    if before is None or after is None or before.state is not after.state:
+    if before is None or before.state is not after.state:
         return 0
     return 1 if number(before.norm) != number(after.norm) else 2
 

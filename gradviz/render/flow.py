@@ -63,6 +63,10 @@ class Flow:
         self._producer = [tensor.producer for tensor in trace.tensors]
         faults = [finding for finding in diagnosis.findings if finding.severity is not Severity.INFO]
         self._harmed = {name for finding in faults for name in finding.parameters}
+        if at is not None and len(trace.passes) > 1:  # what another pass trains is not lacking in this one
+            own = {name for finding in faults if finding._pass == at for name in finding.parameters}
+            own.update(self.backward.requested)
+            self.parameters = {name: it for name, it in self.parameters.items() if name in own or it.norm is not None}
         self._nonfinite_kinds = NONFINITE_KINDS.intersection(finding.kind for finding in faults)
         self.faults = [finding for finding in faults if pass_of(trace, finding, self.node_of(finding)) == at]
         self._culprits = {node for finding in self.faults if (node := self.node_of(finding)) is not None}
@@ -109,6 +113,8 @@ class Flow:
         gradient = self.backward.left.get((node.index, slot))
         if gradient is not None:
             return self._gradient_rank(gradient, starves=source == Rank.ZERO)
+        if node.id in self.trace.toggles.through and source == Rank.FLOWING:
+            return Rank.FLOWING
         cut = source == Rank.BROKEN or (node.index in self._culprits and self._producer[tensor] in self._on_path)
         cut = cut or (self._producer[tensor] in self._culprits and self._ranks[node.index] == Rank.BROKEN)
         return Rank.BROKEN if cut and node.role is not Role.SHAPE else Rank.IDLE

@@ -99,10 +99,9 @@ def _tensor(flow: Flow, side: str, index: int, edge: tuple[int, int] | None = No
     if producer.role is Role.READ and producer.inputs:
         producer = flow.trace.producer(producer.inputs[0])
     stats = flow.backward.arrived.get(index) if edge is None else flow.backward.left.get(edge)
-    was_asked = edge is not None and edge in flow.backward.left
-    missing = "none: asked for, and none came" if was_asked else "none arrived" if edge is None else "not asked for"
     is_spoilt = tensor.value is not None and not tensor.value.is_finite
     is_broken = flow.is_broken(tensor.producer)
+    missing = "none" if is_broken or edge is None or edge in flow.backward.left else "not asked for"
     return {
         "side": side,
         "name": fit(labels.node_name(producer), 60, 30),

@@ -9,7 +9,7 @@ from gradviz.render.labels import node_name, place
 from gradviz.render.summary import Json
 from gradviz.render.words import fit
 from gradviz.trace.model import Node, Scope
-from gradviz.trace.roles import Role
+from gradviz.trace.roles import LEAVES, Role
 from gradviz.trace.source import Stack
 
 _PER_KIND = 6
@@ -39,7 +39,7 @@ def search(flow: Flow, query: str) -> list[Json]:
                 note("parameter", node.label, node.label, node)
             elif node.role is not Role.READ:
                 note("op", (node_name(node), node.stack, is_drawn), node_name(node), node)
-        scope = node.scope
+        scope = None if node.role in LEAVES else node.scope
         while scope is not None and scope not in scopes:
             scopes.add(scope)
             if is_drawn and (needle in scope.name.casefold() or needle in scope.type_name.casefold()):

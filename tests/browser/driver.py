@@ -43,7 +43,7 @@ class Server:
 
     def open(self, name, application="lab/tree", scale=1):
         page = self.browser.new_page(viewport={"width": 1080, "height": 1100}, device_scale_factor=scale)
-        page.set_default_timeout(120_000)
+        page.set_default_timeout(60_000)
         page.goto(f"{self.url}{application}/{name}?token={self.token}&reset")
         return Notebook(page)
 

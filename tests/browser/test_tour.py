@@ -55,7 +55,7 @@ def test_the_tour_runs_toggles_exports_and_reopens_without_a_kernel(server, tmp_
     before, after = (
         int(found) for output in outputs for found in re.findall(r"accuracy (\d+)%", output.get("text", ""))
     )
-    assert before < 40 < 70 < after
+    assert before < 50 and after > 85
     assert (server.root / "digits.svg").exists()
 
     notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")

@@ -191,6 +191,7 @@ def test_two_widgets_keep_apart_and_a_narrow_one_stacks(lab, dqn):
     try:
         expect(other.root.locator(".gv-panel")).to_have_css("border-left-width", "0px")
         assert other.panel.bounding_box()["y"] > other.canvas.bounding_box()["y"]
+        expect(other.selected).to_be_in_viewport(ratio=1)
         assert other.root.evaluate("root => root.scrollWidth <= root.clientWidth")
         other.screenshot("narrow")
     finally:
