@@ -58,12 +58,13 @@ def check(
     policy = _policy(ignore, allow)
     options = _options(wrt, steps, verify, compiled, inputs, session, journal, max_ops)
     call = next(filter(None, (backend.adapt(target, args, options) for backend in awake_backends())), None)
-    if call is None and not callable(target):
+    if call is None and callable(target):
+        call = partial(target, *args)
+    if call is None:
         raise WrongTypeError(
             f"The target is a {type(target).__name__}, which cannot be called: pass a function that computes the loss, "
             "as in check(lambda: loss_fn(x, y))."
         )
-    call = call or partial(target, *args)  # type: ignore[arg-type]
     return Report._of(Run(Target(call, names=partial(names_seen_by, target, args)), options).record(), policy)
 
 

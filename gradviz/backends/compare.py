@@ -85,8 +85,8 @@ def judge(
     if names := [
         n for n, (ours, theirs) in norms.items() if abs(ours - theirs) > tolerance * max(ours, theirs) + noise
     ]:
-        ours, theirs = norms[names[0]]
-        return found(f"{name} gives `{names[0]}` a gradient of norm {theirs:.4g}, and op by op {ours:.4g}.", names)
+        plain, fused = norms[names[0]]
+        return found(f"{name} gives `{names[0]}` a gradient of norm {fused:.4g}, and op by op {plain:.4g}.", names)
     return None
 
 

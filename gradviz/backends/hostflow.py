@@ -99,7 +99,7 @@ def _parse(lines: Sequence[str]) -> list[Statement]:
 def _statement(node: ast.stmt, function: int) -> Statement:
     children = [c.context_expr if isinstance(c, ast.withitem) else c for c in ast.iter_child_nodes(node)]
     parts = [child for child in children if isinstance(child, ast.expr)]
-    reads, writes = set(), set()
+    reads, writes = set[str](), set[str]()
     for name, stored in _names(parts):
         (writes if stored else reads).add(name)
     if isinstance(node, ast.AugAssign):

@@ -8,26 +8,42 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
+# These import a framework halfway through their own import, when they cannot be hooked yet.
+_FRONT_ENDS = ("keras", "tf_keras")
+_Waiter = tuple[str, Callable[[], object]]
+
 
 class _Watcher:
-    def __init__(self, name: str, wake: Callable[[], object]) -> None:
-        self.name = name
-        self.wake: Callable[[], object] | None = wake
+    def __init__(self) -> None:
+        self.waiting: list[_Waiter] = []
+        self._depth = 0
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target) if name == self.name else None
+        is_watched = name in _FRONT_ENDS or any(name == awaited for awaited, _ in self.waiting)
+        spec = PathFinder.find_spec(name, path, target) if is_watched else None
         if spec is None or spec.loader is None:
             return None
         loader, execute = spec.loader, spec.loader.exec_module
 
         def execute_then_wake(module: ModuleType) -> None:
             del vars(loader)["exec_module"]
-            execute(module)
-            if self.wake is not None:
-                self.wake()
+            self._depth += 1
+            try:
+                execute(module)
+            finally:
+                self._depth -= 1
+            self._wake()
 
         vars(loader)["exec_module"] = execute_then_wake
         return spec
+
+    def _wake(self) -> None:
+        for waiter in [] if self._depth else [waiter for waiter in self.waiting if waiter[0] in sys.modules]:
+            self.waiting.remove(waiter)
+            waiter[1]()
+
+
+_WATCHER = _Watcher()
 
 
 @contextmanager
@@ -37,10 +53,12 @@ def once_imported(name: str, wake: Callable[[], object]) -> Iterator[None]:
         wake()
         yield
         return
-    watcher = _Watcher(name, wake)
-    sys.meta_path.insert(0, watcher)
+    _WATCHER.waiting.append((name, wake))
+    if _WATCHER not in sys.meta_path:
+        sys.meta_path.insert(0, _WATCHER)
     try:
         yield
     finally:
-        watcher.wake = None
-        sys.meta_path.remove(watcher)
+        _WATCHER.waiting = [waiter for waiter in _WATCHER.waiting if waiter[1] is not wake]
+        if not _WATCHER.waiting and _WATCHER in sys.meta_path:
+            sys.meta_path.remove(_WATCHER)

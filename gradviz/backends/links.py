@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
+import numpy as np
+
 from gradviz.backends.cells import all_cells
 from gradviz.backends.frames import Stacks, source_in
 from gradviz.backends.hostflow import HostFlow, Statement
@@ -16,6 +18,7 @@ from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 from gradviz.trace.stats import Stats
 
+_MOST_AXES = 5
 _MOST_LINKS = 256  # for one constant, from one place
 _WORD = re.compile(r"[A-Za-z_]\w*")
 
@@ -57,7 +60,9 @@ def _is_fresh(step: Step, stacks: Stacks) -> bool:
         origin = origin[0]
     if type(origin) is float:
         return not stacks.is_literal(step.stack, origin)
-    return not isinstance(origin, int | str | bytes | list | tuple)
+    # A library makes small integer arrays of its own, for axes and shapes.
+    is_axes = isinstance(origin, np.ndarray) and origin.dtype == np.int32 and origin.size <= _MOST_AXES
+    return not is_axes and not isinstance(origin, int | str | bytes | list | tuple)
 
 
 def link_earlier(leaves: Sequence[Step], aliases: Mapping[Holder, set[str]], stacks: Stacks) -> None:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from types import SimpleNamespace
+from typing import Any
 
 from gradviz.backends.frames import is_user_file
 from gradviz.errors import WrongTypeError
@@ -18,13 +19,13 @@ _MOST_OBJECTS = 20_000
 _MOST_ITEMS = 256
 
 
-def names_seen_by(function: object, args: tuple[object, ...] = ()) -> dict[str, object]:
+def names_seen_by(function: Any, args: tuple[object, ...] = ()) -> dict[str, object]:
     """A callable's globals, closure and arguments; of equal names the later wins."""
     names: dict[str, object] = {}
     while isinstance(function, functools.partial):
-        function, args = function.func, (*function.args, *args)
+        args, function = (*function.args, *args), function.func
     if inspect.ismethod(function):
-        function, args = function.__func__, (function.__self__, *args)
+        args, function = (function.__self__, *args), function.__func__
     function = inspect.unwrap(function) if callable(function) else function
     if not inspect.isfunction(function):
         return {"self": function, **dict(zip("xy", args, strict=False))}
@@ -57,13 +58,13 @@ def _is_public(name: object) -> bool:
     return isinstance(name, str) and name.isidentifier() and not name.startswith("_") and name not in ("In", "Out")
 
 
-def _parts(value: object) -> Iterator[tuple[str, object]]:
+def _parts(value: Any) -> Iterator[tuple[str, object]]:
     # type(), since isinstance would wake a lazy module through its __class__.
     kind = type(value)
     if issubclass(kind, dict):
-        yield from ((f"[{key!r}]", part) for key, part in dict.items(value) if type(key) in (str, int))  # type: ignore[arg-type]
+        yield from ((f"[{key!r}]", part) for key, part in dict.items(value) if type(key) in (str, int))
     elif issubclass(kind, list | tuple):
-        yield from ((f"[{position}]", part) for position, part in enumerate(value))  # type: ignore[arg-type, var-annotated]
+        yield from ((f"[{position}]", part) for position, part in enumerate(value))
     elif kind is SimpleNamespace or _is_users_class(kind):
         yield from ((f".{key}", part) for key, part in getattr(value, "__dict__", {}).items() if _is_public(key))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from gradviz.backends.log import Log, PassRecord, Value, ancestry
+from gradviz.backends.log import Holder, Log, PassRecord, Value, ancestry
 from gradviz.trace.stats import Array
 
 
@@ -27,7 +27,12 @@ def projection(shape: tuple[int, ...]) -> Array:
     return np.asarray(direction / (np.linalg.norm(direction) or 1.0))
 
 
-def is_a_loss(log: Log, returned: Value, size: Callable[[Value], int]) -> bool:
+def is_a_loss(
+    log: Log,
+    returned: Value,
+    size: Callable[[Value], int],
+    is_trainable: Callable[[Holder], bool] = lambda holder: False,
+) -> bool:
     """Whether the returned value is for gradviz to differentiate, though the code may have taken gradients too."""
     if not log.passes:
         return True
@@ -40,7 +45,11 @@ def is_a_loss(log: Log, returned: Value, size: Callable[[Value], int]) -> bool:
     results = {value for record in of_variables for value in record.results if value is not None}
     beside = list(ancestry([returned], set(results)))
     uses_gradients = any(not results.isdisjoint(value.step.inputs) for value in beside)
-    return uses_gradients and any(value.holder is not None and value.holder.is_variable for value in beside)
+    uses_weights = any(value.holder is not None and value.holder.is_variable for value in beside)
+    # A force, taken with respect to positions, trains the weights that the pass did not ask about.
+    behind = (value.holder for value in ancestry([returned]))
+    trains_others = any(holder and is_trainable(holder) and not holder.is_source for holder in behind)
+    return uses_gradients and (uses_weights or trains_others)
 
 
 def outer_passes(records: list[PassRecord]) -> list[PassRecord]:

@@ -44,12 +44,15 @@ class Patches(ExitStack):
         return functools.wraps(original)(wrapper)
 
     def wrap(self, owner: object, name: str, hook: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
+        self.replace(owner, name, self.guard(getattr(owner, name), hook))
+
+    def replace(self, owner: object, name: str, value: object) -> None:
+        """For every thread."""
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
         else:
             self.callback(delattr, owner, name)
-        setattr(owner, name, self.guard(original, hook))
+        setattr(owner, name, value)
 
     def hide_buffer(self, tensor_type: type) -> bool:
         """Make NumPy read this type through `__array__`, which can be hooked, and not through its buffer.

@@ -17,7 +17,7 @@ from gradviz.backends.frames import Stacks
 from gradviz.backends.imports import once_imported
 from gradviz.backends.loops import LoopLimit
 from gradviz.backends.protocol import Options, Recorder, Recording, Target
-from gradviz.errors import UsageError, WrongStateError, WrongValueError
+from gradviz.errors import UsageError, WrongStateError, WrongTypeError, WrongValueError
 from gradviz.journal import Journal
 
 _RUNNING = threading.Lock()
@@ -109,6 +109,8 @@ class Run:
                 from gradviz.backends.bare import BareRecording
 
                 return BareRecording(self, error)
+        if callable(result):
+            raise WrongTypeError("The code ends in a function and does not run it: call it, as in step(batch).")
         raise WrongValueError(
             f"The code ran no op of a supported framework ({', '.join(FRAMEWORKS.values())}): "
             "put the code that computes the loss under the check."

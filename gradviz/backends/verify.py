@@ -161,7 +161,10 @@ def compare_devices(node: Node, device: str, there: Sequence[Array], on_cpu: Seq
             gap = norm_of(np.nan_to_num(_wide(theirs) - _wide(ours))) if same_places else np.inf
         size = norm_of(np.nan_to_num(_wide(ours), posinf=0, neginf=0))
         if gap > _DEVICE_TOLERANCE[_width(ours)] * (size + 1e-3):
-            evidence = f"On {device} its result has norm {norm_of(theirs):.4g}; on the CPU, from the same inputs, {norm_of(ours):.4g}."
+            evidence = (
+                f"On {device} its result has norm {norm_of(theirs):.4g}; on the CPU, "
+                f"from the same inputs, {norm_of(ours):.4g}."
+            )
             return Disagreement(Comparison.DEVICE, evidence, (node.index,), node.stack)
     return None
 

@@ -202,7 +202,7 @@ def _off_tape(case: Case, flow: Flow, barrier: Barrier) -> Account:
 
 
 def _beside_the_tape(node: Node, flow: Flow) -> Source | None:
-    """The line to move is in the function that holds the tape, however deep below it the op ran."""
+    """The line to move is in the function that holds the tape, however deep the op ran."""
     recorded = next(
         (other for other in reversed(flow.nodes) if flow.backward.tape in other.tapes and other.inputs), None
     )

@@ -45,9 +45,8 @@ def findings(case: Case) -> Iterator[Finding]:
         yield _wrong_shape(case, number, node, slot)
     for members in groups.values():
         yield _finding(case, members)
-    failure = trace.failure
-    if failure is not None and failure.exception not in case.explained:
-        yield _finding(case, [(failure, None)])
+    if trace.failure is not None and trace.failure.exception not in case.explained:
+        yield _finding(case, [(trace.failure, None)])
 
 
 def unexplained(case: Case, found: Sequence[Finding]) -> Finding | None:
@@ -144,7 +143,10 @@ def _describe(case: Case, failure: Failure, node: Node) -> tuple[Kind, str, str,
         return Kind.NO_GRADIENT_DEFINED, f"{name} has no forward-mode rule", message, fix
     inputs = words.listing([words.form(trace.tensors[tensor]) for tensor in node.inputs], most=4)
     if failure.kind is FailureKind.NO_KERNEL:
-        fix = f"Cast its input to a dtype that it supports (`{case.spell('to_float32')}`), or run it on a device that has it."
+        fix = (
+            f"Cast its input to a dtype that it supports (`{case.spell('to_float32')}`), "
+            "or run it on a device that has it."
+        )
         return Kind.FORWARD_ERROR, f"{name} has no kernel for this dtype and device", f"{op} raises.{hint}", fix
     is_backward = failure.kind is FailureKind.BACKWARD
     subject = f"The derivative of {op}" if is_backward else op

@@ -111,7 +111,8 @@ def _too_large(case: Case, node: Node, dtype: str, operand: Stats | None) -> tup
     if node.role is Role.EXP:
         return (
             cause,
-            f"Subtract the largest input first, as `{case.spell('softmax')}` does, or cap it: `{case.spell('minimum', 'x, 80.0')}`.",
+            f"Subtract the largest input first, as `{case.spell('softmax')}` does, or cap it: "
+            f"`{case.spell('minimum', 'x, 80.0')}`.",
         )
     return (
         cause,

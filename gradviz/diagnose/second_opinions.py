@@ -38,7 +38,10 @@ def _derivative(case: Case, found: Disagreement, node: Node) -> Finding:
     elif matrix := singular_matrix_behind(case, node):
         message, fix = f"{message} {matrix[0]}", matrix[1]
     elif node.role is Role.CUSTOM:
-        fix = "Mend the custom rule: it must return the upstream gradient times the derivative, for each argument in order."
+        fix = (
+            "Mend the custom rule: it must return the upstream gradient times the derivative, "
+            "for each argument in order."
+        )
     severity = Severity.INFO if found.harmless else Severity.ERROR
     return case.finding(Kind.WRONG_GRADIENT, severity, [node], parameters_behind(case.trace, node), title, message, fix)
 

@@ -170,7 +170,10 @@ def _not_followed(case: Case, starved: list[tuple[str, int]], trainable: bool, m
         and flow.backward.tape not in made_by.tapes
     ):
         nodes = [made_by]
-        evidence = f"`{weight.name}` is a plain tensor that {words.op_name(made_by)} made off the tape, and the tape does not watch it."
+        evidence = (
+            f"`{weight.name}` is a plain tensor that {words.op_name(made_by)} made off the tape, "
+            "and the tape does not watch it."
+        )
         fix = f"If it is a variable that this line rebinds, update it in place: `{case.spell('update', weight.name)}`. "
         account = (
             f"{words.says(names, 'is')} not watched",
@@ -178,7 +181,10 @@ def _not_followed(case: Case, starved: list[tuple[str, int]], trainable: bool, m
             fix + f"Otherwise call `{case.spell('watch', weight.name)}`.",
         )
     else:
-        evidence = f"The tape was not watching `{weight.name}` when this op used it. It watches only trainable variables by itself."
+        evidence = (
+            f"The tape was not watching `{weight.name}` when this op used it. "
+            "It watches only trainable variables by itself."
+        )
         fix = f"Call `{case.spell('watch', weight.name if weight.name.isidentifier() else 'x')}` before the first use."
         account = (f"{words.says(names, 'is')} not watched", evidence, fix)
     title, evidence, fix = account

@@ -28,9 +28,7 @@ def unused_findings(case: Case, unused: list[tuple[str, int]]) -> Iterator[Findi
         nodes = sorted({ends[name] for name in names if name in ends}, key=lambda node: -node.index)
         backward, must_flow = case.trace.passes[number], case.must_flow(names[0])
         if nodes:
-            evidence = (
-                f"The branch that starts at {words.group(names)[0]} ends here: the loss does not use this result."
-            )
+            evidence = f"The branch from {words.group(names)[0]} ends here: the loss does not use this result."
             fix = (
                 "Feed this result onward: look for a variable that is overwritten, or a line that takes the wrong one."
             )

@@ -118,7 +118,8 @@ def describe_cancellation(case: Case, flow: Flow, tensor: int, result: str) -> A
     largest = max(left.norm for edge in edges if (left := flow.backward.left[edge]))
     fork = case.trace.producer(tensor)
     evidence = (
-        f"The result of {words.op_name(fork)}{words.place(fork)} reaches the loss by {len(edges)} paths. Their gradients, "
+        f"The result of {words.op_name(fork)}{words.place(fork)} reaches the loss by {len(edges)} paths. "
+        "Their gradients, "
         f"of norm up to {words.number(largest)}, sum to {result}: the loss does not change with it."
     )
     fix = (
@@ -152,7 +153,10 @@ def _cause_of_zero(case: Case, flow: Flow, barrier: Barrier) -> tuple[str, str]:
         fix = f"Scale the loss (`{case.spell('loss_scaler')}`), or compute this part in float32."
         return f"The gradient underflows in {op}: float16 has nothing below 6e-8.", fix
     if node.role is Role.SOFTMAX and given.shape[-1:] == (1,):
-        fix = f"For one output use `{case.spell('sigmoid')}`; otherwise take the softmax over the axis that holds the choices."
+        fix = (
+            f"For one output use `{case.spell('sigmoid')}`; otherwise take the softmax over "
+            "the axis that holds the choices."
+        )
         return f"{op} runs over an axis of length 1, so its result is the same whatever the input.", fix
     if node.role in (Role.SOFTMAX, Role.SQUASH, Role.EXP):
         return describe_saturation(case, node, barrier.slot)
@@ -160,7 +164,10 @@ def _cause_of_zero(case: Case, flow: Flow, barrier: Barrier) -> tuple[str, str]:
         fix = f"Start the bias at 0 or above, or use `{case.spell('leaky_relu')}`."
         return f"Every unit of {op} is in its flat part on this batch.{inputs}", fix
     if node.role is Role.CLIP:
-        fix = f"Rescale the values so that they fall inside the bounds, or squash them smoothly with `{case.spell('tanh')}`."
+        fix = (
+            "Rescale the values so that they fall inside the bounds, "
+            f"or squash them smoothly with `{case.spell('tanh')}`."
+        )
         return f"{op} replaces every element by its bound.{inputs}", fix
     if node.role in (Role.SIGN, Role.ROUND):
         return f"{op} is flat everywhere.", f"Use {straight_through(case, 'x', 'result')}, or `{case.spell('tanh')}`."

@@ -20,6 +20,7 @@ from gradviz.backends.tensorflow.measure import Call, carries_gradient
 from gradviz.backends.tensorflow.vocabulary import OpKind, kind_of
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
+from gradviz.trace.stats import Array
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
@@ -87,6 +88,7 @@ class Capture:
         patches.wrap(*internals.EXECUTE, self._execute)
         patches.wrap(*internals.RECORD_GRADIENT, self._record_gradient)
         patches.wrap(*internals.TO_TENSOR, self._to_tensor)
+        patches.replace(*internals.TO_ARRAY, __array__)
         for owner, name in internals.TO_HOST:
             patches.wrap(owner, name, self._to_host)
         if not patches.hide_buffer(internals.EagerTensor):
@@ -349,6 +351,13 @@ class Capture:
         if self.is_recording and self.during is None:
             self.exit(_EXIT_NAMES[original.__name__], tensor)
         return original(tensor, *args, **kwargs)
+
+
+def __array__(tensor: Any, dtype: Any = None, copy: bool | None = None) -> Array:
+    """What NumPy would have made of the tensor's buffer, which is hidden during a run."""
+    view = np.asarray(internals.view_of(tensor)).view()
+    view.flags.writeable = False
+    return np.array(view, dtype) if copy else np.asarray(view, dtype)
 
 
 def _library_function(stack: Stack) -> str:

@@ -39,9 +39,7 @@ def compare_compiled_calls(hooks: Hooks, records: Sequence[PassRecord], trace: T
         if outer is None and not call.passes and call.error is None:
             continue  # no gradient depends on it
         if not run.options.compiled:
-            run.note_unchecked(
-                f"{call.name} was run op by op only: with compiled=False its compiled form is not checked."
-            )
+            run.note_unchecked(f"{call.name} ran op by op only: with compiled=False, it is not checked compiled.")
         elif any(kind_of(step.op).gives_batch for step in steps):
             run.note_unchecked(f"{call.name} takes its batch from an iterator, so it could not be run again compiled.")
         else:
@@ -70,7 +68,7 @@ class _Comparison:
 
     def run(self, outer: PassRecord | None) -> Disagreement | None:
         call = self._call
-        opened = Outcome(call.error and describe(call.error), _float_arrays(call.result))
+        opened = Outcome(describe(call.error) if call.error else None, _float_arrays(call.result))
         failures = (f for p in self._trace.passes for f in p.failures if f.node is not None)
         inside = {step.index for step in self._steps}
         if any(failure.node in inside for failure in failures):

@@ -25,11 +25,11 @@ class Hooks:
         """With `earlier`, the run repeats that one: same draws, same streams, same layer names."""
         internals.require()
         streams = Streams(earlier.capture.streams if earlier else None)
-        self.capture = Capture(run, streams, Draws(dict(earlier.capture.draws.outputs) if earlier else {}))
+        self.capture: Capture = Capture(run, streams, Draws(dict(earlier.capture.draws.outputs) if earlier else {}))
         self.observer = Observer(self.capture)
         self.tapes = Tapes(self.capture, self.observer, edits)
         self.functions = Functions(self.capture)
-        self.keras = KerasHooks(self.capture, earlier.keras if earlier else None)
+        self.keras: KerasHooks = KerasHooks(self.capture, earlier.keras if earlier else None)
         self.sessions = Sessions(self.capture)
 
     def install(self, patches: Patches) -> None:

@@ -49,6 +49,7 @@ EXECUTE: Hook = (execute, "execute")
 RECORD_GRADIENT: Hook = (execute, "record_gradient")
 RECORD_OPERATION: Hook = (record, "record_operation")
 TO_TENSOR: Hook = (constant_op, "convert_to_eager_tensor")
+TO_ARRAY: Hook = (ops._EagerTensorBase, "__array__")
 TO_HOST: list[Hook] = [(ops._EagerTensorBase, name) for name in ("numpy", "__array__", "__float__", "__int__")]
 NEW_TAPE: Hook = (tape_lib, "push_new_tape")
 PUSH_TAPE: Hook = (tape_lib, "push_tape")

@@ -114,7 +114,8 @@ class Interpreter:
     def _work(self, op: Any, iteration: Iteration, feeds: dict[Any, Any], lookup: Callable[[Any], Any]) -> Work:
         if op.type in ("Enter", "Exit", "Merge", "RefEnter", "RefMerge"):
             return (yield from self._old_control_flow(op, iteration, feeds))
-        if (outputs := self._at(op, lambda: self._outside(op))) is not None:
+        outputs: list[Any] | None = self._at(op, lambda: self._outside(op))
+        if outputs is not None:
             return outputs
         dead = [_DEAD] * max(len(op.outputs), 1)
         for other in op.control_inputs:

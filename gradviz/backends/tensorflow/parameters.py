@@ -67,7 +67,7 @@ class Naming:
             for name, leaf, by_itself in leaves:
                 holder = capture.holder_of(leaf)
                 if holder.weight is None:
-                    self._weigh(holder, name, named=by_itself or self._is_trainable(holder))
+                    self._weigh(holder, name, named=by_itself or self.is_trainable(holder))
             return
         for owned in self._called.values():
             capture.holder_of(owned.variable)
@@ -111,7 +111,7 @@ class Naming:
                     aliases[holders[id(owned.variable)]].add(_WORD.findall(name.partition("[")[0])[-1])
         return aliases
 
-    def _is_trainable(self, holder: Holder) -> bool:
+    def is_trainable(self, holder: Holder) -> bool:
         owned = self._called.get(id(holder.live))
         return owned.trainable if owned else not holder.is_variable or bool(holder.live.trainable)
 
@@ -135,9 +135,9 @@ class Naming:
             name,
             shape,
             holder.live.dtype.name,
-            trainable=self._is_trainable(holder),
+            trainable=self.is_trainable(holder),
             named=named,
             is_variable=holder.is_variable,
-            network=owned and owned.network,
-            untracked_by=owned and owned.untracked_by,
+            network=owned.network if owned else None,
+            untracked_by=owned.untracked_by if owned else None,
         )

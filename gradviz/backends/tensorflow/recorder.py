@@ -57,7 +57,7 @@ class TensorFlowRecorder:
         self._patches.close()
 
     def interest(self, result: object) -> int:
-        is_tensor = tf.is_tensor(pick_loss(result))
+        is_tensor = bool(tf.is_tensor(pick_loss(result)))
         return len(self._hooks.capture.log.steps) + is_tensor + self._hooks.sessions.has_work
 
     def finish(self, result: object, error: BaseException | None) -> TensorFlowRecording:
@@ -130,7 +130,11 @@ class TensorFlowRecorder:
         log = capture.log
         has_parameters = self._leaves is not None or any(h.is_variable and h.live.trainable for h in log.holders)
         own = None
-        if returned is not None and (has_parameters or not log.passes) and is_a_loss(log, returned, _size):
+        if (
+            returned is not None
+            and (has_parameters or not log.passes)
+            and is_a_loss(log, returned, _size, naming.is_trainable)
+        ):
             own = PassRecord([returned], [], returned.step.stack, OWN_TAPE, len(log.steps), by_user=False)
         records = outer_passes([*log.passes, *filter(None, [own])])
         for record in records:

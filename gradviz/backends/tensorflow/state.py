@@ -71,7 +71,7 @@ class Streams:
     """Gives the checked code private copies of TensorFlow's random streams, so that the user's do not move."""
 
     def __init__(self, start: Streams | None = None) -> None:
-        self._first = start._first if start else copy.deepcopy(internals.seed_state())
+        self._first: tuple[Any, Any] = start._first if start else copy.deepcopy(internals.seed_state())
         self._seed, self._op_seeds = copy.deepcopy(self._first)
         self._offsets: dict[tuple[object, ...], int] = {}
 

@@ -42,7 +42,7 @@ class Wrappers:
         original(op, outputs, inputs, backward_function, forward_function)
 
     def add_rule(self, op: str, role: Role, outputs: Sequence[Any], inputs: Sequence[Any]) -> Step:
-        """A step that takes over existing tensors. Their former values become its last inputs, which get no gradient."""
+        """A step that takes over existing tensors. Their former values become last inputs, without a gradient."""
         capture = self._capture
         stack = capture.here()
         values = [capture.value_of(tensor, stack) for tensor in inputs]

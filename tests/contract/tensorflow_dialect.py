@@ -1,0 +1,72 @@
+"""TensorFlow's words for the contract suite. `programs.py` says what a dialect must offer."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import gradviz
+
+PRELUDE = "import numpy as np\nimport tensorflow as tf"
+GIVES_ZEROS_FOR_NONE = False
+CODE = {
+    "tanh": "tf.tanh({})",
+    "sigmoid": "tf.sigmoid({})",
+    "sin": "tf.sin({})",
+    "relu": "tf.nn.relu({})",
+    "sqrt": "tf.sqrt({})",
+    "log": "tf.math.log({})",
+    "exp": "tf.exp({})",
+    "round": "tf.round({})",
+    "mean": "tf.reduce_mean({})",
+    "softmax": "tf.nn.softmax({})",
+    "where": "tf.where({}, {}, {})",
+    "stop": "tf.stop_gradient({})",
+    "through_integers": "tf.cast(tf.cast({}, tf.int32), tf.float32)",
+    "one_hot_argmax": "tf.one_hot(tf.argmax({}, -1), 4)",
+    "through_numpy": "tf.constant(np.tanh(({}).numpy()))",
+    "no_rule": "tf.truncatemod({}, 0.37)",
+    "inverse": "tf.linalg.inv({})",
+    "log_determinant": "tf.linalg.slogdet({})[1]",
+    "noise": "tf.random.normal((4, 4))",
+}
+# `custom(x)` computes x * x, and its rule returns the expression `{}` of `x` and `upstream`.
+CUSTOM_RULE = """
+@tf.custom_gradient
+def custom(x):
+    return x * x, lambda upstream: {}
+"""
+
+
+def parameter(array):
+    return tf.Variable(array)
+
+
+def constant(array):
+    return tf.constant(array)
+
+
+def check(loss, parameters, x, **options):
+    return gradviz.check(loss, parameters, x, wrt=parameters, **options)
+
+
+def gradients(loss, parameters, x):
+    with tf.GradientTape() as tape:
+        value = loss(parameters, x)
+    return {name: None if g is None else np.asarray(g) for name, g in tape.gradient(value, parameters).items()}
+
+
+def training():
+    """A seeded step with Adam, dropout and batch normalisation, and a function that reads all of its state."""
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(8, "tanh"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.3)]
+    model = keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(1)])
+    optimizer, metric = keras.optimizers.Adam(0.01), keras.metrics.Mean()
+
+    def step():
+        x = tf.random.normal((6, 4)) + np.random.randn(6, 4).astype("float32") + tf.random.uniform((6, 4), seed=1)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(tf.nn.dropout(model(tf.random.shuffle(x), training=True), 0.2) - 1.0))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        metric.update_state(loss)
+
+    return step, lambda: [v.numpy() for v in (*model.variables, *optimizer.variables, *metric.variables)]
