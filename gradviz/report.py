@@ -127,7 +127,9 @@ class Report:
     @property
     def exception(self) -> str | None:
         """The first exception in the code or its differentiation, as "Type: message"."""
-        return self._trace.failure.exception if self._trace.failure else None
+        if self._trace.failure is not None:
+            return self._trace.failure.exception
+        return next((found.exception for found in self._trace.disagreements if found.exception), None)
 
     @property
     def unchecked(self) -> list[str]:

@@ -63,7 +63,13 @@ class Case:
 
     def spell(self, word: str, argument: str = "x") -> str:
         """Code in the framework's own spelling."""
-        return self.trace.spelling.get(word, f"{word}({{x}})").replace("{x}", argument)
+        template = self.trace.spelling.get(word, f"{word}({{x}})")
+        is_compound = template.startswith("{x}.") and " " in argument
+        return template.replace("{x}", f"({argument})" if is_compound else argument)
+
+    def phrase(self, key: str, default: str) -> str:
+        """A sentence, in the backend's words where the usual ones do not fit its framework."""
+        return self.trace.spelling.get(key, default)
 
     def finding(
         self,

@@ -54,6 +54,10 @@ def _stop(case: Case, flow: Flow, barrier: Barrier) -> Account:
         evidence = _join(f"A toggle stops the gradient at {words.op_name(node)}.", arrival)
         return Account(Kind.STOP_GRADIENT, node, "The toggled stop", evidence, "Lift the toggle.")
     name = case.spell("stop").partition("(")[0].rpartition(".")[2] or node.op
+    if (lift := case.phrase(f"lift {node.label}", case.phrase(f"lift {node.op}", ""))) != "":
+        whose = f"The library's `{node.label}` runs this under `{node.op}`." if node.label else ""
+        evidence = _join(whose, arrival) or "This explicit stop lets no gradient through."
+        return Account(Kind.STOP_GRADIENT, node, f"`{node.op}`", evidence, lift)
     freeze = f"If that part is meant to stay fixed, freeze it (`{case.spell('freeze', 'layer')}`)."
     if node.label:
         evidence = _join(f"The library's `{node.label}` holds a stop on this argument.", arrival)
@@ -156,7 +160,10 @@ def _assignment(case: Case, node: Node, arrival: str) -> Account:
         fix = "Use the loss class or function of the same name, and keep the metric for logging."
         return Account(Kind.LEFT_GRAPH, node, "A metric object", _join(evidence, arrival), fix)
     if node.label != "assign":
-        evidence = _join(f"`{node.label}` copies the value into a new variable, which has no history.", arrival)
+        evidence = _join(
+            f"`{node.label}` copies the value into a new {case.phrase('leaf', 'variable')}, which has no history.",
+            arrival,
+        )
         return Account(
             Kind.LEFT_GRAPH, node, f"`{node.label}`", evidence, "Use the tensor itself, without wrapping it."
         )
@@ -170,7 +177,7 @@ def _off_tape(case: Case, flow: Flow, barrier: Barrier) -> Account:
     arrival = _arrival(flow, barrier.output)
     if first.link is Link.EARLIER:
         evidence = (
-            f"`{first.label}` was computed from the weights before this step ran, so to the tape it is a constant"
+            f"`{first.label}` was computed from the weights before this step ran, so to autodiff it is a constant"
         )
         fix = f"Compute `{first.label}` inside the step, each time."
         return Account(
@@ -180,12 +187,15 @@ def _off_tape(case: Case, flow: Flow, barrier: Barrier) -> Account:
             _join(f"{evidence} (this link is inferred from the source).", arrival),
             fix,
         )
+    if first.derivative_of is not None and (advice := case.phrase("inner gradient", "")):
+        evidence = _join("This inner gradient was taken without a graph of its own, so it is a constant.", arrival)
+        return Account(Kind.NOT_RECORDED, first, "The unrecorded inner gradient", evidence, advice)
     if first.label and first.role in (Role.MOVE, Role.READ):
         evidence = _join(
             f"`{first.label}` passes gradients only to its positional arguments, and this is not one.", arrival
         )
         return Account(Kind.NOT_RECORDED, first, f"`{first.label}`", evidence, "Pass it in as a positional argument.")
-    # After ops that the tape saw, the first one that it missed; else the last, whose result the tape took for a constant.
+    # After ops that the tape saw, the first that it missed; else the last, whose result it took for a constant.
     follows_tape = flow.backward.tape in case.trace.producer(first.inputs[barrier.slot]).tapes
     node = first if follows_tape and first.derivative_of is None else last
     source = _beside_the_tape(node, flow)

@@ -99,6 +99,7 @@ def _finding(case: Case, members: list[tuple[Failure, int | None]]) -> Finding:
     case.explained.update(each.exception for each, _ in members)
     nodes = [trace.nodes[each.node] for each, _ in members if each.node is not None]
     kind, title, message, fix = _describe(case, failure, nodes[0]) if nodes else _between_ops(failure)
+    fix = failure.advice or fix
     compiled_runs = any(
         found.comparison is Comparison.COMPILED
         and found.harmless
@@ -131,6 +132,12 @@ def _describe(case: Case, failure: Failure, node: Node) -> tuple[Kind, str, str,
     if failure.kind is FailureKind.CRASH:
         fix = "If memory ran out, use a smaller batch. Otherwise check this op's inputs: native code died on them."
         return Kind.CRASH, f"The process died at {name}", failure.hint or failure.exception, fix
+    if failure.kind is FailureKind.OVERWRITTEN:
+        message = f"{op} edits a tensor in place.{hint} So the backward pass raises."
+        return Kind.BACKWARD_ERROR, f"{name} overwrites a value that the backward pass needs", message, "Edit a copy."
+    if failure.kind is FailureKind.FREED:
+        message = f"The derivative of {op} raises: an earlier backward pass has freed the values that it needs.{hint}"
+        return Kind.BACKWARD_ERROR, f"A second backward pass goes through {name}", message, "Compute it again."
     if failure.kind is FailureKind.NO_RULE:
         message = f"{trace.framework} has no derivative for {op}, so the backward pass raises there.{hint}"
         return Kind.NO_GRADIENT_DEFINED, f"{name} has no gradient rule", message, _own_rule(case, node)

@@ -187,6 +187,9 @@ def _not_followed(case: Case, starved: list[tuple[str, int]], trainable: bool, m
         )
         fix = f"Call `{case.spell('watch', weight.name if weight.name.isidentifier() else 'x')}` before the first use."
         account = (f"{words.says(names, 'is')} not watched", evidence, fix)
+    if trainable and (unwatched := case.phrase("unwatched", "")):
+        fix = f"Call `{case.spell('watch', weight.name)}` before the first use."
+        account = (f"{words.says(names, 'is')} not watched", unwatched.replace("{x}", weight.name), fix)
     title, evidence, fix = account
     message = " ".join(filter(None, [evidence, consequence(case, flow, None) if must_flow else ""]))
     severity = Severity.ERROR if must_flow else Severity.INFO

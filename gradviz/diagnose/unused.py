@@ -27,8 +27,9 @@ def unused_findings(case: Case, unused: list[tuple[str, int]]) -> Iterator[Findi
         names, number = case.in_order(name for name, _ in members), members[0][1]
         nodes = sorted({ends[name] for name in names if name in ends}, key=lambda node: -node.index)
         backward, must_flow = case.trace.passes[number], case.must_flow(names[0])
+        subject = words.group(names)[0]
         if nodes:
-            evidence = f"The branch from {words.group(names)[0]} ends here: the loss does not use this result."
+            evidence = f"The branch from {subject} ends here, in a result that the loss ignores."
             fix = (
                 "Feed this result onward: look for a variable that is overwritten, or a line that takes the wrong one."
             )

@@ -44,7 +44,7 @@ def listing(items: Sequence[str], most: int = 3) -> str:
 
 def group(names: Sequence[str]) -> tuple[str, int]:
     """A short subject for these parameters, such as their common layer, and how many things it counts as."""
-    layers = list(dict.fromkeys(name.rpartition("/")[0] or name for name in names))
+    layers = list(dict.fromkeys(name.rpartition("/" if "/" in name else ".")[0] or name for name in names))
     things = layers if len(layers) < len(names) else list(names)
     if len(things) > 3:
         return plural(len(names), "parameter"), len(names)

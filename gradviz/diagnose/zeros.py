@@ -27,9 +27,11 @@ def is_underflow(flow: Flow, barrier: Barrier) -> bool:
 
 def zero_factor(trace: Trace, barrier: Barrier) -> int | None:
     """The other input of a product, if it is all zeros."""
-    if barrier.block is not Block.ZERO or barrier.node.role not in _PRODUCTS:
+    if barrier.block is not Block.ZERO or barrier.node.role not in _PRODUCTS or barrier.slot == barrier.node.bias:
         return None
-    others = (tensor for slot, tensor in enumerate(barrier.node.inputs) if slot != barrier.slot)
+    others = (
+        tensor for slot, tensor in enumerate(barrier.node.inputs) if slot not in (barrier.slot, barrier.node.bias)
+    )
     return next((t for t in others if _is_zero(trace, t) and trace.tensors[t].differentiable), None)
 
 
@@ -75,10 +77,12 @@ def _only_shifts(case: Case, flow: Flow, barrier: Barrier, name: str) -> bool:
             (hop.node for hop in flow.path(start) if hop.node.index < barrier.node.index) if start is not None else ()
         )
         is_bias = all(node.role in (Role.READ, Role.MOVE, Role.CAST, Role.ADD, Role.SUBTRACT) for node in before)
-        return barrier.node.role is Role.ADD and given.shape != result.shape and is_bias
+        is_added = barrier.node.role is Role.ADD or barrier.slot == barrier.node.bias
+        return is_added and given.shape != result.shape and is_bias
     if trace.tensors[barrier.output].parameter != name:
         return False
-    uses = (trace.nodes[index] for index, _ in flow.consumers.get(barrier.output, ()))
+    edges = flow.consumers.get(barrier.output, ())
+    uses = (trace.nodes[index] for index, slot in edges if slot != trace.nodes[index].bias)
     return all(
         _first_arithmetic(flow, node).role in (Role.ADD, Role.SUBTRACT) and _is_added(flow, node) for node in uses
     )

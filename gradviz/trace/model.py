@@ -75,6 +75,7 @@ class Node:
     derivative_of: int | None = None  # for an op of an inner backward pass, the op that it differentiates
     blocked: tuple[int, ...] = ()  # slots for which the op's own rule, asked directly, gave no gradient
     condition: float | None = None  # of the matrix that an op in NEEDS_REGULAR_MATRIX takes
+    bias: int | None = None  # the slot that a fused op only adds to its result
 
 
 @dataclass(slots=True, eq=False)
@@ -96,6 +97,8 @@ class FailureKind(StrEnum):
     BACKWARD = auto()  # a derivative raised
     NO_RULE = auto()  # the framework has no derivative for the op
     NO_FORWARD_RULE = auto()  # the same, in forward mode
+    OVERWRITTEN = auto()  # the node edited in place a value that a derivative needs
+    FREED = auto()  # an earlier pass has freed what the node's derivative needs
     NO_KERNEL = auto()  # the op cannot run with this dtype on this device
     CODE = auto()  # Python code raised, between ops
     CRASH = auto()  # the process died
@@ -109,6 +112,7 @@ class Failure:
     stack: Stack = NO_STACK
     hint: str = ""  # what the backend knows besides: kernels that exist, a rule under a sibling's name
     about_missing_gradients: bool = False  # the kind of exception that absent gradients cause
+    advice: str = ""  # the fix, where the backend knows this very exception
 
 
 @dataclass(slots=True, eq=False)

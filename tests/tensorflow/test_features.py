@@ -24,8 +24,9 @@ def through_array(f, h):
 
 
 @tf.custom_gradient
-def doubled(x):
-    return 2 * x, lambda upstream: 2 * upstream
+def sine(x):
+    y = tf.sin(x)
+    return y, lambda upstream: upstream * tf.cos(x) + 0 * y
 
 
 def with_strings(f, h):
@@ -44,7 +45,7 @@ FEATURES = {
     "map_fn": lambda f, h: tf.map_fn(f, h),
     "vectorized_map": lambda f, h: f(tf.vectorized_map(tf.sin, h)),
     "TensorArray": through_array,
-    "custom_gradient": lambda f, h: f(doubled(h)),
+    "custom_gradient": lambda f, h: f(sine(h)),
     "recompute_grad": lambda f, h: tf.recompute_grad(f)(h),
     "py_function": lambda f, h: tf.reshape(tf.py_function(f, [h], tf.float32), (5, 4)),
     "gather": lambda f, h: tf.gather(f(h), [0, 0, 3]),

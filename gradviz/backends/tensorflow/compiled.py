@@ -62,7 +62,7 @@ class _Comparison:
         self._steps = steps
         self._trace = trace
         self._is_random = any(step.role is Role.RANDOM for step in steps)
-        # A trace that the user already has is the one that they run. But making one, or drawing from its streams, is a mark.
+        # The user's own trace is what they run, but making one for them, or drawing from its streams, is a mark.
         is_ready = call.function.experimental_get_tracing_count() and not any(kind_of(s.op).has_seed for s in steps)
         self._function = call.function if is_ready else internals.clone_function(call.function)
 

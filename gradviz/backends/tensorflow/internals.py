@@ -123,7 +123,7 @@ def run_op(op: str, outputs: int, inputs: list[Any], attrs: Any) -> list[Any]:
 def run_seen_op(op: str, outputs: int, inputs: list[Any], attrs: Any) -> list[Any]:
     """Run an op as TensorFlow's generated wrappers do."""
     results = execute.execute(op, outputs, inputs=inputs, attrs=attrs, ctx=context.context()) or []
-    if results and execute.must_record_gradient():
+    if results and op != "StopGradient" and execute.must_record_gradient():
         execute.record_gradient(op, inputs, attrs, results)
     return results
 
@@ -133,6 +133,7 @@ def record_seen_operation(op: str, outputs: list[Any], inputs: list[Any], backwa
 
 
 def plain_constant(value: Any) -> Any:
+    context.context().ensure_initialized()
     return EagerTensor(value, context.context().device_name, None)
 
 

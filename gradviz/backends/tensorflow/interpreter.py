@@ -185,8 +185,6 @@ class Interpreter:
             return inputs
         if op.type == "ZerosLike" and isinstance(inputs[0], Items):
             return [inputs[0].with_elements([None] * len(inputs[0].elements))]
-        if op.type == "StopGradient":
-            return [tf.stop_gradient(inputs[0])]
         for value in inputs:
             if value.dtype == tf.resource and (variable := internals.variable_behind(value)) is not None:
                 internals.variable_accessed(variable)
@@ -218,7 +216,7 @@ class Interpreter:
             with op.graph.as_default():
                 specs = [tf.TensorSpec.from_tensor(out) for out in outputs]
                 graph = internals.trace_to_graph("rule", lambda *g: rule(op, *g), specs, {})
-            captured = [self._captured(tensor, lookup) for tensor in graph.external_captures]
+            captured = [self._captured(tensor, op.graph, lookup) for tensor in graph.external_captures]
             results = iter(Interpreter(self._capture).call(graph, [*map(tf.convert_to_tensor, given), *captured]))
             return [None if part is None else next(results) for part in tf.nest.flatten(graph.structured_outputs)]
 
@@ -228,9 +226,11 @@ class Interpreter:
             )
         return outputs
 
-    def _captured(self, tensor: Any, lookup: Callable[[Any], Any]) -> Any:
+    def _captured(self, tensor: Any, graph: Any, lookup: Callable[[Any], Any]) -> Any:
         if not tf.is_symbolic_tensor(tensor):
             return tensor
+        if tensor.graph is not graph:  # a SavedModel's rule refers to another copy of the function's graph
+            tensor = graph.get_tensor_by_name(tensor.name)
         value = lookup(tensor)
         return self.evaluate([tensor], {})[0] if value is None else value
 

@@ -58,6 +58,7 @@ class Naming:
             if known is None or known.untracked_by:
                 self._called[id(owned.variable)] = owned
         self._taken: dict[str, Weight] = {}
+        self.chosen: list[Holder] = []  # in the order of `wrt`, else of first use
         self._counts: dict[str, int] = {}
 
     def choose(self, leaves: Sequence[tuple[str | None, Any, bool]] | None, passes: Sequence[PassRecord]) -> None:
@@ -124,6 +125,7 @@ class Naming:
         return self._names.get(id(holder.live)) or ("variable" if holder.is_variable else "tensor")
 
     def _weigh(self, holder: Holder, name: str | None, named: bool) -> None:
+        self.chosen.append(holder)
         name = name or self._name(holder)
         shape = tuple(length or 0 for length in holder.live.shape) if holder.live.shape.rank is not None else ()
         if not holder.is_variable and not named and name in self._taken and self._taken[name].shape == shape:

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 _WIDER = {tf.float16: tf.float64, tf.bfloat16: tf.float64, tf.float32: tf.float64, tf.complex64: tf.complex128}
 _WIDER_CODES = {narrow.as_datatype_enum: wide.as_datatype_enum for narrow, wide in _WIDER.items()}
-# These read one triangle of a symmetric matrix, and their rules assume that both triangles move together.
-_TAKES_SYMMETRIC = frozenset({"Cholesky", "SelfAdjointEigV2"})
+# Its rule assumes that both triangles of the matrix move together, though it reads only one.
+_TAKES_SYMMETRIC = frozenset({"Cholesky"})
 _MAIN_CPU = "/device:CPU:0"
 
 

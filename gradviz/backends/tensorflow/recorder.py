@@ -75,7 +75,7 @@ class TensorFlowRecorder:
             trace = Trace(FRAMEWORK, unchecked=self._run.unchecked, toggles=self._edits.toggles, spelling=SPELLING)
             trace.cut_off, trace.has_values = self._run.cut_off, hooks.sessions.has_values
             assemble.add_nodes(trace, steps, MEASURES)
-            assemble.name_parameters(trace, capture.log.holders)
+            assemble.name_parameters(trace, naming.chosen)
             trace.updates = assemble.updates_of(capture.log)
             recording = TensorFlowRecording(self._run, hooks, trace, steps, records, type(self))
             recording.add_passes(trace, self._edits, as_run=True)

@@ -230,7 +230,7 @@ class Sessions:
         if op in self._twins:
             return state.read(self._twins[op])
         self._capture.run.note_unchecked("No session holds the variables, so their initial values were used.")
-        return Interpreter(self._capture, self._outside).evaluate([variable.initial_value], {})[0]
+        return Interpreter(self._capture, self._outside).evaluate([variable.initializer.inputs[1]], {})[0]
 
     def _save(self, session: Any) -> None:
         if session not in self._saved:
