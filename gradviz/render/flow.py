@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from dataclasses import replace
 from enum import IntEnum, StrEnum, auto
 from math import prod
 
@@ -29,15 +30,16 @@ class Tone(StrEnum):
 
 
 class Rank(IntEnum):
-    """Tones from best to worst. A zero or NaN that hurts no parameter does not colour the box around it."""
+    """Tones from best to worst. What is harmless in itself does not colour a box in which the gradient flows."""
 
     IDLE = 0
     HARMLESS_ZERO = 1
     HARMLESS_NONFINITE = 2
-    FLOWING = 3
-    ZERO = 4
-    BROKEN = 5
-    NONFINITE = 6
+    HARMLESS_BROKEN = 3  # past the cut, such as the integer ops after an argmax
+    FLOWING = 4
+    ZERO = 5
+    BROKEN = 6
+    NONFINITE = 7
 
     @property
     def tone(self) -> Tone:
@@ -61,6 +63,7 @@ class Flow:
         self.parameters = diagnosis.parameters if at is None else diagnosis.by_pass[at]
         self.index_of = index_of
         self._producer = [tensor.producer for tensor in trace.tensors]
+        self._forget_stand_ins()
         faults = [finding for finding in diagnosis.findings if finding.severity is not Severity.INFO]
         self._harmed = {name for finding in faults for name in finding.parameters}
         if at is not None and len(trace.passes) > 1:  # what another pass trains is not lacking in this one
@@ -89,11 +92,14 @@ class Flow:
         """The position that stands for a node: its own, or for a parameter that of the op that uses it."""
         return self.position[node] if self.position[node] >= 0 else self._hosts.get(node)
 
+    def is_hidden(self, node: int) -> bool:
+        return self.position[node] < 0 and (node not in self._held or node not in self._hosts)
+
     def rank(self, start: int, stop: int) -> Rank:
         return Rank(int(self._op_ranks[start:stop].max()))
 
     def is_broken(self, node: int) -> bool:
-        return self._ranks[node] == Rank.BROKEN
+        return self._ranks[node] in (Rank.BROKEN, Rank.HARMLESS_BROKEN)
 
     def weights(self, start: int, stop: int) -> list[str]:
         """The parameters that these ops use, in the order of their first use."""
@@ -115,9 +121,21 @@ class Flow:
             return self._gradient_rank(gradient, starves=source == Rank.ZERO)
         if node.id in self.trace.toggles.through and source == Rank.FLOWING:
             return Rank.FLOWING
-        cut = source == Rank.BROKEN or (node.index in self._culprits and self._producer[tensor] in self._on_path)
-        cut = cut or (self._producer[tensor] in self._culprits and self._ranks[node.index] == Rank.BROKEN)
+        before = self._producer[tensor]
+        cut = self.is_broken(before) or (node.index in self._culprits and before in self._on_path)
+        cut = cut or (before in self._culprits and self.is_broken(node.index))
         return Rank.BROKEN if cut and node.role is not Role.SHAPE else Rank.IDLE
+
+    def _forget_stand_ins(self) -> None:
+        """After a derivative raises, the pass goes on with zeros. They are no gradient, and are not drawn as one."""
+        backward = self.backward
+        if raised := [failure.node for failure in backward.failures if failure.node is not None]:
+            behind = self._upstream(
+                self._producer[tensor] for node in raised for tensor in self.trace.nodes[node].inputs
+            )
+            arrived = {at: it for at, it in backward.arrived.items() if not (it.is_zero and behind[self._producer[at]])}
+            left = {edge: it for edge, it in backward.left.items() if not (it and it.is_zero and behind[edge[0]])}
+            self.backward = replace(backward, arrived=arrived, left=left)
 
     def _find_dead_ends(self) -> bytearray:
         """What is computed from a harmed parameter that never reaches the loss."""
@@ -203,24 +221,24 @@ class Flow:
             rank = Rank.FLOWING if 0 < gradient.norm < np.inf else self._gradient_rank(gradient, bool(zeroed[node]))
             if rank > ranks[node]:
                 ranks[node] = rank
-        if self.faults:
-            for node in self._broken(ranks):
-                ranks[node] = Rank.BROKEN
+        if self.faults and self.pass_index is not None:
+            self._mark_broken(ranks)
         if Kind.NONFINITE_FORWARD in self._nonfinite_kinds:
             for tensor, node in enumerate(self._producer):
                 if self._is_spoilt(tensor):
                     ranks[node] = Rank.NONFINITE
         return ranks
 
-    def _broken(self, ranks: bytearray) -> list[int]:
-        """Nodes without a gradient between a starved parameter and a cut, or just past the cut."""
-        if self.pass_index is None:
-            return []
+    def _mark_broken(self, ranks: bytearray) -> None:
+        """Mark the nodes without a gradient between a starved parameter and a cut, and those just past the cut."""
         cuts = {*self._culprits, *(node for finding in self.faults for node in finding._repeats)}
-        starved = self._fed_by(State.NONE)
-        near = np.logical_or(self._upstream(cuts, walls=ranks), self._downstream(cuts, len(ranks), walls=ranks))
-        candidates = np.flatnonzero((near | np.array(self._dead_ends, bool)) & np.array(starved, bool)).tolist()
-        return [node for node in (*candidates, *self._on_path) if not ranks[node]]
+        starved = np.array(self._fed_by(State.NONE, State.UNKNOWN), bool)
+        before = np.logical_or(self._upstream(cuts, walls=ranks), self._dead_ends) & starved
+        past = np.array(self._downstream(cuts, len(ranks), walls=ranks), bool) & starved
+        for node in (*np.flatnonzero(before).tolist(), *self._on_path):
+            ranks[node] = ranks[node] or Rank.BROKEN
+        for node in np.flatnonzero(past).tolist():
+            ranks[node] = ranks[node] or Rank.HARMLESS_BROKEN
 
     def _gradient_rank(self, gradient: Stats, starves: bool) -> Rank:
         if not gradient.is_finite:
@@ -236,9 +254,9 @@ class Flow:
     def _parameter(self, node: Node) -> str | None:
         return self.trace.tensors[node.outputs[0]].parameter if node.role in LEAVES and node.outputs else None
 
-    def _fed_by(self, state: State) -> bytearray:
-        """What is computed from the harmed parameters that are in this state."""
-        names = {name for name in self._harmed if name in self.parameters and self.parameters[name].state is state}
+    def _fed_by(self, *states: State) -> bytearray:
+        """What is computed from the harmed parameters that are in these states."""
+        names = {name for name in self._harmed if name in self.parameters and self.parameters[name].state in states}
         leaves = [tensor.producer for tensor in self.trace.tensors if tensor.parameter in names] if names else []
         return self._downstream(leaves, len(self.trace.nodes))
 

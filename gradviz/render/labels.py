@@ -43,6 +43,8 @@ def title(flow: Flow, box: Box, width: int = TITLE_CELLS) -> str:
         first = fit(first, max(room // 2, room - cells(last)))
         return first + joint + fit(last, room - cells(first))
     name = _name(flow, box)
+    if box.form is Form.LINE and not name.endswith("()"):
+        width -= 6  # the start of a line says enough
     return fit(name, width, tail=width // 2 if box.form in (Form.OP, Form.LAYER) else 0)
 
 

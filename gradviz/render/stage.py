@@ -52,6 +52,8 @@ def legend(scene: Scene) -> list[tuple[str, str]]:
     """Each entry's words, and a sample of 32 by 20 pixels: all tones, and the marks that the scene has."""
     line = '<path class="gv-line" d="M2 10h28"/>'
     entries = [(words, f'<g class="gv-wire gv-{tone}">{line}</g>') for tone, words in TONE_WORDS.items()]
+    if not any(card.mark is Mark.LOSS for card in scene.cards):
+        entries[-1] = ("no gradient taken", entries[-1][1])
     if any(wire.is_inferred for wire in scene.wires):
         entries.append(("inferred", f'<g class="gv-wire gv-broken gv-inferred">{line}</g>'))
     for mark in filter({card.mark for card in scene.cards}.__contains__, MARK_WORDS):

@@ -82,11 +82,11 @@ class Viewer:
     def reveal(self, node: int, layer: int | None = None) -> None:
         """Show a node, or the layer at this depth around it: in another pass or among the hidden ops, if need be."""
         flow = self.flow
-        if flow.place(node) is None:
+        if flow.is_hidden(node):
             home = next((at for at, backward in enumerate(self.trace.passes) if node < backward.end), flow.pass_index)
             if home != flow.pass_index:
                 self._start(home, flow.everything)
-            if self.flow.place(node) is None:
+            if self.flow.is_hidden(node):
                 self._start(home, everything=True)
         if (position := self.flow.place(node)) is None:
             self.refold()

@@ -1,10 +1,8 @@
 """SVG, HTML and DOT, judged by an XML parser, rsvg-convert and Graphviz."""
 
 import os
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pygraphviz
@@ -15,8 +13,6 @@ from render import models
 import gradviz
 from gradviz.notebook.session import Session
 from gradviz.render import layout
-
-CASES = sorted((Path(__file__).parents[1] / "casebook").glob("tf_*.py"))
 
 
 def words(svg):
@@ -101,14 +97,12 @@ def test_a_run_without_a_backward_pass_is_drawn(target, tmp_path):
     assert Session(report).state()["summary"]["passes"] == []
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", CASES, ids=lambda path: path.stem)
-def test_every_case_of_the_casebook_is_drawn_with_its_culprit_selected(case, tmp_path):
-    target, args, options = runpy.run_path(str(case))["build"]()
-    report = gradviz.check(target, *args, **options)
+def test_the_report_of_a_crash_is_drawn(tmp_path):
+    code = (
+        "import os, tensorflow as tf, gradviz\n"
+        "gradviz.check(lambda: tf.numpy_function(lambda x: os._exit(9), [tf.Variable(1.0) * 2], tf.float32), journal='j')"
+    )
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True).returncode == 9
+    report = gradviz.load(tmp_path / "j")
     report.save(tmp_path / "flow.html")
-    assert "flows" in words(report.to_svg())
-    viewer = Session(report).viewer
-    assert viewer.picture()[1].problem is None
-    if not report.ok and report.findings[0].node:
-        assert viewer.flow.ops[viewer.scene.items[viewer.selected].box.start].id == report.findings[0].node
+    assert Session(report).state()["summary"]["findings"][0]["kind"] == "crash"

@@ -106,6 +106,13 @@ def test_only_the_call_before_the_faulty_stop_is_a_broken_path(checked):
     assert lit == [(Tone.BROKEN, next(card.key for card in scene.cards if card.mark is Mark.CUT))]
 
 
+def test_the_zeros_that_stand_in_for_a_derivative_that_raised_are_not_drawn_as_a_gradient():
+    weight = tf.Variable(models.batch(1, 2, 2, 3))
+    report = gradviz.check(lambda: tf.reduce_sum(tf.image.adjust_hue(tf.sigmoid(weight), 0.1)))
+    sigmoid = next(card for card in view(report).scene.cards if card.title == "Sigmoid")
+    assert sigmoid.tone is Tone.BROKEN and "|∇|" not in sigmoid.detail
+
+
 def test_shape_arithmetic_and_metrics_are_hidden_until_asked_for():
     weight, data = tf.Variable(models.batch(4, 3)), models.batch(5, 4)
 
