@@ -85,7 +85,8 @@ def test_the_wheel_does_the_main_job(wheel, tmp_path):
 @pytest.mark.slow
 def test_an_install_from_git_does_the_main_job(tmp_path):
     python = new_environment(tmp_path)
-    install(python, f"jupyter-gradviz[tensorflow] @ git+{CHECKOUT.as_uri()}")
+    # The pip that comes with Python 3.11 takes a URL without a host for a path.
+    install(python, f"jupyter-gradviz[tensorflow] @ git+{CHECKOUT.as_uri().replace('///', '//localhost/')}")
     assert_main_job_works(python, tmp_path)
 
 
