@@ -6,7 +6,7 @@ export function Findings({ summary, cursor, ask }: { summary: Summary; cursor: C
   const faults = summary.findings.filter((finding) => finding.severity !== "info").length;
   return (
     <>
-      {faults === 0 && <p>No errors and no warnings.</p>}
+      {faults === 0 && <p>No errors and no warnings{summary.unchecked.length > 0 && " in what was checked"}.</p>}
       {cards.slice(0, faults)}
       {cards.length > faults && <h4>Notes</h4>}
       {cards.slice(faults)}

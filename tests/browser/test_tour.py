@@ -17,7 +17,7 @@ def test_the_tour_runs_toggles_exports_and_reopens_without_a_kernel(server, tmp_
     shutil.copy(TOUR, server.root)
     sources = [cell.source for cell in nbformat.read(TOUR, 4).cells]
     checks = [at for at, source in enumerate(sources) if re.match("%%?gradcheck", source)]
-    notebook = server.open("tour.ipynb")
+    notebook = server.open("tour.ipynb", scale=2)  # the screenshots are those in docs/images
     notebook.command("notebook:run-all-cells")
 
     cell = notebook.cell(checks[0])

@@ -228,6 +228,28 @@ def test_a_loaded_report_opens_and_says_why_it_cannot_toggle(lab):
     widget.screenshot("inferred")
 
 
+def test_what_was_not_checked_stands_beside_the_verdict(lab):
+    widget = lab.show("gradviz.check(models.rnn(), max_ops=500)")
+    expect(widget.root.locator("header")).to_contain_text(re.compile("Not checked.*max_ops"))
+    widget.screenshot("unchecked")
+
+
+def test_the_call_stack_the_inspector_and_hidden_ops_come_on_request(lab):
+    widget = lab.show("gradviz.check(models.transformer())")
+    frame = widget.panel.get_by_text("in loss")
+    expect(frame).to_be_hidden()
+    widget.panel.get_by_text("Call stack").click()
+    expect(frame).to_be_visible()
+    widget.click(widget.selected)
+    expect(widget.panel).to_contain_text(re.compile(r"Inf of 512, first at \[\d"))
+    expect(widget.panel.get_by_role("img", name="Histogram").first).to_be_visible()
+    before = widget.box("embed").get_attribute("aria-label")
+    widget.click(widget.root.get_by_label("Hidden ops"))
+    expect(widget.root.get_by_label("Hidden ops")).to_be_checked()
+    expect(widget.root.get_by_role("treeitem", name=before, exact=True)).to_have_count(0)
+    widget.screenshot("hidden-ops")
+
+
 def test_hostile_names_stay_text_everywhere(lab, chromium, tmp_path):
     widget = lab.show("loss, wrt = models.hostile(pathlib.Path.cwd())\ngradviz.check(loss, wrt=wrt)")
     widget.screenshot("hostile")

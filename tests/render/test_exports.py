@@ -100,7 +100,8 @@ def test_a_run_without_a_backward_pass_is_drawn(target, tmp_path):
 def test_the_report_of_a_crash_is_drawn(tmp_path):
     code = (
         "import os, tensorflow as tf, gradviz\n"
-        "gradviz.check(lambda: tf.numpy_function(lambda x: os._exit(9), [tf.Variable(1.0) * 2], tf.float32), journal='j')"
+        "def die(): return tf.numpy_function(lambda x: os._exit(9), [tf.Variable(1.0) * 2], tf.float32)\n"
+        "gradviz.check(die, journal='j')"
     )
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True).returncode == 9
     report = gradviz.load(tmp_path / "j")
