@@ -85,6 +85,10 @@ class Stacks:
         """The live frames of the checked code, outermost first."""
         return [frame for frame in self._frames() if is_user_file(frame.f_code.co_filename)][::-1]
 
+    def user_locals(self) -> dict[str, object]:
+        """The names of those frames; of equal names, the innermost."""
+        return {name: value for frame in self.user_frames() for name, value in frame.f_locals.items()}
+
     def fingerprint(self, stack: Stack) -> int:
         """24 bits that are the same whenever the same code runs."""
         if stack not in self._fingerprints:

@@ -25,6 +25,10 @@ class Statement:
     writes: frozenset[str]
     is_assignment: bool
     returns: bool
+    pairs: tuple[tuple[str, frozenset[str]], ...] = ()  # of `a, b = f(x), g(y)`: each name, and what it alone reads
+
+    def reads_for(self, name: str) -> frozenset[str]:
+        return next((reads for target, reads in self.pairs if target.rpartition(".")[2] == name), self.reads)
 
 
 class HostFlow:
@@ -37,21 +41,21 @@ class HostFlow:
             self._statements[file] = _parse(self._lines.get(file, ()))
         return self._statements[file]
 
-    def reaches(self, exit_stack: Stack, entry_stack: Stack) -> bool:
-        """Whether what left at the first place can be part of what enters at the second. True where unknown."""
+    def reaches(self, exit_stack: Stack, entry_stack: Stack) -> bool | None:
+        """Whether what left at the first place can be part of what enters at the second; None if that is unknown."""
         leaving, entering = exit_stack.user_frames, entry_stack.user_frames
         for left, entered in zip(leaving, entering, strict=False):
             if (left.file, left.line) == (entered.file, entered.line):
                 continue
             first, second = self._at(left), self._at(entered)
             if not self._is_kept(leaving[-1]):
-                return first is not None and first is second
+                return None if first is not None and first is second else False
             if first is None or second is None or first is second:
-                return True
+                return None
             if (left.file, first.function) != (entered.file, second.function):
-                return True
+                return None
             return _overlap(self._tainted_by(first, left.file), second.reads)
-        return True
+        return None
 
     def _is_kept(self, source: Source) -> bool:
         """False for a line that only prints, logs or tests the value."""
@@ -110,7 +114,18 @@ def _statement(node: ast.stmt, function: int) -> Statement:
     last_line = max((part.end_lineno or node.lineno for part in parts), default=node.lineno)
     gives_back = isinstance(node, ast.Return) or isinstance(call, ast.Yield)
     is_assignment = isinstance(node, ast.Assign | ast.AnnAssign)
-    return Statement(node.lineno, last_line, function, frozenset(reads), frozenset(writes), is_assignment, gives_back)
+    pairs = _pairs(node) if isinstance(node, ast.Assign) else ()
+    return Statement(
+        node.lineno, last_line, function, frozenset(reads), frozenset(writes), is_assignment, gives_back, pairs
+    )
+
+
+def _pairs(node: ast.Assign) -> tuple[tuple[str, frozenset[str]], ...]:
+    targets, values = node.targets[0], node.value
+    if not (isinstance(targets, ast.Tuple) and isinstance(values, ast.Tuple) and len(targets.elts) == len(values.elts)):
+        return ()
+    both = zip(targets.elts, values.elts, strict=True)
+    return tuple((_dotted(target) or "", frozenset(name for name, _ in _names([value]))) for target, value in both)
 
 
 def _names(expressions: Sequence[ast.AST]) -> Iterator[tuple[str, bool]]:

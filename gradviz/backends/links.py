@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -12,7 +13,7 @@ import numpy as np
 from gradviz.backends.cells import all_cells
 from gradviz.backends.frames import Stacks, source_in
 from gradviz.backends.hostflow import HostFlow, Statement
-from gradviz.backends.log import Holder, Step, Value
+from gradviz.backends.log import Holder, PassRecord, Step, Value
 from gradviz.trace.model import Link
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
@@ -23,12 +24,25 @@ _MOST_LINKS = 256  # for one constant, from one place
 _WORD = re.compile(r"[A-Za-z_]\w*")
 
 
-def link_reentries(steps: Sequence[Step], stacks: Stacks, stats: Callable[[Value], Stats | None]) -> None:
+def link_reentries(
+    steps: Sequence[Step], stacks: Stacks, stats: Callable[[Value], Stats | None], passes: Sequence[PassRecord] = ()
+) -> None:
     """Give each constant that was made from values that left the graph those values as its inputs."""
     reaches = cache(HostFlow(stacks.lines).reaches)
+    pass_ends = sorted(record.end for record in passes)
+    training_lines = {record.stack.source for record in passes if record.applied}
     exits: dict[Stack, list[Value]] = defaultdict(list)
     by_value: dict[tuple[int, float], Value] = {}
     taken: dict[tuple[Stack, Stack], int] = {}  # so that a loop's later iteration does not claim an earlier one's exits
+
+    def may_feed(left: Value, entry: Step) -> bool:
+        verdict = reaches(left.step.stack, entry.stack)
+        if verdict is not None:
+            return verdict
+        # What a training call takes out by itself is for its logs, and one step's values are not in the next batch.
+        is_same_step = bisect_right(pass_ends, left.step.position) == bisect_right(pass_ends, entry.position)
+        return is_same_step and left.step.stack.source not in training_lines
+
     for step in steps:
         if step.role is Role.EXIT:
             left = step.outputs[0]
@@ -37,12 +51,17 @@ def link_reentries(steps: Sequence[Step], stacks: Stacks, stats: Callable[[Value
                 by_value[_signature(measured)] = left
         elif exits and _is_fresh(step, stacks) and (measured := stats(step.outputs[0])):
             same = by_value.get(_signature(measured))
-            if same is not None and not measured.norm.is_integer() and reaches(same.step.stack, step.stack):
+            if (
+                same is not None
+                and not measured.norm.is_integer()
+                and reaches(same.step.stack, step.stack) is not False
+            ):
                 step.inputs, step.link = [same], Link.SAME_VALUE
                 continue
             for place, values in exits.items():
-                if reaches(place, step.stack):
-                    step.inputs += values[taken.get((place, step.stack), 0) :][-_MOST_LINKS:] or values[-1:]
+                if may_feed(values[-1], step):
+                    fresh = values[taken.get((place, step.stack), 0) :][-_MOST_LINKS:] or values[-1:]
+                    step.inputs += [left for left in fresh if may_feed(left, step)]
                     taken[place, step.stack] = len(values)
                     step.link = Link.HOST_CODE
 
@@ -54,7 +73,7 @@ def _signature(stats: Stats) -> tuple[int, float]:
 def _is_fresh(step: Step, stacks: Stacks) -> bool:
     """Whether the leaf holds data that the run may have computed, and not a literal, an axis or a shape."""
     origin = step.origin
-    if step.role not in (Role.CONSTANT, Role.INPUT) or step.label or origin is None or len(step.outputs) != 1:
+    if step.role not in (Role.CONSTANT, Role.INPUT) or origin is None or not step.outputs:
         return False
     while isinstance(origin, list | tuple) and origin:
         origin = origin[0]
@@ -83,7 +102,7 @@ def link_earlier(leaves: Sequence[Step], aliases: Mapping[Holder, set[str]], sta
         if name in owners or not assignments[name]:
             continue
         file, statement = _definition(assignments[name], leaf)
-        if holders := _holders_read(statement, assignments, owners):
+        if holders := _holders_read(statement, name, assignments, owners):
             leaf.inputs, leaf.link = [holder.versions[0] for holder in holders], Link.EARLIER
             leaf.stack = Stack((source_in(file, lines[file], statement.first_line),))
 
@@ -96,12 +115,15 @@ def _definition(candidates: list[tuple[str, Statement]], leaf: Step) -> tuple[st
 
 
 def _holders_read(
-    start: Statement, assignments: Mapping[str, list[tuple[str, Statement]]], owners: Mapping[str, list[Holder]]
+    start: Statement,
+    name: str,
+    assignments: Mapping[str, list[tuple[str, Statement]]],
+    owners: Mapping[str, list[Holder]],
 ) -> list[Holder]:
     found: dict[Holder, None] = {}
-    todo, seen = [start], set()
+    todo, seen = [start.reads_for(name)], set()
     while todo:
-        for dotted in sorted(todo.pop().reads):
+        for dotted in sorted(todo.pop()):
             words = _WORD.findall(dotted)
             if {"shape", "dtype"} & set(words) or dotted in seen:
                 continue
@@ -111,5 +133,5 @@ def _holders_read(
                 found.update(dict.fromkeys(owners[owner]))
             else:
                 nearby = [s for _, s in assignments.get(words[-1], ()) if s.function == start.function]
-                todo += [s for s in nearby if s.first_line < start.first_line][-1:]
+                todo += [s.reads_for(words[-1]) for s in nearby if s.first_line < start.first_line][-1:]
     return list(found)

@@ -6,7 +6,7 @@ import dis
 import sys
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -40,6 +40,8 @@ class LoopLimit:
         self._at_pass: dict[FrameType, int] = {}
         self._watched: tuple[FrameType, _Loop] | None = None
         self._iterations = 0  # of the watched loop, those that updated
+        self._rounds: Counter[object] = Counter()  # in how many of them each parameter was updated
+        self._touched: set[object] = set()  # in the current one
         self._updates: Counter[Stack] = Counter()  # in the current iteration, by the place of their pass
         self._pass_stack: Stack | None = None
         self._old_tracer = sys.gettrace()
@@ -53,12 +55,16 @@ class LoopLimit:
         self._pass_stack = stack
         self._at_pass = {frame: frame.f_lasti for frame in self._stacks.user_frames()}
 
-    def note_update(self) -> None:
+    def note_update(self, parameters: Sequence[object] = (None,)) -> None:
+        """A loop that updates other parameters each time, such as one over three networks, is one training step."""
+        if self._watched is not None:
+            self._touched.update(parameters)
         at_pass, self._at_pass = self._at_pass, {}
         for frame in self._stacks.user_frames() if at_pass else ():
             loop = _outermost_loop(frame.f_code, frame.f_lasti)
             if loop is not None and loop.start <= at_pass.get(frame, -1) <= loop.end:
                 self._watch(frame, loop)
+                self._touched.update(parameters)
                 self._iterations += not self._updates
                 assert self._pass_stack is not None
                 self._updates[self._pass_stack] += 1
@@ -77,6 +83,8 @@ class LoopLimit:
             self._watched[0].f_trace = None
         self._watched, self._iterations = (frame, loop), 0
         self._updates.clear()
+        self._rounds.clear()
+        self._touched.clear()
         frame.f_trace_opcodes = True
         frame.f_trace = self._on_event
         sys.settrace(lambda *_: None)
@@ -84,11 +92,13 @@ class LoopLimit:
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "opcode" and self._watched is not None and frame.f_lasti == self._watched[1].body:
             self._updates.clear()
-            if self._iterations >= self._steps:
+            self._rounds.update(self._touched)
+            self._touched.clear()
+            if max(self._rounds.values(), default=0) >= self._steps or self._iterations >= INNER_FACTOR * self._steps:
                 code = frame.f_code
                 line = next(line for start, end, line in code.co_lines() if start <= self._watched[1].start < end)
                 place = short_place(self._stacks.source_at(code.co_filename, line or frame.f_lineno, code.co_name))
-                self._halt(stopped_after(f"The training loop at {place}", self._steps, "iteration"))
+                self._halt(stopped_after(f"The training loop at {place}", self._iterations, "iteration"))
         return self._on_event
 
 

@@ -26,7 +26,7 @@ def first_failure(
     """The exception that ended the code, tied to its op where one raised it; else the first one of a derivative."""
     if error is None:
         return next((failure for backward in trace.passes for failure in backward.failures), None)
-    causes = list(_causes(error))
+    causes = list(causes_of(error))
     for raised in [*(raised for record in log.passes for raised in record.gradients.raised), *reversed(log.raised)]:
         if any(raised.error is cause for cause in causes):
             return failure_of(raised)
@@ -47,7 +47,7 @@ def refuse_nothing_to_check(log: Log, records: Sequence[PassRecord], result: obj
         raise WrongValueError("The code read no trainable variable: name the tensors to differentiate by in `wrt`.")
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     """A library may raise a copy of an exception, with more context."""
     for _ in range(_LONGEST_CHAIN):
         if error is None:

@@ -36,7 +36,7 @@ def describe_cut(case: Case, flow: Flow, barrier: Barrier) -> Account:
 def _arrival(flow: Flow, tensor: int, where: str = "here") -> str:
     """The gradient may arrive a few integer or host steps further on."""
     for candidate in (tensor, *(hop.output for hop, _ in zip(flow.path(tensor), range(50), strict=False))):
-        if (arrived := flow.backward.arrived.get(candidate)) is not None:
+        if (arrived := flow.backward.arrived.get(candidate)) is not None and flow.trace.has_values:
             return f"The gradient arrives {where} with norm {words.number(arrived.norm)} and goes no further."
         if flow.trace.tensors[candidate].differentiable:
             break
@@ -93,7 +93,8 @@ def _no_derivative(case: Case, flow: Flow, barrier: Barrier) -> Account:
         fix = "Return a gradient for that argument."
         return Account(Kind.NON_DIFFERENTIABLE, node, cause, _join(evidence, _arrival(flow, barrier.output)), fix)
     if result.differentiable:
-        evidence = _join(f"{op} passes no gradient to input {barrier.slot + 1}.", _arrival(flow, barrier.output))
+        which = f" to input {barrier.slot + 1}" if len(node.inputs) > 1 else ""
+        evidence = _join(f"{op} passes no gradient{which}.", _arrival(flow, barrier.output))
     else:
         evidence = _join(
             f"{op} turns {given.dtype} into {result.dtype}, which has no gradient.",
@@ -123,7 +124,7 @@ def _smooth_alternative(case: Case, node: Node, gives_floats: bool) -> str:
             "to shuffle, shuffle indices and gather."
         )
     if not gives_floats:
-        return "Build the loss from floating-point values, such as the scores, and not from indices or counts."
+        return "Build the loss from floating-point values, such as the scores, not from indices, counts or text."
     return (
         f"Use differentiable ops here, or pass the gradient straight through: {straight_through(case, 'x', 'result')}."
     )
@@ -135,9 +136,10 @@ def _exit(case: Case, flow: Flow, barrier: Barrier) -> Account:
     if node.role is Role.ASSIGN:
         return _assignment(case, node, _arrival(flow, barrier.output, "at the variable"))
     if node.role is Role.HOST_CALL:
-        evidence = _join(f"`{node.label}` runs NumPy code, which autodiff cannot see.", _arrival(flow, barrier.output))
+        name = f"`{node.label or node.op}`"
+        evidence = _join(f"{name} runs NumPy code, which autodiff cannot see.", _arrival(flow, barrier.output))
         fix = f"Write the function with `{math}` ops, or wrap it in a custom gradient that supplies its derivative."
-        return Account(Kind.LEFT_GRAPH, node, f"`{node.label}`", evidence, fix)
+        return Account(Kind.LEFT_GRAPH, node, name, evidence, fix)
     entry = next(flow.path(barrier.output), None)
     back = ""
     if entry is not None:

@@ -26,7 +26,7 @@ def consequence(case: Case, flow: Flow, barrier: Barrier | None) -> str:
     if not follows:
         return ""
     case.explained.add(failure.exception)
-    return f"That is why the code raises {words.gist(failure.exception)}"
+    return f"That is why the code raises {words.gist(failure.exception, longest=120)}"
 
 
 def findings(case: Case) -> Iterator[Finding]:
@@ -118,7 +118,11 @@ def _finding(case: Case, members: list[tuple[Failure, int | None]]) -> Finding:
 def _between_ops(failure: Failure) -> tuple[Kind, str, str, str]:
     name = failure.exception.partition(":")[0]
     if failure.kind is FailureKind.CRASH:
-        return Kind.CRASH, "The process died", failure.hint or failure.exception, "Run it again with a smaller batch."
+        fix = (
+            "If memory ran out, use a smaller batch. Otherwise look at the native code "
+            "that this or the next line calls."
+        )
+        return Kind.CRASH, "The process died between ops", failure.hint or failure.exception, fix
     if failure.kind is FailureKind.BACKWARD:
         message = f"Between two derivatives, the backward pass raises {words.gist(failure.exception)}"
         return Kind.BACKWARD_ERROR, f"The backward pass raises {name}", message, "Check the custom rules' results."
@@ -148,7 +152,8 @@ def _describe(case: Case, failure: Failure, node: Node) -> tuple[Kind, str, str,
         )
         fix = f"Put the stop on the op's input, not on its result: `op({case.spell('stop')})`."
         return Kind.NO_GRADIENT_DEFINED, f"{name} has no forward-mode rule", message, fix
-    inputs = words.listing([words.form(trace.tensors[tensor]) for tensor in node.inputs], most=4)
+    given = [tensor for tensor in node.inputs if trace.producer(tensor).rule != node.index]
+    inputs = words.listing([words.form(trace.tensors[tensor]) for tensor in given], most=4)
     if failure.kind is FailureKind.NO_KERNEL:
         fix = (
             f"Cast its input to a dtype that it supports (`{case.spell('to_float32')}`), "

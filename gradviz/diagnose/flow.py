@@ -29,6 +29,7 @@ _EXITS = frozenset({Role.EXIT, Role.HOST_CALL, Role.ASSIGN})
 _CUT, _ZERO, _EDGE = 1000.0, 400.0, 1e-4
 _SIDE_BRANCH = {Role.CUSTOM: 300.0, Role.COMPARE: 200.0, Role.ASSIGN: 100.0, Role.ARGMAX: 50.0, Role.EXIT: 20.0}
 _LIBRARY_STOP, _SHARED_WITH_HEALTHY, _NAMED_LIKE_A_TARGET, _INFERRED = 300.0, 80.0, 40.0, 30.0
+_FEEDS_NO_LAYER = 60.0
 _TARGET_WORDS = re.compile(r"target|label|teacher|true|next", re.IGNORECASE)
 
 
@@ -136,6 +137,8 @@ class Flow:
         """One sweep against the order of execution gives every tensor's cheapest path to the loss."""
         flowing = (name for name, stats in self.backward.gradients.items() if stats and not stats.is_zero)
         healthy = self.descendants(flowing)
+        weights = self._weights(healthy)
+        feeds_layer: set[int] = set()  # a prediction goes on through trained layers, and a target does not
         costs = dict.fromkeys(self.roots, 0.0)
         hops: dict[int, Hop] = {}
         barriers: dict[int, Barrier | None] = {}
@@ -145,14 +148,26 @@ class Flow:
                     continue
                 barriers[output] = self._first_barrier(output, hops.get(output), barriers)
                 onward = hops.get(output)
+                if onward and (onward.output in feeds_layer or not weights.isdisjoint(onward.node.inputs)):
+                    feeds_layer.add(output)
                 base = costs[output] + _EDGE + _ZERO * self.cancels(output) + _INFERRED * (node.link is Link.HOST_CODE)
                 for slot, tensor in enumerate(() if node.role is Role.SHAPE else node.inputs):
                     block = self.block(node, slot, output)
                     goes_on = block is Block.OFF_TAPE and onward is not None and onward.block is Block.OFF_TAPE
-                    cost = base if block is None or goes_on else base + _price(node, block, tensor in healthy)
+                    cost = (
+                        base
+                        if block is None or goes_on
+                        else base + _price(node, block, tensor in healthy, output in feeds_layer)
+                    )
                     if cost < costs.get(tensor, float("inf")):
                         costs[tensor], hops[tensor] = cost, Hop(node, slot, output, block)
         return costs, hops, barriers
+
+    def _weights(self, among: set[int]) -> set[int]:
+        """Parameters, and their reads."""
+        weights = {tensor for tensor in among if self.trace.tensors[tensor].parameter}
+        reads = (node for node in self.nodes if node.role is Role.READ and not weights.isdisjoint(node.inputs))
+        return weights | {tensor for node in reads for tensor in node.outputs}
 
     def _first_barrier(self, tensor: int, hop: Hop | None, barriers: dict[int, Barrier | None]) -> Barrier | None:
         barrier = barriers[hop.output] if hop is not None else None
@@ -202,7 +217,7 @@ class Flow:
         return nodes
 
 
-def _price(node: Node, block: Block, is_shared: bool) -> float:
+def _price(node: Node, block: Block, is_shared: bool, feeds_layer: bool) -> float:
     if block is Block.ZERO:
         return _ZERO
     source = node.stack.source
@@ -210,6 +225,7 @@ def _price(node: Node, block: Block, is_shared: bool) -> float:
         _CUT
         + _SIDE_BRANCH.get(node.role, 0.0)
         + _LIBRARY_STOP * (node.role is Role.STOP and bool(node.label))
+        + _FEEDS_NO_LAYER * (not feeds_layer)
         + _SHARED_WITH_HEALTHY * is_shared
         + _NAMED_LIKE_A_TARGET * bool(source and _TARGET_WORDS.search(source.code.partition("=")[0]))
     )

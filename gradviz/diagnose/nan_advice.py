@@ -107,7 +107,8 @@ def _too_large(case: Case, node: Node, dtype: str, operand: Stats | None) -> tup
         return cause, "Keep the inputs inside the range that it is defined for."
     cause += f", and {dtype} ends at {_LARGEST[dtype]}" if cause and dtype in _LARGEST else ""
     if dtype == "float16":
-        return cause, f"Compute this part in float32 (`{case.spell('to_float32')}`); for a mask, use -1e4 and not -1e9."
+        for_masks = "; for a mask, use -1e4 and not -1e9" if node.role in (Role.CAST, Role.ADD, Role.SUBTRACT) else ""
+        return cause, f"Compute this part in float32 (`{case.spell('to_float32')}`){for_masks}."
     if node.role is Role.EXP:
         return (
             cause,
@@ -159,10 +160,15 @@ def explain_backward(case: Case, node: Node, gradient: Stats | None, in_sum: boo
     if found := _at_singular_point(case, node, operand):
         return f"{evidence}: {found[0]}.", found[1]
     if node.role is Role.CUSTOM:
-        return f"{evidence}.", "Guard the custom rule: it divides by zero, or takes a root or logarithm of it."
+        return (
+            f"{evidence}.",
+            "Guard the custom rule against division by zero, overflow, and roots or logarithms of zero.",
+        )
     if node.role is Role.SPECTRAL:
         fix = "Add a little noise to the matrix, so that its singular values or eigenvalues differ."
         return f"{evidence}: the derivative divides by differences of singular values or eigenvalues.", fix
+    if half:
+        return f"{evidence}: float16 ends at {_LARGEST['float16']}.", overflow_fix
     span = words.value_range(operand)
     return f"{evidence}{f' (its inputs are {span})' if span else ''}.", overflow_fix
 

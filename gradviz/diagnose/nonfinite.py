@@ -50,12 +50,15 @@ def findings(case: Case) -> Iterator[Finding]:
         return blamed
 
     for number, record in enumerate(trace.passes):
-        for cause in blame(record.roots, number):
+        in_loss = blame(record.roots, number)
+        for cause in in_loss:
             cause.reaches_loss = True
         for node, summed in _backward_births(case, number):
             spoiled = [] if summed is not None else _followed(trace, node.inputs) or _followed(trace, node.outputs)
             causes = blame(spoiled, number)
-            if not spoiled:
+            if not spoiled and in_loss and not is_singular_point(trace, node):
+                causes = in_loss[:1]  # values so large that the loss overflows make the derivatives overflow too
+            elif not spoiled:
                 causes = [backward.setdefault(site(node), _Cause(number=number, in_sum=summed))]
                 causes[0].nodes[node.index] = node
             for cause in causes:
@@ -192,6 +195,8 @@ def _forward_finding(case: Case, cause: _Cause) -> Finding:
         user = next((node for node in trail if node.inputs and node.role not in _ONLY_MOVES), None)
         is_updated = birth.role is Role.PARAMETER and any(update.stack is birth.stack for update in trace.updates)
         source = user.stack.source if user is not None and not is_updated else None
+        if softmax := next((node for node in trail if node.role is Role.SOFTMAX), None) if word == "Inf" else None:
+            evidence += f" It fills a whole row of the softmax{words.place(softmax)}, which makes that row NaN."
     elif birth.derivative_of is not None:
         forward_op = trace.nodes[birth.derivative_of]
         if not _followed(trace, forward_op.inputs + forward_op.outputs):
@@ -200,6 +205,10 @@ def _forward_finding(case: Case, cause: _Cause) -> Finding:
             title = f"{word} is born in the derivative of {words.op_name(forward_op)}"
     if cause.reaches_loss:
         effect = "It reaches the loss."
+        behind = case.flow(cause.number or 0).parameters_behind(birth.inputs) & case.parameters.keys()
+        names = names or {name for name in behind if case.parameters[name].state is not State.FLOWING}
+        if cause.number and trace.updates and _was_finite_before(case, cause.number):
+            effect += " The same code was finite before the update, so the learning rate may be too high."
     elif cause.exception is not None:
         effect = f"That is why the code raises {words.gist(cause.exception)}"
     elif cause.in_update and not cause.entries:
@@ -211,6 +220,11 @@ def _forward_finding(case: Case, cause: _Cause) -> Finding:
     return case.finding(
         kind, severity, nodes, names, title, f"{evidence} {effect}", fix, source=source, path=path, number=cause.number
     )
+
+
+def _was_finite_before(case: Case, number: int) -> bool:
+    passes = case.trace.passes
+    return any(earlier.stack is passes[number].stack for earlier in passes[:number])
 
 
 def _hidden_branch(case: Case, cause: _Cause, trail: list[Node], fix: str) -> tuple[str, str]:
@@ -272,6 +286,7 @@ def _harmless(case: Case, births: dict[int, tuple[int, ...]], harmful: dict[obje
     # An infinite constant is a mask or a bound that someone wrote on purpose.
     places = {site(node): node for node in born if node.role is not Role.CONSTANT and site(node) not in harmful}
     nodes = [node for node in list(places.values())[: 4 * _MOST_NOTES] if not _is_aftermath(case, node)]
+    nodes = [node for node in nodes if not words.is_deep_in_library(node)]
     for node in nodes[:_MOST_NOTES]:
         word = words.bad_word(case.trace.tensors[_followed(case.trace, node.outputs)[0]].value)
         evidence, fix = explain_forward(case, node)

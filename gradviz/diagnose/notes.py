@@ -25,20 +25,20 @@ def findings(case: Case) -> Iterator[Finding]:
 
 
 def _idle_boundaries(case: Case) -> Iterator[Finding]:
-    reported = {site(case.trace.nodes[index]) for index in case.covered}
+    reported = {site(case.trace.nodes[index])[:2] for index in case.covered}
     starved = {name for finding in case.found if finding.severity is Severity.ERROR for name in finding.parameters}
     for number in case.distinct_passes:
         flow = case.flow(number)
         nodes = [n for n in flow.nodes if n.role in _WORTH_A_NOTE or n.id in case.trace.toggles.stop]
         dependent = flow.descendants(case.parameters) if nodes else set()
         for node in nodes:
-            is_library_stop = node.role is Role.STOP and node.label
-            if site(node) in reported or is_library_stop or node.rule is not None or dependent.isdisjoint(node.inputs):
+            is_librarys = bool(node.label) if node.role is Role.STOP else words.is_deep_in_library(node)
+            if site(node)[:2] in reported or is_librarys or node.rule is not None or dependent.isdisjoint(node.inputs):
                 continue
             slot = next(slot for slot, tensor in enumerate(node.inputs) if tensor in dependent)
             block = flow.block(node, slot, node.outputs[0])
             if block in CUTS and block is not Block.OFF_TAPE:
-                reported.add(site(node))
+                reported.add(site(node)[:2])
                 account = describe_cut(case, flow, Barrier(block, node, slot, node.outputs[0], None))
                 names = flow.parameters_behind([node.inputs[slot]]) & case.parameters.keys()
                 message = "Every parameter behind it gets its gradient by another path, or needs none."
@@ -61,6 +61,8 @@ def _promotions(case: Case) -> Iterator[Finding]:
             # A float64 array that is cast down at once is ordinary NumPy data.
             uses = (trace.nodes[index] for index, _ in flow.consumers.get(node.outputs[0], ()))
             source = node.stack.source
+            if words.is_deep_in_library(node) and node.role is Role.CAST:
+                return
             if source and _ASKS_FOR_FLOAT64.search(source.code):
                 return
             if node.inputs and not all(use.role is Role.CAST for use in uses) and node.role is not Role.MOVE:

@@ -46,13 +46,16 @@ class _Chains:
         self.level = {t: math.log10(s.norm) for t, s in arrived.items() if s.is_finite and not s.is_zero}
         self.peak: dict[int, float] = {}  # the highest level from the tensor to the loss
         self.floor: dict[int, float] = {}
+        self.growth: dict[int, float] = {}  # on the way back, with no single op counting for more than a factor of 10
         self._best: dict[int, tuple[float, Node, int, int]] = {}
         for node in reversed(flow.nodes):
             for tensor in node.outputs:
                 if tensor in self.level:
-                    onward = self._best[tensor][3] if tensor in self._best else None
-                    self.peak[tensor] = max(self.level[tensor], self.peak.get(onward, -math.inf))  # type: ignore[arg-type]
-                    self.floor[tensor] = min(self.level[tensor], self.floor.get(onward, math.inf))  # type: ignore[arg-type]
+                    level = self.level[tensor]
+                    onward = self._best[tensor][3] if tensor in self._best else tensor
+                    self.peak[tensor] = max(level, self.peak.get(onward, level))
+                    self.floor[tensor] = min(level, self.floor.get(onward, level))
+                    self.growth[tensor] = self.growth.get(onward, 0.0) + min(max(level - self.level[onward], -1.0), 1.0)
             output = max((t for t in node.outputs if t in self.level), key=self.level.__getitem__, default=None)
             for slot, tensor in enumerate(node.inputs) if output is not None else ():
                 share = left.get((node.index, slot))
@@ -114,14 +117,13 @@ def _vanishing(case: Case, chains: _Chains, number: int) -> Finding | None:
         return _abrupt(case, flow, links, entries, number) or _drift(
             case, chains, start, 1, set(entries), number, has_underflowed
         )
-    start = max(chains.peak, key=lambda t: chains.peak[t] - chains.level[t], default=None)
+    start = min(chains.growth, key=chains.growth.__getitem__, default=None)
     return None if start is None or top >= _ENORMOUS else _drift(case, chains, start, 1, set(), number)
 
 
 def _exploding(case: Case, chains: _Chains, number: int) -> Finding | None:
     names = {name for name, level in _levels(case, number).items() if level > _ENORMOUS}
-    starts = [entry for name in names if (entry := chains.entry(case.tensors_of[name])) is not None] or chains.floor
-    start = max(starts, key=lambda t: chains.level[t] - chains.floor[t], default=None)
+    start = max(chains.growth, key=chains.growth.__getitem__, default=None)
     return None if start is None else _drift(case, chains, start, -1, names, number)
 
 
@@ -139,6 +141,8 @@ def _abrupt(case: Case, flow: Flow, links: list[_Link], names: dict[str, int], n
     elif node.role in _SATURATES and abs(flow.backward.loss or 1.0) > _SOLVED:
         evidence, fix = zeros.describe_saturation(case, node, link.slot)
         kind, evidence = Kind.VANISHING if "saturated" in evidence else Kind.ZERO_GRADIENT, evidence + fall
+    elif node.role is Role.ADD:
+        return None  # a shift that a later normalisation removes
     else:
         severity, fix = Severity.INFO, "Nothing to do if that factor starts small on purpose, as a layer scale does."
         evidence = f"{words.op_as_typed(node)} scales by a tiny factor.{fall}"
@@ -161,7 +165,7 @@ def _drift(
         by_op[link.node.op].append(link)
 
     def change(some: list[_Link]) -> float:
-        return sign * sum(link.through_op for link in some)
+        return sign * sum(link.through_op + link.in_sum for link in some)
 
     repeats = max(by_op.values(), key=change, default=[])
     repeats = [link for link in repeats if change([link]) > 0]
@@ -179,6 +183,10 @@ def _drift(
         f"which multiplies it by about {words.number(factor)} each time."
     )
     kind, verb = (Kind.VANISHING, "vanishes") if sign > 0 else (Kind.EXPLODING, "explodes")
+    # A stack of normalisations amplifies at initialisation, the more so the smaller the batch, and trains all the same.
+    is_normalising = sign < 0 and "norm" in f"{node.op} {node.scope.type_name if node.scope else ''}".lower()
+    if is_normalising and not names:
+        return None
     if names:
         evidence += (
             f" {words.says(case.in_order(names), 'is')} left with {'almost none' if sign > 0 else 'an enormous one'}."
@@ -186,17 +194,21 @@ def _drift(
     else:
         evidence += " Every parameter's total gradient is still of ordinary size."
     nodes = [node, *(link.node for link in repeats)]
-    severity = Severity.WARNING if names else Severity.INFO
+    severity = Severity.WARNING if names and not is_normalising else Severity.INFO
     title = f"The gradient {verb} along {words.op_name(node)}"
     fix = (
-        _drift_fix(case, node, sign) if names else "Nothing to do, unless the model must learn from its earliest steps."
+        _drift_fix(case, node, sign, is_normalising)
+        if names
+        else "Nothing to do, unless the model must learn from its earliest steps."
     )
     return case.finding(
         kind, severity, nodes, names, title, evidence, fix, path=_path(links, repeats[-1].node), number=number
     )
 
 
-def _drift_fix(case: Case, node: Node, sign: int) -> str:
+def _drift_fix(case: Case, node: Node, sign: int, is_normalising: bool) -> str:
+    if is_normalising:
+        return "Nothing to do, unless training uses a batch this small: then normalise over more elements."
     if sign < 0:
         return (
             "Scale the initial weights by 1/sqrt(fan-in), or make a recurrent matrix orthogonal. "

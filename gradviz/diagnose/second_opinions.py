@@ -29,7 +29,8 @@ def findings(case: Case) -> Iterator[Finding]:
 
 def _derivative(case: Case, found: Disagreement, node: Node) -> Finding:
     name = words.op_name(node)
-    message = f"{words.op_as_typed(node)} is checked for input {(found.slot or 0) + 1}. {found.evidence}"
+    which = "" if found.slot is None else f", input {found.slot + 1}"
+    message = f"{words.op_as_typed(node)}{which}: {found.evidence[0].lower()}{found.evidence[1:]}"
     title = f"The gradient of {name} is wrong"
     fix = "Write the function out in basic ops, whose rules are right here."
     if found.harmless:
@@ -42,8 +43,17 @@ def _derivative(case: Case, found: Disagreement, node: Node) -> Finding:
             "Mend the custom rule: it must return the upstream gradient times the derivative, "
             "for each argument in order."
         )
+    names = set(case.requested)
     severity = Severity.INFO if found.harmless else Severity.ERROR
-    return case.finding(Kind.WRONG_GRADIENT, severity, [node], parameters_behind(case.trace, node), title, message, fix)
+    return case.finding(
+        Kind.WRONG_GRADIENT,
+        severity,
+        [node],
+        parameters_behind(case.trace, node) or names,
+        title,
+        message,
+        found.advice or fix,
+    )
 
 
 def _device(case: Case, found: Disagreement, node: Node) -> Finding:
@@ -56,7 +66,10 @@ def _device(case: Case, found: Disagreement, node: Node) -> Finding:
 def _compiled(case: Case, found: Disagreement) -> Finding:
     trace = case.trace
     inside = [trace.nodes[index] for index in found.nodes]
-    message, fix = found.evidence, "Look for Python values that tracing froze: pass them as tensors, or trace again."
+    message, fix = (
+        found.evidence,
+        "Look for Python values that tracing froze (pass them as tensors), and for results that are thrown away.",
+    )
     culprit = None
     if found.harmless:
         fix = "Nothing to do while the code runs compiled."

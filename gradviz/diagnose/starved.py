@@ -17,6 +17,7 @@ from gradviz.trace.roles import Role
 
 _STARVED = (State.NONE, State.ZERO)
 _MOST_IN_A_ROW = 3
+_MOST_MERGED = 20
 
 
 @dataclass(slots=True)
@@ -49,6 +50,9 @@ def findings(case: Case) -> Iterator[Finding]:
         for rank, barrier in enumerate(barriers):
             if tensor is None or (is_later and barrier.block not in CUTS) or zeros.is_underflow(flow, barrier):
                 continue
+            result = case.trace.tensors[barrier.output].value
+            if barrier.block is Block.ZERO and result is not None and not result.is_finite:
+                continue  # the NaN is the cause
             harmless = None if barrier.block in CUTS else zeros.why_harmless(case, flow, barrier, name)
             if not case.must_flow(name):
                 harmless = harmless or "No pass asks for its gradient, so this looks meant."
@@ -100,19 +104,23 @@ def _place(flow: Flow, barrier: Barrier) -> object:
 
 
 def _merged(case: Case, causes: list[_Cause]) -> list[_Cause]:
-    """An op that only multiplies by the zeros of a dead op before it is that op's victim."""
-    by_node = {index: cause for cause in causes if cause.barrier.block is Block.ZERO for index in cause.nodes}
-    kept = []
-    for cause in causes:
-        factor = None if cause.harmless else zeros.zero_factor(case.trace, cause.barrier)
-        origins = [] if factor is None else zeros.origins_of_zero(case.trace, factor)
-        owners = (by_node.get(case.trace.tensors[tensor].producer) for tensor in reversed(origins))
-        owner = next((each for each in owners if each is not None and each is not cause and not each.harmless), None)
-        if owner is None or owner.barrier.node.index > cause.barrier.node.index:
-            kept.append(cause)
-        else:
-            owner.names |= cause.names
-    return kept
+    """An op that only multiplies by the zeros which an earlier fault made is that fault's victim."""
+    harmful = [cause for cause in causes if cause.barrier.block not in CUTS and not cause.harmless]
+    victims = set()
+    for cause in sorted(harmful, key=lambda cause: -cause.barrier.node.index)[:_MOST_MERGED]:
+        factor = zeros.zero_factor(case.trace, cause.barrier)
+        if factor is None:
+            continue
+        made_of = set(zeros.origins_of_zero(case.trace, factor))
+        behind = Flow(case.trace, case.trace.passes[cause.number], [factor]).feeding
+        for other in harmful:
+            tensor = other.barrier.output
+            is_cancelled = other.barrier.block is Block.CANCEL and tensor in behind
+            if other is not cause and id(other) not in victims and (tensor in made_of or is_cancelled):
+                other.names |= cause.names
+                victims.add(id(cause))
+                break
+    return [cause for cause in causes if id(cause) not in victims]
 
 
 def _finding(case: Case, cause: _Cause) -> Finding:

@@ -94,7 +94,7 @@ def _finding(case: Case, number: int, term: int, dead: set[int], reported: set[t
     is_inactive = barrier.block is Block.ZERO and barrier.node.role not in _ALWAYS_FLAT
     if is_inactive and _rank(flow, term):
         return None  # labels of 0 switch off half of every cross-entropy
-    is_meant = barrier.block is Block.STOP or is_inactive or _serves_elsewhere(whole, flow, barrier.node, dead)
+    is_meant = barrier.block is Block.STOP or is_inactive or _serves_elsewhere(whole, term, barrier.node, dead)
     return case.finding(
         account.kind,
         Severity.INFO if is_meant else Severity.WARNING,
@@ -109,10 +109,15 @@ def _finding(case: Case, number: int, term: int, dead: set[int], reported: set[t
     )
 
 
-def _serves_elsewhere(whole: Flow, term: Flow, cut: Node, dead: set[int]) -> bool:
-    """Labels or masks made from the model's output may also enter a constant term, such as their own entropy."""
-    after = (
-        t for t in term.feeding if t in dead and t not in term.roots and whole.trace.tensors[t].producer >= cut.index
-    )
-    uses = (whole.trace.nodes[index] for tensor in after for index, _ in whole.consumers.get(tensor, ()))
-    return any(dead.isdisjoint(node.outputs) for node in uses)
+def _serves_elsewhere(whole: Flow, term: int, cut: Node, dead: set[int]) -> bool:
+    """Labels or shifts made from the model's output may also enter a constant term, such as their own entropy."""
+    after = list(cut.outputs)
+    seen = {*after, term}
+    for tensor in after:
+        for index, _ in whole.consumers.get(tensor, ()) if tensor != term else ():
+            outputs = whole.trace.nodes[index].outputs
+            if dead.isdisjoint(outputs):
+                return True
+            after += [each for each in outputs if each not in seen]
+            seen.update(outputs)
+    return False

@@ -29,13 +29,15 @@ def unused_findings(case: Case, unused: list[tuple[str, int]]) -> Iterator[Findi
         backward, must_flow = case.trace.passes[number], case.must_flow(names[0])
         subject = words.group(names)[0]
         if nodes:
-            evidence = f"The branch from {subject} ends here, in a result that the loss ignores."
+            evidence = f"The branch from {subject} ends here, and the loss ignores it."
             fix = (
                 "Feed this result onward: look for a variable that is overwritten, or a line that takes the wrong one."
             )
         else:
             evidence = f"{words.says(names, 'is')} never read on the way to the loss."
             fix = "Call the layer that holds it, or leave it out of the parameters; `ignore=` silences this."
+        if not case.trace.weights[names[0]].is_variable:
+            fix = "Compute the loss from this very tensor: one from another forward pass is not the same."
         extra = consequence(case, case.flow(number), None) if must_flow else "No pass asks for its gradient."
         yield case.finding(
             Kind.UNUSED,
@@ -52,7 +54,7 @@ def unused_findings(case: Case, unused: list[tuple[str, int]]) -> Iterator[Findi
 
 
 def _dead_ends(case: Case, names: set[str]) -> dict[str, Node]:
-    """For each parameter, the last op downstream of it that takes one of these parameters: the end of the lost branch."""
+    """For each parameter, the end of its lost branch: the last op after it that takes one of these parameters."""
     trace = case.trace
     carriers = {tensor for name in names for tensor in case.tensors_of[name]}
     users: set[int] = set()

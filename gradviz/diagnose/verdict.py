@@ -31,6 +31,10 @@ def verdict(trace: Trace, findings: Sequence[Finding], parameters: Mapping[str, 
             else f"No fault: gradients flow to {_share(flowing, total)}"
         )
     affected = {name for finding in alarms for name in finding.parameters if name in parameters}
+    broken = [parameters[name].state for name in affected if parameters[name].state in dict(_STATES)]
+    if len(set(broken)) > 1 and alarms[0].kind not in _RAISES:
+        share = _share(len(broken), total)
+        return f"{share[0].upper()}{share[1:]} get no usable gradient"
     for state, what in _STATES if alarms[0].kind not in _RAISES else ():
         if count := sum(parameters[name].state is state for name in affected):
             share = _share(count, total)

@@ -11,6 +11,7 @@ from gradviz.trace.source import expression, short_place
 from gradviz.trace.stats import Index, Stats
 
 _LONGEST_EXPRESSION = 60
+_WRAPPER_FRAMES = 6
 _LONGEST_EXCEPTION = 300
 _NOISE = re.compile(r"\{\{function_node [^}]*\}\}|\[Op:\w+\]( name: ?\S*)?|\[\[.*?\]\]")
 
@@ -67,11 +68,17 @@ def op_as_typed(node: Node) -> str:
     """The op's name, with what the user typed where that does not contain it."""
     source = node.stack.source
     typed = expression(source) if source is not None else ""
+    if node.scope is not None and any(frame._function == "__call__" for frame in node.stack.library_frames):
+        return f"`{node.op}` (in `{node.scope.name}`)"
     if not typed or re.search(rf"\b{re.escape(node.op.lower().strip('.()'))}\b", typed.lower()):
         return f"`{node.op}`"
     typed = typed if len(typed) <= _LONGEST_EXPRESSION else typed[: _LONGEST_EXPRESSION - 1] + "…"
-    layer = f"layer `{node.scope.name}`, " if node.scope is not None and node.stack.library_frames else ""
-    return f"`{node.op}` (in {layer}`{typed.replace('`', '')}`)"
+    return f"`{node.op}` (in `{typed.replace('`', '')}`)"
+
+
+def is_deep_in_library(node: Node) -> bool:
+    """Whether the op is a library's own business, and not the very function that the user called."""
+    return len(node.stack.library_frames) > _WRAPPER_FRAMES
 
 
 def place(node: Node) -> str:
@@ -105,15 +112,15 @@ def value_range(stats: Stats | None) -> str | None:
     if details is None or details.minimum is None or details.maximum is None:
         return None
     low, high = number(details.minimum), number(details.maximum)
-    return low if low == high else f"{low} to {high}"
+    return (low if stats is not None and stats.size == 1 else f"all {low}") if low == high else f"{low} to {high}"
 
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + "."
 
 
-def gist(exception: str) -> str:
+def gist(exception: str, longest: int = _LONGEST_EXCEPTION) -> str:
     """An exception's first words, without the framework's boilerplate, as the end of a sentence."""
     text = " ".join(_NOISE.sub("", exception).replace("`", "'").split())
-    text = text if len(text) <= _LONGEST_EXCEPTION else text[: _LONGEST_EXCEPTION - 1] + "…"
+    text = text if len(text) <= longest else text[: longest - 1] + "…"
     return text if text.endswith((".", "…", "?")) else text + "."

@@ -105,8 +105,9 @@ def _is_added(flow: Flow, node: Node) -> bool:
 def describe_zero(case: Case, flow: Flow, barrier: Barrier) -> Account:
     if barrier.block is Block.CANCEL:
         return describe_cancellation(case, flow, barrier.output, "zero")
-    barrier = _where_elements_are_dropped(flow, barrier)
-    node, arrived = barrier.node, flow.backward.arrived.get(barrier.output)
+    arrived = flow.backward.arrived.get(barrier.output)
+    barrier = _first_dead_op(case.trace, _where_elements_are_dropped(flow, barrier))
+    node = barrier.node
     arrival = f" The gradient arrives with norm {words.number(arrived.norm)} and leaves as zeros." if arrived else ""
     evidence, fix = _cause_of_zero(case, flow, barrier)
     return Account(Kind.ZERO_GRADIENT, node, words.op_name(node), evidence + arrival, fix)
@@ -145,6 +146,17 @@ def _where_elements_are_dropped(flow: Flow, barrier: Barrier) -> Barrier:
     return barrier
 
 
+def _first_dead_op(trace: Trace, barrier: Barrier) -> Barrier:
+    """A ReLU that is handed nothing but zeros is the victim of the one that made them."""
+    given = barrier.node.inputs[barrier.slot]
+    if barrier.node.role is Role.RELU and _is_zero(trace, given):
+        for tensor in origins_of_zero(trace, given):
+            node = trace.producer(tensor)
+            if node.role in (Role.RELU, Role.CLIP) and not _is_zero(trace, node.inputs[0]):
+                return replace(barrier, node=node, slot=0, output=tensor)
+    return barrier
+
+
 def _cause_of_zero(case: Case, flow: Flow, barrier: Barrier) -> tuple[str, str]:
     trace, node = case.trace, barrier.node
     given, result = trace.tensors[node.inputs[barrier.slot]], trace.tensors[barrier.output]
@@ -167,6 +179,9 @@ def _cause_of_zero(case: Case, flow: Flow, barrier: Barrier) -> tuple[str, str]:
     if node.role is Role.RELU:
         fix = f"Start the bias at 0 or above, or use `{case.spell('leaky_relu')}`."
         return f"Every unit of {op} is in its flat part on this batch.{inputs}", fix
+    if node.role is Role.CLIP and node.scope is not None and "crossentropy" in node.scope.type_name.lower():
+        fix = "If the model gives logits, pass `from_logits=True`; if it has one output, use the binary cross-entropy."
+        return f"{op} clips every probability.{inputs}", fix
     if node.role is Role.CLIP:
         fix = (
             "Rescale the values so that they fall inside the bounds, "

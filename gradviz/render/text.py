@@ -16,7 +16,8 @@ _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def render_text(trace: Trace, diagnosis: Diagnosis) -> str:
-    facts = [f"{sum(bool(node.inputs) for node in trace.nodes):,} ops", trace.framework]
+    ops = sum(bool(node.inputs) for node in trace.nodes)
+    facts = [f"{ops:,} op{'' if ops == 1 else 's'}", trace.framework] if ops else [trace.framework]
     if trace.passes and trace.passes[-1].loss is not None and not trace.passes[-1].projected:
         facts.insert(0, f"loss {trace.passes[-1].loss:.4g}")
     if len(trace.passes) > 1:

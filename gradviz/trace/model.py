@@ -178,6 +178,7 @@ class Disagreement:
     nonfinite: bool = False  # the faulty side has NaN or Inf
     slot: int | None = None  # the input whose derivative is wrong
     gradients: dict[str, Stats | None] = field(default_factory=dict)  # the compiled run's, where their state differs
+    advice: str = ""  # the fix, where the backend knows the cause
 
 
 @dataclass(slots=True, eq=False)

@@ -73,6 +73,7 @@ class Capture:
         self.stack: Stack | None = None  # stands in for the Python stack while a graph or a derivative runs
         self.enclosure: Enclosure | None = None
         self.opened_functions = 0  # how many tf.functions are running op by op
+        self.redrawn: list[Step] = []  # random ops that a derivative would run again with other draws
         self.values: dict[int, Value] = {}  # by tensor id
         self.holders: dict[int, Holder] = {}  # by the id of the handle, or of the tensor
         self.origins: dict[int, Origin] = {}
@@ -174,7 +175,7 @@ class Capture:
             if not waiting:
                 break
         self._written_at.update(dict.fromkeys(holders, stack))
-        self.run.loops.note_update()
+        self.run.loops.note_update(holders)
 
     def exit(self, op: str, tensor: Any) -> None:
         value = self.values.get(tensor_id(tensor))
@@ -239,6 +240,17 @@ class Capture:
         self._last = step
         return outputs
 
+    @contextmanager
+    def journaled(self, op: str, stack: Stack) -> Iterator[None]:
+        """For native work that is not one recorded op."""
+        if self.run.journal is not None:
+            self.run.journal.about_to_run(FRAMEWORK, op, stack, False)
+        try:
+            yield
+        finally:
+            if self.run.journal is not None:
+                self.run.journal.returned()
+
     def _run_step(self, step: Step, run: Callable[[], Any], inputs: Sequence[Any]) -> Any:
         journal = self.run.journal if self.during is None else None
         if journal is not None:
@@ -266,7 +278,7 @@ class Capture:
             step = self.log.add(op, Role.INPUT, [], self.here())
             outputs = self._as_drawn_before(step, outputs)
             self.produce(step, outputs)
-            step.origin = op
+            step.origin = outputs  # it may hold what a dataset took from the graph
             for value in step.outputs:
                 value.derived = self.has_exits
         elif self.is_recording and "Dataset" in op:
@@ -297,7 +309,8 @@ class Capture:
         step = None
         if stack is not None and not holder.is_source:
             self.run.count_op()
-            if self._is_derived(data):
+            current = None if replaces else self._current.get(holder)
+            if self._is_derived(data) or (current is not None and current.step.role is Role.ASSIGN):
                 old = [] if replaces else [self.version_of(holder, stack)]
                 step = self.add(op, Role.ASSIGN, [self.value_of(tensor, stack) for tensor in data] + old, stack)
                 step.label = "assign"

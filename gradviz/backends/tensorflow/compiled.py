@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from gradviz.backends.compare import Outcome, judge
 from gradviz.backends.edits import Edits
 from gradviz.backends.failures import describe
 from gradviz.backends.log import Holder, PassRecord, Step, ancestry
+from gradviz.backends.outcome import causes_of
 from gradviz.backends.tensorflow import internals, state
 from gradviz.backends.tensorflow.functions import CompiledCall
 from gradviz.backends.tensorflow.hooks import Hooks
@@ -44,8 +46,9 @@ def compare_compiled_calls(hooks: Hooks, records: Sequence[PassRecord], trace: T
             run.note_unchecked(f"{call.name} takes its batch from an iterator, so it could not be run again compiled.")
         else:
             run.options.progress(f"Compiling {call.name}…")
-            if found := _Comparison(hooks, call, steps, trace).run(outer):
-                trace.disagreements.append(found)
+            with hooks.capture.journaled("PartitionedCall", call.stack):
+                found = _Comparison(hooks, call, steps, trace).run(outer)
+            trace.disagreements += [found] if found else []
 
 
 def _differentiates(record: PassRecord, call: CompiledCall) -> bool:
@@ -167,16 +170,16 @@ class _Comparison:
         types = {name for match in _OP_IN_MESSAGE.findall(message) for name in match if name}
         names = {name for match in _NODE_IN_MESSAGE.findall(message) for name in match if name}
         if types or names:
-            for op in self._traced_ops():
+            for op in (*_ops_at_hand(error), *self._traced_ops()):
                 if (op.type in types if types else op.name in names) and (stack := stack_of(op, capture)):
-                    return self._at(found, stack, op.type)
+                    return self._at(found, stack, op.type, is_nested=op.graph.outer_graph.building_function)
         frames = getattr(getattr(error, "ag_error_metadata", None), "translated_stack", ())
         stack = capture.run.stacks.of_lines((f.filename, f.lineno, f.function_name) for f in reversed(frames))
         if stack.source is None:
             stack = capture.run.stacks.of_traceback(error.__traceback__)
         return self._at(found, stack, None) if stack.source is not None else found
 
-    def _at(self, found: Disagreement, stack: Any, op: str | None) -> Disagreement:
+    def _at(self, found: Disagreement, stack: Any, op: str | None, is_nested: bool = False) -> Disagreement:
         line = (stack.source.file, stack.source.line)
         there = [
             s
@@ -186,7 +189,9 @@ class _Comparison:
         chosen = [s for s in there if (s.op == op if op else s.role is Role.EXIT)]
         evidence = found.evidence
         if op is not None:
-            evidence += f" The op is `{op}`" + ("." if there else ", in a branch that this batch did not take.")
+            evidence += f" The op is `{op}`" + (
+                "." if there or not is_nested else ", in a branch that this batch did not take."
+            )
         return replace(
             found,
             nodes=tuple(s.index for s in chosen[:1]),
@@ -199,6 +204,12 @@ class _Comparison:
             return list(all_ops(self._function.get_concrete_function(*self._call.args, **self._call.kwargs).graph))
         except Exception:  # it is the tracing that fails
             return []
+
+
+def _ops_at_hand(error: Exception) -> list[Any]:
+    """When tracing fails there is no graph to search, but the frame that raised holds the op."""
+    frames = (frame for cause in causes_of(error) for frame, _ in traceback.walk_tb(cause.__traceback__))
+    return [op for frame in frames if isinstance(op := frame.f_locals.get("op"), tf.Operation)][::-1]
 
 
 def _float_arrays(result: Any) -> list[Any]:

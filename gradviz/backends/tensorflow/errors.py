@@ -14,11 +14,19 @@ from gradviz.trace.model import FailureKind
 _NO_KERNEL = re.compile(r"Could not find device for node|No registered '\w+' OpKernel|No OpKernel was registered")
 _WRONG_TYPE = re.compile(r"Value for attr '\w+' of \w+ is not in the list of allowed values")
 _MISSING_GRADIENTS = re.compile(r"No gradients provided|None values not supported|NoneType|value \(None\)")
+_ADVICE = {
+    "non-persistent GradientTape": "Open the tape with `persistent=True`, or use one tape for each gradient.",
+    "outside the valid range": "Give the last layer one output for each class, and count the labels from 0.",
+}
 _WORDS = re.compile(r"[A-Z][a-z]+")
 
 
 def is_about_missing_gradients(error: BaseException) -> bool:
     return bool(_MISSING_GRADIENTS.search(str(error)))
+
+
+def advice_for(error: BaseException) -> str:
+    return next((advice for words, advice in _ADVICE.items() if words in str(error)), "")
 
 
 def classify_forward(op: str, inputs: Sequence[Any], error: BaseException) -> tuple[FailureKind, str]:
@@ -36,6 +44,8 @@ def classify_backward(op: str, error: BaseException) -> tuple[FailureKind, str]:
     if not isinstance(error, LookupError) or internals.op_definition(op) is None or internals.has_gradient_rule(op):
         return FailureKind.BACKWARD, ""
     siblings = ", ".join(f"`{name}`" for name in internals.ops_with_gradient_rules() if _is_users_sibling(name, op))
+    if op.startswith("Resize"):
+        return FailureKind.NO_RULE, 'Resizing with `method="bilinear"` has one.'
     if not siblings:
         return FailureKind.NO_RULE, ""
     return FailureKind.NO_RULE, f"Your code registered a gradient under {siblings}, but this op's name is `{op}`."

@@ -59,6 +59,14 @@ class Functions:
         patches.wrap(*internals.CALL_FUNCTION, self._call_function)
         patches.wrap(*internals.CALL_GRAPH, self._call_graph)
         patches.wrap(*internals.AUTOGRAPH_CALL, self._call_unconverted)
+        patches.wrap(*internals.WHILE_LOOP, self._while_loop)
+
+    def _while_loop(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """`back_prop=False` is a stop in a graph, and eager code ignores it."""
+        results = original(*args, **kwargs)
+        if kwargs.get("back_prop", True) or not (self._capture.opened_functions and self._capture.sees_ops):
+            return results
+        return tf.nest.map_structure(_stopped, results)
 
     def _call_unconverted(
         self, original: Any, function: Any, args: Any, kwargs: Any, *rest: Any, **options: Any
@@ -77,7 +85,7 @@ class Functions:
             return self._open(function, args, kwargs)
         log, passes = capture.log, len(capture.log.passes)
         call = CompiledCall(
-            function, args, kwargs, capture.here(), len(log.steps), capture.variables.now(), HostRandomness()
+            function, args, kwargs, self._place_of(function), len(log.steps), capture.variables.now(), HostRandomness()
         )
         try:
             call.result = self._open(function, args, kwargs)
@@ -87,6 +95,13 @@ class Functions:
             raise
         self._end(call, passes)
         return call.result
+
+    def _place_of(self, function: Any) -> Stack:
+        """Where the user defined it; for a library's function, where their code calls it."""
+        code = getattr(inspect.unwrap(function.python_function), "__code__", None)
+        places = [(code.co_filename, code.co_firstlineno, code.co_name)] if code else []
+        stack = self._capture.run.stacks.of_lines(places)
+        return stack if stack.source is not None else self._capture.here()
 
     def _end(self, call: CompiledCall, passes_before: int) -> None:
         log = self._capture.log
@@ -153,6 +168,12 @@ class Functions:
                 "PartitionedCall", inner, watched, lambda *arriving: tape.gradient(inner, watched, list(arriving))
             )
         return result
+
+
+def _stopped(value: Any) -> Any:
+    if isinstance(value, tf.TensorArray):
+        return value.unstack(tf.stop_gradient(value.stack()))
+    return tf.stop_gradient(value) if tf.is_tensor(value) else value
 
 
 def _tensors(arguments: Any) -> Any:

@@ -28,7 +28,7 @@ try:
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
     from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
     from tensorflow.python.framework import constant_op, func_graph, kernels, op_def_registry, ops
-    from tensorflow.python.ops import control_flow_util_v2, custom_gradient, gradients_util, script_ops
+    from tensorflow.python.ops import control_flow_util_v2, custom_gradient, gradients_util, script_ops, while_loop
     from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, variable_accessed
 except ImportError as missing:
     raise WrongStateError(_UNSUPPORTED.format(missing.name)) from None
@@ -67,6 +67,7 @@ PY_FUNCTION: Hook = (script_ops, "_internal_py_func")
 CALL_FUNCTION: Hook = (Function, "__call__")
 CALL_GRAPH: Hook = (ConcreteFunction, "_call_flat")
 AUTOGRAPH_CALL: Hook = (autograph, "converted_call")
+WHILE_LOOP: Hook = (while_loop, "while_loop")
 SESSION_RUN: Hook = (BaseSession, "run")
 SET_SEED: Hook = (context.Context, "_set_global_seed")
 GET_SEED: Hook = (context, "global_seed")

@@ -119,7 +119,8 @@ class Interpreter:
             return outputs
         dead = [_DEAD] * max(len(op.outputs), 1)
         for other in op.control_inputs:
-            if all(value is _DEAD for value in (yield other, iteration) or [None]):
+            is_fed = any(tensor.ref() in feeds for tensor in other.outputs)
+            if not is_fed and all(value is _DEAD for value in (yield other, iteration) or [None]):
                 return dead
         inputs = yield from self._values(op.inputs, iteration, feeds)
         if any(value is _DEAD for value in inputs):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradviz.backends.log import Holder, PassRecord
+from gradviz.backends.log import Holder, PassRecord, ancestry
 from gradviz.backends.names import flatten_wrt, named_objects, unique_name
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.capture import Capture
@@ -41,7 +41,13 @@ def _members(item: object) -> list[tuple[str, object]] | None:
 class Naming:
     """What the layers and the user's namespaces say about the variables of one run."""
 
-    def __init__(self, capture: Capture, layers: Sequence[Any], namespaces: Sequence[Mapping[str, object]]) -> None:
+    def __init__(
+        self,
+        capture: Capture,
+        layers: Sequence[Any],
+        namespaces: Sequence[Mapping[str, object]],
+        originals: Mapping[int, Any],
+    ) -> None:
         self._capture = capture
         self._names: dict[int, str] = {}  # by the object's id
         self._owners: list[tuple[str, object]] = []
@@ -52,6 +58,7 @@ class Naming:
                 self._names.setdefault(id(found), name)
             elif issubclass(type(found), tf.__internal__.tracking.AutoTrackable):
                 self._owners.append((name, found))
+        self._names |= {twin: self._names[id(each)] for twin, each in originals.items() if id(each) in self._names}
         self._called: dict[int, Owned] = {}
         for owned in owned_variables(layers):
             known = self._called.get(id(owned.variable))
@@ -69,6 +76,8 @@ class Naming:
                 holder = capture.holder_of(leaf)
                 if holder.weight is None:
                     self._weigh(holder, name, named=by_itself or self.is_trainable(holder))
+            for holder in (holder for record in passes for holder in record.sources if not holder.is_variable):
+                self._adopt(holder)
             return
         for owned in self._called.values():
             capture.holder_of(owned.variable)
@@ -77,6 +86,14 @@ class Naming:
             is_read = holder.is_variable and holder.live.trainable and bool(holder.versions)
             if is_read or holder in sources or id(holder.live) in self._called:
                 self._weigh(holder, None, named=False)
+
+    def _adopt(self, holder: Holder) -> None:
+        """`w = w - rate * g` makes a tensor that stands for the parameter which it was computed from."""
+        behind = (value.holder.weight for value in ancestry(holder.versions) if value.holder and value.holder.weight)
+        alike = [weight for weight in behind if weight.shape == tuple(holder.live.shape)]
+        if holder.weight is None and alike and holder.versions[0].step.role in (Role.ADD, Role.SUBTRACT):
+            holder.weight = next((w for w in alike if w.name == self._names.get(id(holder.live))), alike[0])
+            self.chosen.append(holder)
 
     def name_sources(self, record: PassRecord) -> None:
         """Tensors are named as they were at their own pass: `w` is another tensor in each iteration."""

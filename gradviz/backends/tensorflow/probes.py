@@ -15,7 +15,7 @@ from gradviz.backends.tensorflow.hooks import Hooks
 from gradviz.backends.tensorflow.measure import Call, array_of
 from gradviz.backends.tensorflow.vocabulary import kind_of
 from gradviz.backends.verify import Probe, compare_devices, verify
-from gradviz.trace.model import Node, Trace
+from gradviz.trace.model import Comparison, Disagreement, Node, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array
 
@@ -46,6 +46,14 @@ def verify_ops(hooks: Hooks, steps: Sequence[Step], trace: Trace, run: Run) -> N
 
     verify(trace, probe_of)
     _compare_with_cpu(steps, trace)
+    for step in hooks.capture.redrawn:
+        evidence = (
+            "recompute_grad runs it again for the backward pass, with new draws: the gradient is another function's."
+        )
+        advice = "Move the random op out of the recomputed function, or give it a stateless seed as an argument."
+        trace.disagreements.append(
+            Disagreement(Comparison.FINITE_DIFFERENCES, evidence, (step.index,), step.stack, advice=advice)
+        )
 
 
 def _is_real(tensor: Any) -> bool:

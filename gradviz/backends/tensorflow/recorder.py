@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from gradviz.backends.protocol import evaluated
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.capture import FRAMEWORK, OWN_TAPE
 from gradviz.backends.tensorflow.compiled import compare_compiled_calls
-from gradviz.backends.tensorflow.errors import is_about_missing_gradients
+from gradviz.backends.tensorflow.errors import advice_for, is_about_missing_gradients
 from gradviz.backends.tensorflow.hooks import Hooks
 from gradviz.backends.tensorflow.layers import as_variable
 from gradviz.backends.tensorflow.measure import MEASURES, is_numeric, value_stats
@@ -65,11 +66,11 @@ class TensorFlowRecorder:
         with internals.eager_mode():
             returned, error = self._returned(pick_loss(result), error)
             capture.is_recording = False
-            naming = Naming(capture, list(hooks.keras.called.values()), self._namespaces())
+            naming = Naming(capture, list(hooks.keras.called.values()), self._namespaces(), hooks.sessions.originals())
             records = self._choose_passes(returned, result, error, naming)
             naming.label_leaves()
             steps = assemble.forward_steps(capture.log, records)
-            link_reentries(steps, self._run.stacks, value_stats)
+            link_reentries(steps, self._run.stacks, value_stats, records)
             self._link_earlier(records, naming)
             steps = assemble.forward_steps(capture.log, records)
             trace = Trace(FRAMEWORK, unchecked=self._run.unchecked, toggles=self._edits.toggles, spelling=SPELLING)
@@ -171,7 +172,8 @@ class TensorFlowRecorder:
             in_passes = next((failure for backward in trace.passes for failure in backward.failures), None)
             if in_passes or log.raised:
                 return in_passes or assemble.failure_of(log.raised[-1])
-        return first_failure(error, log, trace, self._run.stacks, is_about_missing_gradients)
+        failure = first_failure(error, log, trace, self._run.stacks, is_about_missing_gradients)
+        return replace(failure, advice=advice_for(error)) if failure and error else failure
 
 
 def _size(value: Value) -> int:

@@ -59,6 +59,7 @@ class TensorFlowRecording:
             differentiator.look_closer(record, seen, others)
             unwatched = hooks.tapes.unwatched(record, seen)
             trace.passes.append(assemble.backward_pass(log, record, seen, unwatched, self._steps, MEASURES))
+            trace.passes[-1].loss = trace.passes[-1].loss if trace.has_values else None
             self._ask_dark_ops(record, seen, known)
 
     def _ask_dark_ops(self, record: PassRecord, seen: Gradients, known: dict[str, tuple[int, ...]]) -> None:

@@ -55,7 +55,7 @@ class Replayer:
         substitute: Substitute | None = None,
     ) -> Any:
         tape = self.tape_for(record, extra, substitute)
-        roots = [source_of(r.holder) if r.holder and r.step.role is Role.STATE else r.live for r in record.roots]
+        roots = [source_of(r.holder) if r.holder else r.live for r in record.roots]
         return internals.plain_tape_gradient(tape, roots, list(sources), record.seeds)
 
     def tape_for(self, record: PassRecord, extra: Iterable[Any] = (), substitute: Substitute | None = None) -> Any:

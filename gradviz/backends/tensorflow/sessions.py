@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ class GradientCall:
     stack: Stack | None
     results: set[Any]  # the ops that give its gradients
     has_run: bool = False
+    names: dict[str, object] = field(default_factory=dict)  # the user's local names when it was built
 
 
 class Sessions:
@@ -78,6 +79,10 @@ class Sessions:
             return source
         return self._latest[source.ref()] if source.ref() in self._latest else self._evaluate([source], [])[0]
 
+    def originals(self) -> dict[int, Any]:
+        """By the id of each eager twin, the variable that it stands for."""
+        return {id(twin): _variable_of(op) for op, twin in self._twins.items()}
+
     def watch_symbolic(self, sources: Iterable[Any]) -> None:
         self._latest.update((source.ref(), None) for source in sources if tf.is_symbolic_tensor(source))
 
@@ -93,6 +98,7 @@ class Sessions:
         if not (self._capture.is_recording and flat_ys and is_plain_graph):
             return original(ys, xs, *args, **kwargs)
         call = GradientCall(flat_ys, tf.nest.flatten(xs), self._capture.here(), set())
+        call.names = self._capture.run.stacks.user_locals()
         self._calls.append(call)
         gradients = original(ys, xs, *args, **kwargs)
         call.results = {gradient.op for gradient in gradients if gradient is not None}
@@ -147,6 +153,7 @@ class Sessions:
                 sources = [self.eager_twin(x) for x in call.xs]
                 with capture.setting(stack=call.stack):
                     tape.gradient(roots, sources)
+                capture.log.passes[-1].names |= call.names
             except UsageError:
                 raise
             except Exception:  # it is in the log, and TensorFlow raises its own in its time

@@ -101,9 +101,7 @@ class Tapes:
         values = [capture.value_of(root, stack) for root in roots]
         holders = [self._holder(source) for source in sources]
         record = PassRecord(values, holders, stack, tape, len(capture.log.steps), seeds)
-        for frame in reversed(capture.run.stacks.user_frames()):
-            if frame.f_locals is not frame.f_globals or not all(holder.is_variable for holder in holders):
-                record.names = {**frame.f_locals, **record.names}
+        record.names = capture.run.stacks.user_locals()
         for holder in holders:
             holder.is_source = True
         capture.log.passes.append(record)

@@ -14,6 +14,7 @@ from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.backward import Observer
 from gradviz.backends.tensorflow.capture import Capture, Enclosure
 from gradviz.backends.tensorflow.measure import Call, carries_gradient
+from gradviz.backends.tensorflow.vocabulary import kind_of
 from gradviz.trace.roles import LEAVES, Role
 from gradviz.trace.source import short_place
 
@@ -78,7 +79,11 @@ class Wrappers:
         start = len(capture.log.steps)
         result, handed = self._enclosed("recompute_grad", function, args, kwargs, passes_variables=True)
         steps = capture.log.steps[start:]
-        if any(step.role is Role.RANDOM for step in steps):
+        # Keras's random ops are stateless, and move a seed variable instead.
+        moves_seed = any(step.role is Role.READ and step.outputs[0].live.dtype.is_integer for step in steps)
+        redrawn = [s for s in steps if s.role is Role.RANDOM and (moves_seed or kind_of(s.op).has_seed)]
+        capture.redrawn += redrawn[:1]
+        if redrawn:
             source = capture.here().source
             capture.run.note_unchecked(
                 f"recompute_grad{f' at {short_place(source)}' if source else ''} holds random ops. The gradients shown "
@@ -156,7 +161,7 @@ class Wrappers:
         stack = capture.here()
         inp = [_tensor(x) if tf.is_tensor(x) else x for x in inp]
         inputs = [capture.value_of(x, stack) for x in inp if type(x) is internals.EagerTensor]
-        with capture.setting(is_recording=False):
+        with capture.setting(is_recording=False), capture.journaled("PyFunc", stack):
             result = original(func, inp, *args, **kwargs)
         step = capture.add("PyFunc", Role.HOST_CALL, inputs, stack)
         step.label = "numpy_function"
