@@ -1,0 +1,39 @@
+"""The JAX backend: eager code, jit and the other transformations, Optax, Flax and Equinox."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from gradviz.backends.jax.unsupported import UnsupportedRecorder
+from gradviz.backends.protocol import Options, Recorder
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+__all__ = ["adapt", "recorder"]
+
+
+def _what_is_missing() -> str | None:
+    """Other frameworks import JAX when it is installed, so a version that does not fit must not break their checks."""
+    try:
+        import gradviz.backends.jax.internals  # noqa: F401
+    except (ImportError, AttributeError, ValueError) as error:
+        return str(error)
+    return None
+
+
+def recorder(run: Run) -> Recorder:
+    if missing := _what_is_missing():
+        return UnsupportedRecorder(missing)
+    from gradviz.backends.jax.recorders import JaxRecorder
+
+    return JaxRecorder(run)
+
+
+def adapt(target: object, args: tuple[object, ...], options: Options) -> Callable[[], object] | None:
+    if _what_is_missing():
+        return None
+    from gradviz.backends.jax.targets import with_parameters
+
+    return with_parameters(target, args, options)

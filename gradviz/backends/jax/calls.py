@@ -1,0 +1,215 @@
+"""Compiled calls. The user's jitted functions run as Python, and are kept as JAX staged them, for comparison."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+
+from gradviz.backends.jax import internals
+from gradviz.backends.jax.capture import Capture
+from gradviz.backends.jax.control_flow import ControlFlow, as_array
+from gradviz.backends.jax.ops import Op, primitive_op
+from gradviz.backends.jax.vocabulary import plain_name, role_of
+from gradviz.backends.log import Raised, Value
+from gradviz.backends.loops import stopped_after
+from gradviz.backends.patches import Patches
+from gradviz.backends.run import HostRandomness
+from gradviz.trace.model import FailureKind
+from gradviz.trace.source import Stack
+
+_NO_JAXPR = SimpleNamespace(effects=(), consts=())
+
+
+@dataclass(slots=True)
+class CompiledCall:
+    name: str
+    stack: Stack
+    op: Op
+    inputs: list[Value]
+    start: int  # in the log
+    has_effects: bool
+    end: int = 0
+    outputs: list[Value | None] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class _Opened:
+    """Passed from the hook that would trace a jitted function to the one that would run it."""
+
+    options: Any
+
+
+class _TrainsInside(BaseException):
+    """A scan's body takes gradients, which can be observed only if it runs as Python."""
+
+
+class Calls:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._control_flow = ControlFlow(capture)
+        self._seen: set[object] = set()
+        self._depth = 0
+        self._scan_is_waiting = False
+        self.compiled: list[CompiledCall] = []  # the first outermost call at each place
+        self.tracing_error: Exception | None = None
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(*internals.TRACE_JIT, self._trace_jit)
+        patches.wrap(*internals.RUN_JIT, self._run_jit)
+        patches.wrap(*internals.SOFTMAX, self._softmax)
+        wrap_body(patches, internals.SCAN_BODY, self._scan)
+
+    def jit_op(self, params: Mapping[str, Any]) -> Op:
+        """Nothing is donated: the log still needs its arrays, and so does the user after the check."""
+        kept = {**params, "donated_invars": (False,) * len(params["donated_invars"])}
+        return Op(primitive_op(internals.JIT, kept).run, params["jaxpr"], kept)
+
+    def closed_op(self, closed: Any, args: Sequence[Any]) -> tuple[Op, list[Any]]:
+        """A jaxpr as an op whose inputs include the arrays that it closes over."""
+        count = len(closed.consts)
+        run = jax.jit(lambda *inputs: internals.eval_jaxpr(closed.jaxpr, inputs[:count], *inputs[count:]))
+        return Op(run), [*closed.consts, *args]
+
+    @contextmanager
+    def compiled_primitive(
+        self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any], jaxprs: Sequence[Any]
+    ) -> Iterator[list[Any]]:
+        """Around a `scan`, `while` or `cond`. The block puts the outputs into the list."""
+        stack, outputs = self._capture.places.stack(), list[Any]()
+        call = None
+        if self._is_first_at((primitive, stack)):
+            call = self._begin(f"`{primitive.name}`", stack, Op(primitive_op(primitive, params).run), args, jaxprs)
+        with self._running(call, outputs):
+            yield outputs
+
+    def before_scan(self, jaxpr: Any) -> None:
+        is_waiting, self._scan_is_waiting = self._scan_is_waiting, False
+        if is_waiting and internals.takes_gradient(jaxpr):
+            raise _TrainsInside
+
+    def _is_first_at(self, place: object) -> bool:
+        is_first = not self._depth and place not in self._seen
+        self._seen.add(place)
+        return is_first
+
+    def _begin(self, name: str, stack: Stack, op: Op, args: Sequence[Any], jaxprs: Sequence[Any]) -> CompiledCall:
+        inputs = [self._capture.value_of(arg, stack) for arg in args]
+        has_effects = any("Debug" not in type(effect).__name__ for jaxpr in jaxprs for effect in jaxpr.effects)
+        return CompiledCall(name, stack, op, inputs, len(self._capture.log.steps), has_effects)
+
+    @contextmanager
+    def _running(self, call: CompiledCall | None, outputs: list[Any]) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+        if call is not None:
+            call.end = len(self._capture.log.steps)
+            call.outputs = [self._capture.values.get(id(output)) for output in outputs]
+            self.compiled.append(call)
+
+    def _trace_jit(self, original: Any, function: Any, options: Any, args: Any, kwargs: Any) -> Any:
+        capture = self._capture
+        if capture.levels() is None or sys._getframe(2).f_code.co_name != internals.JIT_CALLER:
+            return original(function, options, args, kwargs)
+        if _is_users(function) and not capture.places.is_inside_jaxpr:
+            return _Opened(options), []
+        try:
+            return original(function, options, args, kwargs)
+        except Exception as error:  # shapes that do not fit are found before any primitive runs
+            name = plain_name(getattr(function, "__name__", "jit"))
+            arrays = [leaf for leaf in jax.tree_util.tree_leaves(args) if isinstance(leaf, internals.ConcreteArray)]
+            capture.log.raised.append(Raised(FailureKind.FORWARD, error, capture.add(name, role_of(name), arrays)))
+            raise
+
+    def _run_jit(self, original: Any, staged: Any, flat: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        if not isinstance(staged, _Opened):
+            return original(staged, flat, function, args, kwargs)
+        options, stack, outputs = staged.options, self._capture.places.stack(), list[Any]()
+        static = {position % len(args) for position in options.static_argnums if -len(args) <= position < len(args)}
+        args = tuple(arg if position in static else _as_arrays(arg) for position, arg in enumerate(args))
+        kwargs = {name: arg if name in options.static_argnames else _as_arrays(arg) for name, arg in kwargs.items()}
+        is_compared = not self._capture.levels() and self._is_first_at((options.fun_sourceinfo, stack))
+        call = self._stage(function, options, args, kwargs, stack) if is_compared else None
+        with self._running(call, outputs):
+            result = _as_arrays(function(*args, **kwargs))
+            outputs += jax.tree_util.tree_leaves(result)
+        return result, [], None, [], _NO_JAXPR, None, None, []
+
+    def _stage(self, function: Any, options: Any, args: Any, kwargs: Any, stack: Stack) -> CompiledCall | None:
+        """Trace it now, as the code would have: later its closure may have changed."""
+        randomness = HostRandomness()
+        try:
+            with internals.unrecorded():
+                staged, flat = internals.trace_jit(function, options, args, kwargs)
+        except Exception as error:  # run as Python, it may still show where the gradient goes
+            self.tracing_error = self.tracing_error or error
+            return None
+        finally:
+            randomness.restore()
+        closed = staged.params["jaxpr"]
+        op = Op(self.jit_op(staged.params).run)
+        if any(id(constant) in self._capture.values for constant in closed.consts):
+            op, flat = self.closed_op(closed, flat)
+        return self._begin(f"`{staged.params['name']}`", stack, op, flat, [closed])
+
+    def _softmax(self, original: Any, x: Any, axis: Any = -1, where: Any = None, *rest: Any) -> Any:
+        """Unlike `log_softmax` it is not jitted, and would be shown as its six primitives."""
+        if rest or self._capture.levels() is None or not isinstance(axis, int | tuple | None):
+            return original(x, axis, where, *rest)
+        return _jitted_softmax(x, axis, where)
+
+    def _scan(self, original: Any, body: Any, init: Any, xs: Any = None, *args: Any, **kwargs: Any) -> Any:
+        capture = self._capture
+        if capture.levels() != [] or capture.is_differentiating:
+            return original(body, init, xs, *args, **kwargs)
+        self._scan_is_waiting = True
+        try:
+            return original(body, init, xs, *args, **kwargs)
+        except _TrainsInside:
+            pass
+        finally:
+            self._scan_is_waiting = False
+        return self._scan_in_python(body, init, xs, *args, **kwargs)
+
+    def _scan_in_python(
+        self, body: Any, init: Any, xs: Any, length: int | None = None, reverse: bool = False, *_: Any, **__: Any
+    ) -> Any:
+        run, updates, tree = self._capture.run, self._capture.log.updates, jax.tree_util
+        carry, xs, rows, trained = _as_arrays(init), _as_arrays(xs), [], 0
+        length = len(tree.tree_leaves(xs)[0]) if length is None else length
+        for index in reversed(range(length)) if reverse else range(length):
+            if trained >= run.options.steps:
+                run.halt(stopped_after("The training loop in `scan`", trained, "iteration"))
+            before = len(updates)
+            carry, row = _as_arrays(body(carry, tree.tree_map(lambda x, at=index: self._control_flow.row(x, at), xs)))
+            rows.append(row)
+            trained += len(updates) > before
+        return carry, tree.tree_map(lambda *each: self._control_flow.stacked(each), *(rows[::-1] if reverse else rows))
+
+
+_jitted_softmax = jax.jit(getattr(*internals.SOFTMAX), static_argnums=1)
+
+
+def wrap_body(patches: Patches, cell: Any, hook: Callable[..., Any]) -> None:
+    original = cell.cell_contents
+    patches.callback(setattr, cell, "cell_contents", original)
+    cell.cell_contents = patches.guard(original, hook)
+
+
+def _as_arrays(tree: Any) -> Any:
+    """Also a copy of the containers, which a staged function cannot change for its caller."""
+    return jax.tree_util.tree_map(as_array, tree)
+
+
+def _is_users(function: Any) -> bool:
+    """Flax's lifted functions are not: they advance their module's random counters each time that they run."""
+    is_lifted = "flax/core/" in getattr(getattr(function, "__code__", None), "co_filename", "").replace("\\", "/")
+    return not is_lifted and not (getattr(function, "__module__", None) or "").startswith(("jax.", "optax."))

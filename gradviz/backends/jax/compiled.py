@@ -1,0 +1,138 @@
+"""JAX's share of `compiled=True`: each jitted call, scan, cond and while loop once more, as JAX staged it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradviz.backends.compare import Outcome, judge
+from gradviz.backends.edits import Edits
+from gradviz.backends.failures import describe
+from gradviz.backends.jax import internals
+from gradviz.backends.jax.calls import CompiledCall
+from gradviz.backends.jax.measure import array_of, carries_gradient, stats_of
+from gradviz.backends.jax.ops import Op, Slots
+from gradviz.backends.jax.recording import JaxRecording
+from gradviz.backends.jax.sweeps import Sweeper
+from gradviz.backends.jax.vocabulary import FRAMEWORK
+from gradviz.backends.log import Gradients, PassRecord, Step, Value
+from gradviz.trace.model import Disagreement
+from gradviz.trace.roles import Role
+from gradviz.trace.stats import Array, Stats
+
+_MOST_SUSPECTS = 8
+
+
+def compare_compiled_calls(recording: JaxRecording, calls: Sequence[CompiledCall]) -> None:
+    trace, run = recording.trace, recording.run
+    if trace.failure is not None or any(backward.failures for backward in trace.passes):
+        return  # op by op it raises already
+    inside: dict[PassRecord, list[CompiledCall]] = {}
+    for call in calls:
+        steps = recording.capture.log.steps[call.start : call.end]
+        own = [record for record in recording.records if record.by_user and call.start < record.end < call.end]
+        tapes = next((step.tapes for step in steps if step.inputs and step.index >= 0 and not step.rule), frozenset())
+        outer = next((r for r in recording.records if r.tape in tapes and not r.forward_mode), None)
+        if not own and outer is None:
+            continue  # no gradient depends on it
+        if not run.options.compiled:
+            run.note_unchecked(
+                f"{call.name} was run op by op only: with compiled=False its compiled form is not checked."
+            )
+        elif call.has_effects:
+            run.note_unchecked(f"{call.name} has side effects, so it was not run again compiled.")
+        elif own:
+            trace.disagreements += filter(None, [_with_its_passes(recording, call, own)])
+        elif outer is not None:
+            inside.setdefault(outer, []).append(call)
+    for record, members in inside.items():
+        # All at once, since that is how the user runs them; one by one only to name the culprit.
+        if together := _inside_a_pass(recording, record, members):
+            alone = (_inside_a_pass(recording, record, [call]) for call in members[:_MOST_SUSPECTS] if members[1:])
+            trace.disagreements.append(next(filter(None, alone), together))
+
+
+class _Staged(Op):
+    """A compiled call in place of its ops. It keeps the outputs that its differentiation computes anyway."""
+
+    def __init__(self, call: CompiledCall) -> None:
+        first = {v: slot for slot, v in enumerate(call.outputs) if v and call.start <= v.step.position < call.end}
+        super().__init__(lambda *inputs: [outputs[s] for outputs in [call.op.run(*inputs)] for s in first.values()])
+        self.step = Step(
+            call.name, Role.OTHER, call.inputs, call.stack, None, frozenset(), call.start, (call.name, 0, 0)
+        )
+        self.step.outputs, self.step.call = list(first), self
+        self.results: dict[Value, Any] = {}
+
+    def pull(self, inputs: Sequence[Any], slots: Slots, cotangents: Sequence[Any]) -> list[Any]:
+        wanted = tuple(slot for slot, cotangent in enumerate(cotangents) if cotangent is not None)
+        outputs, _, pullback = internals.linearized(self.restricted(inputs, slots, wanted), [inputs[s] for s in slots])
+        self.results = dict(zip((self.step.outputs[slot] for slot in wanted), outputs, strict=True))
+        return jax.block_until_ready(pullback([cotangents[slot] for slot in wanted]))  # type: ignore[no-any-return]
+
+
+def _inside_a_pass(recording: JaxRecording, record: PassRecord, calls: list[CompiledCall]) -> Disagreement | None:
+    recording.run.options.progress(f"Compiling {calls[0].name}…")
+    staged = [_Staged(call) for call in calls]
+    replaced = {position for call in calls for position in range(call.start, call.end)}
+    steps = [step for step in recording.steps_of(record) if step.position not in replaced]
+    steps = sorted([*steps, *(each.step for each in staged)], key=lambda step: step.position)
+    seen, _ = recording.differentiate(Sweeper(recording.capture, Edits()), record, steps)
+    results = {value: array for each in staged for value, array in each.results.items()}
+    gradients = recording.trace.passes[recording.records.index(record)].gradients
+    opened = Outcome(None, [_wide(value.live) for value in results], gradients)
+    exception = describe(seen.raised[0].error) if seen.raised else None
+    return _judged(recording, calls, opened, Outcome(exception, list(map(_wide, results.values())), _by_name(seen)))
+
+
+def _with_its_passes(recording: JaxRecording, call: CompiledCall, records: list[PassRecord]) -> Disagreement | None:
+    """The gradients are taken inside, so they show in what the call returns: themselves, or the new weights."""
+    run, lineage = recording.run, recording.capture.lineage
+    run.options.progress(f"Compiling {call.name}…")
+    if run.journal is not None:
+        run.journal.about_to_run(FRAMEWORK, f"{call.name.strip('`')} (compiled)", call.stack, False)
+    try:
+        outputs = jax.block_until_ready(call.op.run(*(value.live for value in call.inputs)))
+    except Exception as error:
+        return _judged(recording, [call], Outcome(), Outcome(describe(error)))
+    finally:
+        if run.journal is not None:
+            run.journal.returned()
+    pairs = {v: x for v, x in zip(call.outputs, outputs, strict=False) if v is not None and carries_gradient(x)}
+    ours = {name: stats for record in records for name, stats in _by_name(record.gradients).items()}
+    theirs = dict(ours)
+    for record in records:
+        for holder, value in zip(record.sources, () if record.forward_mode else record.results, strict=False):
+            if holder.weight is not None and value in pairs and ours[holder.weight.name] is not None:
+                theirs[holder.weight.name] = stats_of(pairs[value])
+    for value, array in pairs.items():
+        # Only finiteness: Adam turns the rounding noise in a gradient of zero into a full step.
+        if lineage.is_updated(value) and np.isfinite(_wide(value.live)).all() != np.isfinite(_wide(array)).all():
+            weights = (holder.weight for parameter in lineage.versions[value] for holder in parameter.holders)
+            change = Stats.of(_wide(array) - _wide(lineage.versions[value][0].holders[0].live))
+            theirs.update({weight.name: change for weight in weights if weight is not None})
+    plain = [value for value in pairs if value not in lineage.from_gradients]
+    opened = Outcome(None, [_wide(value.live) for value in plain], ours)
+    return _judged(recording, [call], opened, Outcome(None, [_wide(pairs[value]) for value in plain], theirs))
+
+
+def _judged(
+    recording: JaxRecording, calls: list[CompiledCall], opened: Outcome, compiled: Outcome
+) -> Disagreement | None:
+    trace, steps = recording.trace, recording.capture.log.steps
+    nodes = tuple(step.index for call in calls for step in steps[call.start : call.end] if step.index >= 0)
+    is_half = any(trace.tensors[t].dtype.endswith("float16") for node in nodes for t in trace.nodes[node].outputs)
+    with np.errstate(all="ignore"):
+        return judge(f"{calls[0].name}, compiled,", opened, compiled, nodes, calls[0].stack, True, is_half)
+
+
+def _by_name(seen: Gradients) -> dict[str, Stats | None]:
+    return {holder.weight.name: stats for holder, stats in seen.of_sources.items() if holder.weight is not None}
+
+
+def _wide(array: Any) -> Array:
+    elements = np.asarray(array_of(array))
+    return elements if elements.dtype.kind == "c" else elements.astype(np.float64)

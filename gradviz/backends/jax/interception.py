@@ -1,0 +1,148 @@
+"""The JAX trace that receives every primitive of this thread. It has no tracers: the code sees ordinary arrays."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+from gradviz.backends.jax import internals
+from gradviz.backends.jax.calls import Calls
+from gradviz.backends.jax.capture import Capture
+from gradviz.backends.jax.control_flow import ControlFlow, evaluate
+from gradviz.backends.jax.ops import IDENTITY, Op, primitive_op
+from gradviz.backends.jax.state import State
+from gradviz.backends.jax.vocabulary import OPAQUE, OPENED, plain_name, role_of
+from gradviz.trace.roles import Role
+from gradviz.trace.source import Stack
+
+_ONLY_FORWARDS = re.compile(r"stop_gradient|^<")
+
+
+class RecordingTrace(internals.Trace):  # type: ignore[misc, name-defined]
+    def __init__(self, capture: Capture, calls: Calls, state: State) -> None:
+        super().__init__()
+        self._capture = capture
+        self._calls = calls
+        self._state = state
+        self.control_flow = ControlFlow(capture)
+
+    def stage_value(self, value: Any) -> Any:
+        with internals.unrecorded():
+            array = internals.EVAL_TRACE.stage_value(value)
+        if array is not value:
+            self._capture.note_from_host(array, value)
+        return array
+
+    def cur_qdd(self, mutable: Any) -> Any:
+        return internals.EVAL_TRACE.cur_qdd(mutable)
+
+    def process_primitive(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any], /) -> Any:
+        if any(isinstance(arg, internals.Tracer) for arg in args):  # a leaked one: JAX has the words for that
+            return internals.EVAL_TRACE.process_primitive(primitive, args, params)
+        if primitive is internals.JIT:
+            return self._jit(args, params)
+        if primitive is internals.REMAT:
+            with self._opened(params["jaxpr"]):
+                return internals.eval_jaxpr(params["jaxpr"], (), *args)
+        if primitive in (internals.SCAN, internals.WHILE, internals.COND):
+            return self._control_flow(primitive, args, params)
+        if self._state.is_about_references(primitive, args):
+            outputs = self._state.run_on_references(primitive, args, params)
+        else:
+            outputs = self._record(primitive.name, primitive_op(primitive, params), args)
+        return outputs if primitive.multiple_results else outputs[0]
+
+    def process_call(self, primitive: Any, function: Any, args: Sequence[Any], params: Any, /) -> Any:
+        with internals.under_trace(self):
+            return function.call_wrapped(*args)
+
+    def process_custom_jvp_call(self, primitive: Any, function: Any, rule: Any, args: Any, /, **params: Any) -> Any:
+        return self._custom(primitive, (function, rule), args, params)
+
+    def process_custom_vjp_call(
+        self, primitive: Any, function: Any, forward: Any, backward: Any, args: Any, /, **params: Any
+    ) -> Any:
+        return self._custom(primitive, (function, forward, backward), args, params)
+
+    def process_shard_map(self, primitive: Any, function: Any, args: Sequence[Any], **params: Any) -> Any:
+        """Staged first, to find the arrays that it closes over."""
+        results: list[Any] = []
+
+        def flat(*inputs: Any) -> list[Any]:
+            results.append(primitive.bind(*inputs, subfuns=(function,), **params))
+            return list(results[0])
+
+        with internals.unrecorded():
+            op, inputs = self._calls.closed_op(jax.make_jaxpr(flat)(*args), args)
+        return results[0].update(self._record(primitive.name, op, inputs))
+
+    def _record(self, name: str, op: Op, args: Sequence[Any]) -> list[Any]:
+        capture = self._capture
+        is_derivative = internals.is_transposed(internals.name_stack())
+        role = Role.OTHER if is_derivative and "jaxpr" in op.params else role_of(name)
+        step = capture.add(name, role, args)
+        step.call = IDENTITY if role is Role.STOP else op
+        if role is Role.STOP:
+            step.label = _library_function(step.stack)
+        if name in OPAQUE:
+            capture.run.note_unchecked(f"`{name}` is one op here: what happens inside it was not looked at.")
+        return capture.produce(step, capture.attempt(step, lambda: op.run(*args)))
+
+    def _jit(self, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
+        closed, name = params["jaxpr"], plain_name(params["name"])
+        is_library = internals.is_in_jax(closed.jaxpr.debug_info.func_filename)
+        closes_over = any(id(constant) in self._capture.values for constant in closed.consts)
+        if is_library and not (name in OPENED or closes_over or closed.effects):
+            return self._record(name, self._calls.jit_op(params), args)
+        with self._opened(None if is_library else closed.jaxpr):
+            return evaluate(closed, args)
+
+    def _control_flow(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
+        bodies = [params[name] for name in ("jaxpr", "body_jaxpr") if name in params] or params["branches"]
+        if primitive is internals.SCAN:
+            self._calls.before_scan(bodies[0].jaxpr)
+        run: Callable[..., Sequence[Any]] = getattr(self.control_flow, f"run_{primitive.name}")
+        jaxprs = [body.jaxpr for body in bodies]
+        with self._calls.compiled_primitive(primitive, args, params, jaxprs) as outputs, self._opened(*jaxprs):
+            outputs += run(args, **params)
+        return outputs
+
+    @contextmanager
+    def _opened(self, *jaxprs: Any) -> Iterator[None]:
+        capture = self._capture
+        if not (capture.is_differentiating or capture.has_unseen_gradients or capture.places.is_inside_jaxpr):
+            capture.has_unseen_gradients = any(internals.takes_gradient(jaxpr) for jaxpr in jaxprs if jaxpr)
+        with capture.places.inside_jaxpr(), internals.under_trace(self):
+            yield
+
+    def _custom(self, primitive: Any, functions: tuple[Any, ...], args: Sequence[Any], params: Any) -> Sequence[Any]:
+        capture, function = self._capture, functions[0]
+        name = plain_name(function.debug_info.func_name)
+
+        def run(*inputs: Any) -> Sequence[Any]:
+            internals.make_callable_again(*functions[:2])
+            return primitive.bind(*inputs[: len(args)], subfuns=functions, **params)  # type: ignore[no-any-return]
+
+        if internals.is_in_jax(function.debug_info.func_filename):
+            step = capture.add(name, role_of(name), args)
+            step.call = Op(run)
+            return capture.produce(step, capture.attempt(step, lambda: function.call_wrapped(*args)))
+        start = len(capture.log.steps)
+        with internals.under_trace(self):
+            results = function.call_wrapped(*args)
+        inner = [step for step in capture.log.steps[start:] if step.inputs]
+        step = capture.add(name, Role.CUSTOM, [*args, *results])
+        step.call = Op(run, None, {"arguments": len(args)})
+        for each in inner:
+            each.rule = step
+        return capture.produce(step, results)
+
+
+def _library_function(stack: Stack) -> str:
+    """The library function that holds a stop; empty if the user wrote the stop."""
+    names = (frame._function for frame in stack.library_frames if not internals.is_plumbing(frame.file))
+    return next((name for name in names if not _ONLY_FORWARDS.search(name)), "")

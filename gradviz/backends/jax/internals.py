@@ -1,0 +1,165 @@
+"""Every private name of JAX that the backend uses. Importing this file is the check that they all exist."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, CodeType
+from typing import Any
+
+import jax
+from jax._src import ad_checkpoint, ad_util, api, array, core, literals, pjit, source_info_util
+from jax._src.interpreters import ad, batching
+from jax._src.lax.control_flow import conditionals, loops
+from jax._src.nn import functions as nn_functions
+
+Trace = core.Trace
+Tracer = core.Tracer
+ConcreteArray = array.ArrayImpl
+HostArray = literals.TypedNdArray  # a NumPy array on its way into an op
+BatchTrace = batching.BatchTrace
+BatchTracer = batching.BatchTracer
+EVAL_TRACE = core.eval_trace
+JIT, REMAT, STOP = pjit.jit_p, ad_checkpoint.remat_p, ad_util.stop_gradient_p
+SCAN, WHILE, COND = loops.scan_p, loops.while_p, conditionals.cond_p
+under_trace = core.set_current_trace
+unrecorded = core.eval_context
+eval_jaxpr = core.eval_jaxpr
+batch_axis_to_front = batching.bdim_at_front
+
+_FlatTree = api.FlatTree
+_linearize, _transpose, _Accumulator, _Zero = ad.linearize, ad.backward_pass3, ad.ValAccum, ad.Zero
+_EAGER_TRACES = (batching.BatchTrace, ad.JVPTrace, ad.LinearizeTrace)
+_context, _sources = core.trace_ctx, source_info_util._source_info_context
+_NamedScope, _Transform = source_info_util.Scope, source_info_util.Transform
+_jaxprs_in = core.jaxprs_in_params
+_PLUMBING = tuple(
+    f"jax/_src/{name}.py"
+    for name in (
+        *("core", "pjit", "api", "linear_util", "source_info_util", "traceback_util", "tree_util", "tree"),
+        *("interpreters/partial_eval", "interpreters/batching", "interpreters/ad"),
+    )
+)
+_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+
+def _existing(owner: object, name: str) -> tuple[object, str]:
+    getattr(owner, name)
+    return owner, name
+
+
+def _body_of(public: Any) -> CellType:
+    """Public functions are wrappers. The cell that holds the real one is shared by every imported alias."""
+    cell: CellType = public.__closure__[public.__code__.co_freevars.index("fun")]
+    return cell
+
+
+TRACE_JIT = _existing(pjit, "_infer_params")
+RUN_JIT = _existing(pjit, "_run_python_pjit")
+SOFTMAX = _existing(nn_functions, "_softmax_deprecated")
+TRACE_IDENTITY = _existing(core.OpaqueTraceState, "__init__")
+_EXITS = ("__array__", "__float__", "__complex__", "__int__", "item", "tolist")
+TO_HOST = [_existing(ConcreteArray, name) for name in _EXITS]
+VJP_BODY, JVP_BODY, SCAN_BODY = _body_of(jax.vjp), _body_of(jax.jvp), _body_of(jax.lax.scan)
+JIT_CALLER = "cache_miss"  # the other callers of TRACE_JIT only lower or ask for shapes
+trace_jit = pjit._infer_params
+NNX, NNX_VALUE = "flax.nnx.variablelib", "_raw_value"
+
+
+def nnx_variable(kind: str = "Variable") -> Any:
+    """Flax's class of that name; None unless the user has imported it."""
+    return getattr(sys.modules.get(NNX), kind, None)
+
+
+def current_trace() -> Any:
+    return _context.trace
+
+
+def eager_levels(bottom: object) -> list[Any] | None:
+    """The transformations between the running code and `bottom`, innermost first; None if code is being staged."""
+    levels, trace = [], _context.trace
+    while isinstance(trace, _EAGER_TRACES):
+        levels.append(trace)
+        trace = trace.parent_trace
+    return levels if trace is bottom else None
+
+
+def identity_of(trace: Any) -> object:
+    return trace._weakref
+
+
+def is_in_jax(filename: str | None) -> bool:
+    return filename is not None and filename.startswith(_FOLDER)
+
+
+def is_plumbing(filename: str) -> bool:
+    """A file that only passes calls on."""
+    return filename.replace(os.sep, "/").endswith(_PLUMBING)
+
+
+def traceback_in_force() -> Any:
+    """That of the equation that is being evaluated, or None."""
+    return _sources.context.traceback
+
+
+def places_of(traceback: Any, base: CodeType | None) -> tuple[list[tuple[CodeType, int, int]], bool]:
+    """Its frames, outermost first, below the start of tracing or below `base`; and whether `base` was not met."""
+    places: list[tuple[CodeType, int, int]] = []
+    for code, offset in zip(*traceback.raw_frames(), strict=True):
+        is_tracing = code.co_name.startswith("trace_to_") and is_in_jax(code.co_filename)
+        if is_tracing or code is base:
+            return places[::-1], is_tracing
+        if places or not is_plumbing(code.co_filename):
+            places.append((code, offset, traceback.code_addr2line(code, offset)))
+    return places[::-1], True
+
+
+def name_stack() -> tuple[Any, ...]:
+    return tuple(_sources.context.name_stack.stack)
+
+
+def named_scopes(entries: Sequence[Any]) -> list[Any]:
+    return [entry for entry in entries if type(entry) is _NamedScope]
+
+
+def is_transposed(entries: Sequence[Any]) -> bool:
+    return any(type(entry) is _Transform and entry.name == "transpose" for entry in entries)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """Its own, and those of the jaxprs inside it."""
+    todo, seen = [jaxpr], set()
+    while todo:
+        for equation in todo.pop().eqns:
+            yield equation
+            inner = [each for each in _jaxprs_in(equation.params) if id(each) not in seen]
+            seen.update(map(id, inner))
+            todo += inner
+
+
+def takes_gradient(jaxpr: Any) -> bool:
+    return any(is_transposed(equation.source_info.name_stack.stack) for equation in equations(jaxpr))
+
+
+def make_callable_again(*functions: Any) -> None:
+    """JAX's wrapped functions keep side results in stores that may be filled only once."""
+    for function in functions:
+        for store in filter(None, function.stores):
+            store.reset()
+
+
+def linearized(
+    function: Callable[..., list[Any]], primals: Sequence[Any]
+) -> tuple[list[Any], list[bool], Callable[[Sequence[Any]], list[Any]]]:
+    """`jax.vjp` that keeps None apart from zeros: the outputs, which of them have a derivative, and the pullback."""
+    outputs, is_constant, jaxpr, residuals = _linearize(function, _FlatTree.flatten(tuple(primals)), is_vjp=True)
+
+    def pullback(cotangents: Sequence[Any]) -> list[Any]:
+        totals = [_Accumulator(core.typeof(primal).to_ct_aval()) for primal in primals]
+        wanted = [cotangent for cotangent, constant in zip(cotangents, is_constant, strict=True) if not constant]
+        _transpose(jaxpr, True, residuals, totals, wanted)
+        return [None if type(total.freeze()) is _Zero else total.freeze() for total in totals]
+
+    is_constant = list(is_constant)
+    return list(outputs), [not constant for constant in is_constant], pullback

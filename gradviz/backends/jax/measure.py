@@ -1,0 +1,95 @@
+"""Reading JAX's arrays and ops for the trace."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradviz.backends.assemble import Attributes, Measures
+from gradviz.backends.log import PassRecord, Step, Value
+from gradviz.trace.model import Tensor
+from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
+from gradviz.trace.stats import Array, Stats, condition_number
+
+_SHOWN_PARAMS = (int, float, tuple, np.dtype)
+_PLUMBING = ("sharding", "weak_type", "semantics", "devices", "srcs")
+_LONGEST_ATTRIBUTE = 80
+
+
+@cache
+def _traits(dtype: Any) -> tuple[str, bool, bool]:
+    """The name, whether it can carry a gradient, and whether it has numbers to measure."""
+    is_inexact = dtype is not None and bool(jnp.issubdtype(dtype, jnp.inexact))
+    is_exact = dtype is not None and bool(jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_)
+    return "unknown" if dtype is None else str(dtype.name), is_inexact, is_inexact or is_exact
+
+
+def _dtype(array: Any) -> Any:
+    return np.dtype(bool) if type(array) is bool else getattr(array, "dtype", None)
+
+
+def dtype_name(array: Any) -> str:
+    return _traits(_dtype(array))[0]
+
+
+def shape_of(array: Any) -> tuple[int, ...]:
+    return tuple(getattr(array, "shape", ()))
+
+
+def carries_gradient(array: Any) -> bool:
+    return _traits(_dtype(array))[1]
+
+
+def is_array(candidate: object) -> bool:
+    """A JAX array of numbers that is no tracer."""
+    is_concrete = isinstance(candidate, jax.Array) and not isinstance(candidate, jax.core.Tracer)
+    return is_concrete and _traits(_dtype(candidate))[2]
+
+
+def array_of(array: Any) -> Array | None:
+    if not _traits(_dtype(array))[2] or isinstance(array, jax.Ref):
+        return None
+    return np.asarray(array, _dtype(array))
+
+
+def stats_of(array: Any) -> Stats | None:
+    elements = array_of(array)
+    return None if elements is None else Stats.of(elements)
+
+
+def value_stats(value: Value) -> Stats | None:
+    return stats_of(value.live)
+
+
+def _tensor(value: Value, producer: int) -> Tensor:
+    name, differentiable, _ = _traits(_dtype(value.live))
+    return Tensor(producer, shape_of(value.live), name, differentiable and not value.on_host, value_stats(value))
+
+
+def _attributes(step: Step) -> Attributes:
+    params = step.call.params if step.call is not None else {}
+    if "jaxpr" in params:
+        return ()
+    shown = ((name, value) for name, value in params.items() if isinstance(value, _SHOWN_PARAMS))
+    return tuple((name, str(value)[:_LONGEST_ATTRIBUTE]) for name, value in shown if not name.endswith(_PLUMBING))
+
+
+def _condition(step: Step) -> float | None:
+    matrix = array_of(step.inputs[0].live) if step.role in NEEDS_REGULAR_MATRIX and step.inputs else None
+    return None if matrix is None else condition_number(matrix)
+
+
+def _scalar(record: PassRecord, root: Value) -> float | None:
+    """The number that the pass differentiated: the root, weighted by its seed and summed."""
+    array, seed = array_of(root.live), array_of(record.seeds[0]) if record.seeds else None
+    if array is None:
+        return None
+    with np.errstate(all="ignore"):
+        return float(np.sum(np.real(array.astype(np.complex128) * (1.0 if seed is None else seed.astype(complex)))))
+
+
+MEASURES = Measures(_tensor, _attributes, _condition, _scalar)

@@ -1,0 +1,115 @@
+"""An op as a function that JAX can run again, and its derivatives, which are ops themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+
+from gradviz.backends.jax import internals
+
+Slots = tuple[int, ...]
+
+
+class Op:
+    """Ops with equal keys share their compiled derivatives. One without a key runs Python, and is never compiled."""
+
+    __slots__ = ("key", "params", "run")
+
+    def __init__(
+        self, run: Callable[..., Sequence[Any]], key: Hashable = None, params: Mapping[str, Any] | None = None
+    ) -> None:
+        self.run = run
+        self.key = key
+        self.params = params or {}
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and self.key == other.key
+
+    def pull(self, inputs: Sequence[Any], slots: Slots, cotangents: Sequence[Any]) -> list[Any]:
+        """The gradient of each of these inputs, or None. `cotangents` has None for outputs that got none."""
+        leaving: list[Any] = (_pull if self.key is None else _compiled_pull)(self, slots, inputs, cotangents)
+        return leaving
+
+    def push(self, inputs: Sequence[Any], slots: Slots, tangents: Sequence[Any], wanted: Slots) -> list[Any]:
+        """The tangents of the wanted outputs."""
+        pushed: list[Any] = (_push if self.key is None else _compiled_push)(self, slots, wanted, inputs, tangents)
+        return pushed
+
+    def varying_outputs(self, inputs: Sequence[Any], slots: Slots) -> list[bool] | None:
+        """Which outputs get a derivative from these inputs; None if that is not known. Raises if there is no rule."""
+        return None if self.key is None else _varying_outputs(self, slots, tuple(map(jax.typeof, inputs)))
+
+    def restricted(self, inputs: Sequence[Any], slots: Slots, wanted: Slots) -> Callable[..., list[Any]]:
+        """The wanted outputs as a function of these inputs alone."""
+
+        def function(*chosen: Any) -> list[Any]:
+            arguments = list(inputs)
+            for slot, argument in zip(slots, chosen, strict=True):
+                arguments[slot] = argument
+            outputs = self.run(*arguments)
+            return [outputs[position] for position in wanted] if wanted else list(outputs)
+
+        return function
+
+    def reverse(self, count: int, slots: Slots, given: tuple[bool, ...]) -> Op:
+        """`pull` as an op on its `count` inputs and the given cotangents, so that a gradient can be differentiated."""
+
+        def run(*arguments: Any) -> list[Any]:
+            rest = iter(arguments[count:])
+            leaving = _pull(self, slots, arguments[:count], [next(rest) if is_given else None for is_given in given])
+            return [gradient for gradient in leaving if gradient is not None]
+
+        return Op(run, self.key and ("reverse", self.key, slots, given))
+
+    def forward(self, count: int, slots: Slots, wanted: Slots) -> Op:
+        """`push` as an op on its `count` inputs and their tangents."""
+        key = self.key and ("forward", self.key, slots, wanted)
+        return Op(lambda *arguments: _push(self, slots, wanted, arguments[:count], arguments[count:]), key)
+
+
+def primitive_op(primitive: Any, params: Mapping[str, Any]) -> Op:
+    def run(*inputs: Any) -> Sequence[Any]:
+        outputs = primitive.bind(*inputs, **params)
+        return outputs if primitive.multiple_results else [outputs]  # type: ignore[no-any-return]
+
+    key = (primitive, *params.items())
+    try:
+        hash(key)
+    except TypeError:
+        return Op(run, None, params)
+    return Op(run, key, params)
+
+
+IDENTITY = Op(lambda *inputs: list(inputs), "identity")
+SUM = Op(lambda first, second: [first + second], "sum")
+
+
+def _pull(op: Op, slots: Slots, inputs: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    wanted = tuple(position for position, cotangent in enumerate(cotangents) if cotangent is not None)
+    _, _, pullback = internals.linearized(op.restricted(inputs, slots, wanted), [inputs[slot] for slot in slots])
+    return pullback([cotangents[position] for position in wanted])
+
+
+def _push(op: Op, slots: Slots, wanted: Slots, inputs: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+    return list(jax.jvp(op.restricted(inputs, slots, wanted), [inputs[slot] for slot in slots], list(tangents))[1])
+
+
+_compiled_pull = jax.jit(_pull, static_argnums=(0, 1))
+_compiled_push = jax.jit(_push, static_argnums=(0, 1, 2))
+
+
+@lru_cache(maxsize=4096)
+def _varying_outputs(op: Op, slots: Slots, types: tuple[Any, ...]) -> list[bool]:
+    varying: list[bool] = []
+
+    def linearize(*inputs: Any) -> None:
+        varying.extend(internals.linearized(op.restricted(inputs, slots, ()), [inputs[slot] for slot in slots])[1])
+
+    jax.eval_shape(linearize, *types)
+    return varying

@@ -1,0 +1,125 @@
+"""Deciding which arrays are the parameters, and what to call them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradviz.backends.jax.capture import Capture
+from gradviz.backends.jax.lineage import Parameter
+from gradviz.backends.jax.measure import carries_gradient, dtype_name, is_array, shape_of
+from gradviz.backends.jax.trees import parameter_leaves
+from gradviz.backends.log import Holder, PassRecord, Value, ancestry
+from gradviz.backends.names import named_objects, unique_name
+from gradviz.trace.model import Weight
+from gradviz.trace.roles import Role
+from gradviz.trace.source import NO_STACK
+
+Leaves = list[tuple[str, Any]]
+_NAMED_LIKE_PARAMETERS = re.compile(r"param|weight|variables|theta|model|state", re.IGNORECASE)
+
+
+class Naming:
+    def __init__(self, capture: Capture, namespaces: Sequence[Mapping[str, object]]) -> None:
+        self._capture = capture
+        self._namespaces = namespaces
+        self._names: dict[int, str] = {}  # by the array's id
+        for name, found in named_objects(namespaces):
+            if issubclass(type(found), np.ndarray) or type(found).__module__.startswith("jax"):
+                self._names.setdefault(id(found), name)
+        self._taken: dict[str, Weight] = {}
+        self._counts: dict[str, int] = {}
+
+    def guess(self, loss: Value, first_argument: tuple[str, Leaves] | None) -> Leaves:
+        """The parameters of a loss for which no `wrt` was given."""
+        feeding = set(ancestry([loss]))
+        values = self._capture.values
+        candidates = sorted(self._candidates(loss, first_argument), key=lambda candidate: candidate[0])
+        for _, name, leaves in candidates:
+            # jax.grad refuses integers. One that the loss does not use is a counter, and no mistake.
+            kept = [(path, x) for path, x in leaves if carries_gradient(x) or values.get(id(x)) in feeding]
+            is_given = first_argument is not None and leaves is first_argument[1]
+            is_read = is_given or any(id(leaf) in values for _, leaf in kept)
+            if (is_read and any(carries_gradient(leaf) for _, leaf in kept)) or (is_given and kept):
+                return [(path or name, leaf) for path, leaf in kept]
+        return []
+
+    def named(self, leaves: Leaves) -> Leaves:
+        return [(path or self._names.get(id(leaf), "wrt"), leaf) for path, leaf in leaves]
+
+    def hold(self, leaves: Leaves, is_named: bool) -> list[Holder]:
+        """Make parameters of arrays that the code used as they were, and not through a differentiated argument."""
+        holders = []
+        for path, leaf in leaves:
+            value = self._capture.value_of(leaf, NO_STACK)
+            if value.holder is None:
+                value.holder = Holder(leaf, False, [value])
+                self._capture.log.holders.append(value.holder)
+            if value.holder.weight is None:
+                value.holder.weight = self._weight(path, leaf, is_named)
+                holders.append(value.holder)
+        return holders
+
+    def name_sources(self, records: Sequence[PassRecord], wrt: Leaves | None) -> Leaves:
+        """Name what the code's own passes differentiate. Returns the leaves of `wrt` that are none of that."""
+        lineage = self._capture.lineage
+        sources = {holder for record in records for holder in record.sources}
+        parameters = [each for each in lineage.parameters if not sources.isdisjoint(each.holders)]
+        names: dict[Parameter, str] = {}
+        others, in_use = [], set(parameters)
+        for path, leaf in wrt or ():
+            kin = lineage.versions.get(self._capture.values.get(id(leaf)), ())  # type: ignore[arg-type]
+            if parameter := next((each for each in kin if each in in_use and each not in names), None):
+                names[parameter] = path
+            else:
+                others.append((path, leaf))
+        if not names:  # parameters that reach the pass by a copy, or through NumPy, still have their paths
+            by_path = {parameter.path: parameter for parameter in parameters}
+            names = {by_path[path]: path for path, _ in others if path in by_path}
+            others = [(path, leaf) for path, leaf in others if path not in by_path]
+        if wrt is None:
+            uses = Counter(parameter.path for parameter in parameters)
+            clashing = {parameter.tree for parameter in parameters if uses[parameter.path] > 1}
+            names = {p: f"{p.tree}/{p.path}" if p.tree in clashing and p.tree != p.path else p.path for p in parameters}
+        for parameter, name in names.items():
+            holders = [holder for holder in parameter.holders if holder in sources]
+            weight = self._weight(name, holders[0].live, is_named=wrt is not None)
+            for holder in holders:
+                holder.weight = weight
+        return others
+
+    def label_leaves(self) -> None:
+        for step in self._capture.log.steps:
+            if step.role in (Role.INPUT, Role.CONSTANT):
+                step.label = self._names.get(id(step.outputs[0].live if step.origin is None else step.origin), "")
+
+    def _candidates(self, loss: Value, first: tuple[str, Leaves] | None) -> Iterator[tuple[int, str, Leaves]]:
+        """Each with its rank. A bare array as the first argument is a batch, if a model with weights was called."""
+        capture = self._capture
+        arguments = (capture.first_arguments or {}).get(loss.step.stack, [])
+        trees = [first] if first else [(name, _arrays_in(argument)) for name, argument in arguments]
+        for name, leaves in trees:
+            yield 0 if any(path for path, _ in leaves) else 2 if first else 4, name, leaves
+        modules = [(type(m).__name__, _arrays_in(m)) for m in capture.places.outermost_modules.values()]
+        modules = [(name, leaves) for name, leaves in modules if leaves]
+        yield 1, "", [(f"{name}/{p}" if len(modules) > 1 else p, x) for name, leaves in modules for p, x in leaves]
+        for names in self._namespaces:
+            for name, found in names.items():
+                if isinstance(name, str) and _NAMED_LIKE_PARAMETERS.search(name) and "opt" not in name:
+                    yield 3, name, _arrays_in(found)
+
+    def _weight(self, name: str, array: Any, is_named: bool) -> Weight:
+        name = unique_name(name, self._taken, self._counts)
+        self._taken[name] = Weight(name, shape_of(array), dtype_name(array), named=is_named)
+        return self._taken[name]
+
+
+def _arrays_in(candidate: object) -> Leaves:
+    try:
+        return [(path, leaf) for path, leaf in parameter_leaves(candidate) if is_array(leaf)]
+    except (TypeError, ValueError):  # no pytree after all
+        return []

@@ -1,0 +1,88 @@
+"""JAX's share of `verify`: running one op, or one custom rule, at other inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradviz.backends.jax.control_flow import WHILE
+from gradviz.backends.jax.measure import carries_gradient
+from gradviz.backends.jax.ops import IDENTITY
+from gradviz.backends.log import Step
+from gradviz.backends.verify import Probe, compare_devices, verify
+from gradviz.trace.model import Node, Trace
+from gradviz.trace.roles import Role
+from gradviz.trace.stats import Array
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+# The primitives read one triangle of a symmetric matrix, and their rules assume that both triangles move together.
+_TAKES_SYMMETRIC = frozenset({"cholesky", "eigh", "eigvalsh"})
+
+
+def verify_ops(steps: Sequence[Step], trace: Trace, run: Run) -> None:
+    run.options.progress("Comparing derivatives with finite differences…")
+
+    def probe_of(node: Node) -> Probe | None:
+        step = steps[node.index]
+        is_ours = step.call is None or step.call is IDENTITY or step.op == WHILE
+        # A derivative's step repeats its op's rule, and the op is probed itself.
+        return None if is_ours or step.derivative_of is not None else _probe(step)
+
+    verify(trace, probe_of)
+    _compare_with_cpu(steps, trace)
+
+
+def _floats(arrays: Sequence[Any]) -> list[Array]:
+    return [np.array(array) for array in arrays if carries_gradient(array)]
+
+
+def _probe(step: Step) -> Probe:
+    inputs = [value.live for value in step.inputs]
+    count = step.call.params.get("arguments") if step.role is Role.CUSTOM else None
+    slots = tuple(slot for slot, array in enumerate(inputs[:count]) if carries_gradient(array))
+    is_symmetric = step.op in _TAKES_SYMMETRIC
+
+    def symmetric(array: Any) -> Any:
+        return (array + np.conj(np.swapaxes(array, -1, -2))) / 2 if is_symmetric else array
+
+    def forward(arrays: dict[int, Array]) -> list[Array]:
+        moved = (jnp.asarray(symmetric(arrays[s])) if s in arrays else array for s, array in enumerate(inputs))
+        return _floats(step.call.run(*moved))
+
+    def backward(weights: list[Array]) -> dict[int, Array | None]:
+        # JAX's cotangents of complex values are the conjugates of the gradients that finite differences measure.
+        given = (np.conj(w) if w.dtype.kind == "c" else w for w in weights)
+        arriving = [jnp.asarray(next(given)) if carries_gradient(value.live) else None for value in step.outputs]
+        leaving = step.call.pull([jnp.asarray(x) if s in slots else x for s, x in enumerate(inputs)], slots, arriving)
+        arrays = (None if gradient is None else np.array(jnp.conj(gradient)) for gradient in leaving)
+        return {slot: None if array is None else symmetric(array) for slot, array in zip(slots, arrays, strict=True)}
+
+    return Probe({slot: np.array(inputs[slot], inputs[slot].dtype) for slot in slots}, forward, backward)
+
+
+def _compare_with_cpu(steps: Sequence[Step], trace: Trace) -> None:
+    """Name the first op that ran on another device and gives something else on the CPU."""
+    cpu = jax.devices("cpu")[0]
+    for step in steps:
+        outputs = [value.live for value in step.outputs if carries_gradient(value.live)]
+        if step.call is None or step.call.key is None or not outputs or len(outputs[0].devices()) != 1:
+            continue
+        (device,) = outputs[0].devices()
+        if device == cpu:
+            continue
+        try:
+            with jax.default_device(cpu):
+                on_cpu = _floats(step.call.run(*jax.device_put([value.live for value in step.inputs], cpu)))
+        except Exception:  # a kernel for the accelerator alone
+            sentence = f"`{step.op}` cannot run on the CPU, so its result on the device was not compared."
+            trace.unchecked += [] if sentence in trace.unchecked else [sentence]
+            continue
+        if found := compare_devices(trace.nodes[step.index], str(device), _floats(outputs), on_cpu):
+            trace.disagreements.append(found)
+            return

@@ -1,0 +1,155 @@
+"""A finished run, with its arrays: its passes as the trace has them, and reruns under toggles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+
+from gradviz.backends import assemble
+from gradviz.backends.again import NOT_COMPARED, NOT_REPEATED, needs_code, run_again
+from gradviz.backends.edits import Edits
+from gradviz.backends.failures import describe
+from gradviz.backends.jax import internals
+from gradviz.backends.jax.measure import MEASURES, carries_gradient, value_stats
+from gradviz.backends.jax.sweeps import Activity, Sweeper
+from gradviz.backends.log import Gradients, PassRecord, Step, ancestry
+from gradviz.backends.outcome import first_failure
+from gradviz.backends.run import Run, exclusive
+from gradviz.errors import WrongStateError
+from gradviz.trace.model import Comparison, Failure, FailureKind, Toggles, Trace
+from gradviz.trace.roles import Role
+
+if TYPE_CHECKING:
+    from gradviz.backends.jax.recorders import JaxRecorder
+
+
+class JaxRecording:
+    def __init__(
+        self,
+        recorder: JaxRecorder,
+        run: Run,
+        trace: Trace,
+        steps: list[Step],
+        records: list[PassRecord],
+        error: BaseException | None,
+    ) -> None:
+        self.run = run
+        self.trace = trace
+        self.records = records
+        self.capture = recorder.capture
+        self.first_values = dict(recorder.state.first_values)
+        self._recorder = recorder
+        self._steps = steps
+        self._error = error
+        self._unchecked = list(trace.unchecked)
+
+    def steps_of(self, record: PassRecord) -> list[Step]:
+        return self._recorder.transforms.runs[record].steps if record.by_user else self.capture.log.steps
+
+    def differentiate(self, sweeper: Sweeper, record: PassRecord, steps: Sequence[Step]) -> tuple[Gradients, Activity]:
+        activity = sweeper.activity(steps, (holder.versions[0] for holder in record.sources), record.forward_mode)
+        seen, _ = sweeper.backward(steps, activity.values, record, skip=[raised.step for raised in activity.raised])
+        seen.raised[:0] = activity.raised
+        return seen, activity
+
+    def add_passes(self, trace: Trace, edits: Edits, as_run: bool) -> None:
+        """With `as_run`, the user's own passes are taken as they were observed. Also finds the first exception."""
+        sweeper, log = Sweeper(self.capture, edits), self.capture.log
+        refused: list[tuple[Exception, Step]] = []
+        for record in self.records:
+            if as_run and record.by_user and not record.forward_mode:
+                seen, activity = record.gradients, self._recorder.transforms.runs[record].activity
+            else:
+                seen, activity = self.differentiate(sweeper, record, self.steps_of(record))
+            if as_run and record.forward_mode:
+                _prefer_tangents(record, seen)
+            self._look_closer(sweeper, record, seen)
+            for step, slots in activity.blocked.items():
+                if step.index >= 0:
+                    trace.nodes[step.index].blocked = slots
+            trace.passes.append(assemble.backward_pass(log, record, seen, (), self._steps, MEASURES))
+            refused += [each for each in activity.refused if record.by_user or _is_in_a_function(each[1])]
+            refused += [] if record.by_user else _integer_refusals(record)
+        trace.failure = self._failure(trace, refused, as_run)
+
+    def _look_closer(self, sweeper: Sweeper, record: PassRecord, seen: Gradients) -> None:
+        """The gradient that arrives at a cut, and that of the parameters which the pass did not ask for."""
+        is_starved = any(stats is None or stats.is_zero for holder, stats in seen.of_sources.items() if holder.weight)
+        others = [holder for holder in self.capture.log.holders if holder.weight and not holder.is_source]
+        others = others if record.by_user else []
+        if seen.raised or not (is_starved or others):
+            return
+        starts = {holder.versions[0] for holder in (*record.sources, *others)}
+        steps = sorted({value.step for value in ancestry(record.roots)}, key=lambda step: step.position)
+        for step in steps:
+            if not starts.isdisjoint(step.inputs):
+                starts.update(step.outputs)
+        floats = {value for value in starts if carries_gradient(value.live) and not value.on_host}
+        second, _ = sweeper.backward(steps, floats, replace(record, sources=others))
+        seen.fill_in(second)
+
+    def _failure(self, trace: Trace, refused: list[tuple[Exception, Step]], as_run: bool) -> Failure | None:
+        error, log, stacks = self._error, self.capture.log, self.run.stacks
+        if refused:
+            return Failure(FailureKind.CODE, describe(refused[0][0]), None, refused[0][1].stack, "", True)
+        activities = (run.activity for run in self._recorder.transforms.runs.values())
+        by_passes = [each for activity in activities for each, _ in activity.refused]
+        by_passes += [raised.error for record in self.records for raised in record.gradients.raised]
+        is_superseded = not as_run and any(error is each for each in by_passes)
+        failure = first_failure(None if is_superseded else error, log, trace, stacks, lambda _: False)
+        if failure is None and (staging := self._recorder.calls.tracing_error) is not None:
+            return Failure(FailureKind.CODE, describe(staging), None, stacks.of_traceback(staging.__traceback__))
+        return failure
+
+    def rerun(self, toggles: Toggles) -> Trace:
+        arrays = (value.live for step in self._steps for value in step.outputs if step.role is Role.INPUT)
+        if any(isinstance(array, internals.ConcreteArray) and array.is_deleted() for array in arrays):
+            raise WrongStateError("An array of this check has since been donated or deleted: run the check again.")
+        edits, wants_code = Edits.of(toggles, self.trace), needs_code(self.trace)
+        make = type(self._recorder)
+        trace = run_again(self.run, self.trace, lambda run: make(run, edits, self)) if wants_code else None
+        if trace is None:
+            kept = [each for each in self.trace.disagreements if each.comparison is not Comparison.COMPILED]
+            trace = replace(self.trace, passes=[], toggles=toggles, unchecked=list(self._unchecked), disagreements=kept)
+            with exclusive(), internals.unrecorded():
+                self.add_passes(trace, edits, as_run=False)
+            trace.unchecked += [NOT_REPEATED] if wants_code else []
+        if self._recorder.calls.compiled or self.run.options.verify:
+            trace.unchecked.append(NOT_COMPARED)
+        return trace
+
+    def close(self) -> None:
+        self.capture.close()
+        self._recorder.calls.compiled.clear()
+        self._recorder.calls.tracing_error = self._error = None
+        self._recorder.transforms.runs.clear()
+        self._recorder.state.first_values.clear()
+        self.first_values = {}
+
+
+def _is_in_a_function(step: Step) -> bool:
+    """A cell may print its loss: `jax.grad` would wrap only the function that computes it."""
+    return step.stack.source is not None and step.stack.source._function != "<module>"
+
+
+def _integer_refusals(record: PassRecord) -> list[tuple[Exception, Step]]:
+    for value in (holder.versions[0] for holder in record.sources if not carries_gradient(holder.live)):
+        try:
+            jax.grad(jnp.sum)(value.live)
+        except TypeError as error:
+            return [(error, value.step)]
+    return []
+
+
+def _prefer_tangents(record: PassRecord, seen: Gradients) -> None:
+    """Reverse mode shows where forward mode's derivative goes, but only the tangent itself says if it is finite."""
+    seen.raised = record.gradients.raised or seen.raised
+    measured = (value_stats(value) for value in record.results if value is not None)
+    worst = max(filter(None, measured), key=lambda stats: not stats.is_finite, default=None)
+    for holder, stats in seen.of_sources.items():
+        if stats is not None and worst is not None and stats.is_finite != worst.is_finite:
+            seen.of_sources[holder] = worst

@@ -1,0 +1,219 @@
+"""Differentiating the log, one op at a time and by JAX's own rules, so that every edge's gradient is seen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradviz.backends.edits import Edits
+from gradviz.backends.jax.capture import Capture
+from gradviz.backends.jax.control_flow import WHILE
+from gradviz.backends.jax.exits import refusal
+from gradviz.backends.jax.measure import carries_gradient, stats_of
+from gradviz.backends.jax.ops import IDENTITY, SUM, Op, Slots
+from gradviz.backends.jax.vocabulary import CALLBACKS, FRAMEWORK
+from gradviz.backends.log import Gradients, PassRecord, Raised, Step, Value
+from gradviz.trace.model import FailureKind
+from gradviz.trace.roles import Role
+from gradviz.trace.stats import Stats
+
+# Only these may lack a rule, or have one that says "zero"; asking every op would double the tracing.
+_WORTH_ASKING = frozenset({Role.OTHER, Role.ROUND, Role.SIGN, Role.COMPARE, Role.ONE_HOT, Role.RANDOM, Role.SPECTRAL})
+_HINTS = {
+    WHILE: "Reverse mode must know the number of steps: use `jax.lax.scan`, or `fori_loop` with constant bounds.",
+    **dict.fromkeys(CALLBACKS, "A callback runs outside of JAX: write it with `jax.numpy`, or supply its derivative."),
+}
+
+
+@dataclass(slots=True)
+class Activity:
+    """What a differentiation follows: the values that would be tracers under it."""
+
+    values: set[Value]
+    blocked: dict[Step, Slots] = field(default_factory=dict)  # ops whose rule says that no derivative passes
+    raised: list[Raised] = field(default_factory=list)
+    refused: list[tuple[Exception, Step]] = field(default_factory=list)  # exits that JAX would not have allowed
+
+
+class Sweeper:
+    def __init__(self, capture: Capture, edits: Edits) -> None:
+        self._capture = capture
+        self._edits = edits
+
+    def activity(self, steps: Sequence[Step], sources: Iterable[Value], forward_mode: bool = False) -> Activity:
+        edits = self._edits
+        found = Activity({value for value in sources if carries_gradient(value.live) and not edits.stops(value.step)})
+        active = found.values
+        for step in steps:
+            if edits.bridges and (bridge := edits.bridge(step, self._capture.log)) and bridge[0] in active:
+                active.add(bridge[1])
+            if active.isdisjoint(step.inputs) or step.link is not None:
+                continue
+            if step.rule is not None:
+                _refuse_closure(step, found)
+            elif step.role is Role.EXIT:
+                found.refused += [(error, step) for error in [refusal(step)] if error and not found.refused]
+            elif self._passes(step):
+                active.update(self._varying_outputs(step, found, forward_mode))
+        return found
+
+    def backward(
+        self,
+        steps: Sequence[Step],
+        active: set[Value],
+        record: PassRecord,
+        *,
+        as_steps: bool = False,
+        skip: Iterable[Step | None] = (),
+    ) -> tuple[Gradients, dict[Value, Any]]:
+        """What the pass shows, and each value's gradient. With `as_steps`, the derivatives join the log."""
+        sweep = _Backward(self._capture, record, as_steps)
+        seeds = record.seeds or [jnp.ones_like(root.live) for root in record.roots]
+        for root, seed in zip(record.roots, seeds, strict=True):
+            if root in active and seed is not None:
+                sweep.add(root, seed)
+        skipped = set(skip)
+        for step in reversed(steps):
+            arriving = [sweep.totals.get(value) for value in step.outputs]
+            if all(gradient is None for gradient in arriving):
+                continue
+            bridge = self._edits.bridge(step, self._capture.log) if self._edits.bridges else None
+            if bridge and not self._edits.stops(step):
+                if bridge[0] in active and bridge[1] in sweep.totals:
+                    sweep.add(bridge[0], sweep.totals[bridge[1]].astype(bridge[0].live.dtype))
+            elif self._passes(step) and step not in skipped and (slots := _slots(step, active)):
+                sweep.through(step, slots, arriving)
+        return sweep.finish(), sweep.totals
+
+    def forward(self, steps: Sequence[Step], found: Activity, record: PassRecord, tangents: dict[Value, Any]) -> None:
+        """Carry the tangents from the sources to every active value, as steps of the log."""
+        capture = self._capture
+        for step in steps:
+            wanted = tuple(slot for slot, value in enumerate(step.outputs) if value in found.values)
+            slots = tuple(slot for slot in _slots(step, found.values) if step.inputs[slot] in tangents)
+            if self._edits.bridges and (bridge := self._edits.bridge(step, capture.log)) and bridge[0] in tangents:
+                tangents[bridge[1]] = tangents[bridge[0]]
+            elif wanted and slots and step.call is not None:
+                inputs, given = [value.live for value in step.inputs], [tangents[step.inputs[slot]] for slot in slots]
+                try:
+                    pushed = step.call.push(inputs, slots, given, wanted)
+                except Exception as error:
+                    found.raised.append(Raised(FailureKind.NO_FORWARD_RULE, error, step))
+                    return
+                values = [*step.inputs, *(capture.value_of(tangent, step.stack) for tangent in given)]
+                op = step.call.forward(len(inputs), slots, wanted)
+                pushed = capture.add_derivative(f"{step.op}_jvp", op, values, pushed, step, record)
+                tangents.update(zip((step.outputs[slot] for slot in wanted), pushed, strict=True))
+
+    def _passes(self, step: Step) -> bool:
+        is_stop = self._edits.stops(step) or (step.role is Role.STOP and step.key not in self._edits.release)
+        return step.call is not None and step.rule is None and not is_stop
+
+    def _varying_outputs(self, step: Step, found: Activity, forward_mode: bool) -> list[Value]:
+        floats = [value for value in step.outputs if carries_gradient(value.live)]
+        if not (slots := _slots(step, found.values)):
+            return []
+        if step.role not in _WORTH_ASKING or not step.outputs:
+            return floats
+        try:
+            varying = step.call.varying_outputs([value.live for value in step.inputs], slots)
+        except Exception as error:
+            kind = FailureKind.NO_FORWARD_RULE if forward_mode else FailureKind.NO_RULE
+            found.raised.append(Raised(kind, error, step, _HINTS.get(step.op, "")))
+            return floats
+        if varying is None:
+            return floats
+        if not any(varying):
+            found.blocked[step] = slots
+        return [value for value, varies in zip(step.outputs, varying, strict=True) if varies]
+
+
+class _Backward:
+    def __init__(self, capture: Capture, record: PassRecord, as_steps: bool) -> None:
+        self._capture = capture
+        self._record = record
+        self._as_steps = as_steps
+        self._seen = Gradients()
+        self._measured: dict[int, tuple[Any, Stats | None]] = {}  # one gradient is often both an edge's and a total
+        self.totals: dict[Value, Any] = {}
+
+    def add(self, value: Value, gradient: Any) -> None:
+        if (before := self.totals.get(value)) is not None:
+            gradient = self._logged("add_any", SUM, [], [before, gradient], SUM.run(before, gradient), value.step)[0]
+        self.totals[value] = gradient
+
+    def through(self, step: Step, slots: Slots, arriving: list[Any]) -> None:
+        # Forward mode passes through a while loop, and the picture of such a pass is drawn by this reverse one.
+        op: Op = IDENTITY if step.op == WHILE and self._record.forward_mode else step.call
+        leaving = self._attempt(step, lambda: op.pull([value.live for value in step.inputs], slots, arriving))
+        if leaving is None:
+            return
+        gradients = [gradient for gradient in leaving if gradient is not None]
+        if self._as_steps and gradients:
+            derivative = op.reverse(len(step.inputs), slots, tuple(each is not None for each in arriving))
+            given = [each for each in arriving if each is not None]
+            gradients = self._logged(f"{step.op}_vjp", derivative, step.inputs, given, gradients, step)
+        rest = iter(gradients)
+        for slot, gradient in zip(slots, leaving, strict=True):
+            gradient = None if gradient is None else next(rest)
+            self._seen.left[step, slot] = None if gradient is None else self._stats(gradient)
+            if gradient is not None:
+                self.add(step.inputs[slot], gradient)
+
+    def finish(self) -> Gradients:
+        seen = self._seen
+        seen.arrived = {value: stats for value, total in self.totals.items() if (stats := self._stats(total))}
+        seen.of_sources = {holder: seen.arrived.get(holder.versions[0]) for holder in self._record.sources}
+        return seen
+
+    def _attempt(self, step: Step, rule: Callable[[], list[Any]]) -> list[Any] | None:
+        journal = self._capture.run.journal
+        if journal is not None:
+            journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
+        try:
+            return jax.block_until_ready(rule()) if journal or step.role is Role.CUSTOM else rule()  # type: ignore[no-any-return]
+        except Exception as error:
+            has_no_rule = step.op in _HINTS or isinstance(error, NotImplementedError)
+            kind = FailureKind.NO_RULE if has_no_rule and step.role is not Role.CUSTOM else FailureKind.BACKWARD
+            if self._record.forward_mode and kind is FailureKind.BACKWARD:
+                self._seen.undecided.append(step)
+            else:
+                self._seen.raised.append(Raised(kind, error, step, _HINTS.get(step.op, "")))
+            return None
+        finally:
+            if journal is not None:
+                journal.returned()
+
+    def _logged(
+        self, name: str, op: Op, values: Sequence[Value], arrays: Sequence[Any], outputs: Sequence[Any], of: Step
+    ) -> list[Any]:
+        if not self._as_steps:
+            return list(outputs)
+        inputs = [*values, *(self._capture.value_of(array, of.stack) for array in arrays)]
+        return self._capture.add_derivative(name, op, inputs, outputs, of, self._record)
+
+    def _stats(self, gradient: Any) -> Stats | None:
+        if id(gradient) not in self._measured:
+            stats = stats_of(gradient)
+            self._measured[id(gradient)] = (gradient, stats and stats.shrink())
+        return self._measured[id(gradient)][1]
+
+
+def _slots(step: Step, active: set[Value]) -> Slots:
+    """A custom rule's step also lists the results of its function, which the rule does not differentiate."""
+    count = step.call.params.get("arguments") if step.role is Role.CUSTOM and step.call else None
+    return tuple([slot for slot, value in enumerate(step.inputs[:count]) if value in active])
+
+
+def _refuse_closure(step: Step, found: Activity) -> None:
+    """JAX raises when a function with a custom rule closes over a value that is being differentiated."""
+    assert step.rule is not None
+    arguments = {step.rule.inputs[slot] for slot in _slots(step.rule, found.values)}
+    if found.refused or all(value in arguments or value not in found.values for value in step.inputs):
+        return
+    message = f"The custom rule of `{step.rule.op}` closes over a differentiated value: pass that as an argument."
+    found.refused.append((TypeError(message), step))

@@ -1,0 +1,107 @@
+"""A function whose first argument, or `wrt`, holds the parameters."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import ModuleType
+from typing import Any
+
+import jax
+
+from gradviz.backends.jax import internals
+from gradviz.backends.jax.capture import Capture, copy_of
+from gradviz.backends.jax.control_flow import as_array
+from gradviz.backends.jax.places import is_module_class
+from gradviz.backends.jax.trees import first_parameter_name, parameter_leaves, replace_leaves
+from gradviz.backends.names import names_seen_by
+from gradviz.backends.protocol import Options
+from gradviz.errors import WrongTypeError, WrongValueError
+
+tree = jax.tree_util
+_LIBRARIES = frozenset({"jax", "jaxlib", "flax", "equinox", "optax", "haiku"})
+_NAMED_LIKE_A_LOSS = re.compile(r"(?!.*(train|step|update|fit|grad|minimi|optimi)).*(loss|objective|elbo)", re.I)
+_LOSS_TAPE = -1
+
+
+class WithParameters:
+    """Calls the function with copies of the parameters: JAX does not differentiate a use of the originals either."""
+
+    def __init__(self, function: Callable[..., object], args: tuple[object, ...], wrt: object) -> None:
+        self._function = function
+        self._args = args
+        self._is_named = wrt is not None
+        self.originals = wrt_leaves(wrt) if self._is_named else parameter_leaves(args[0])
+        self.name = first_parameter_name(function)
+        self.capture: Capture | None = None  # set by the recorder
+        self.leaves: list[tuple[str, Any]] = []  # as the function got them
+
+    def __call__(self) -> object:
+        wanted = {id(leaf) for _, leaf in self.originals}
+        copies: dict[int, list[Any]] = {}
+
+        def replace(leaf: Any) -> Any:
+            if id(leaf) not in wanted:
+                return leaf
+            with internals.unrecorded():
+                copies.setdefault(id(leaf), []).append(copy_of(as_array(leaf)))
+            return copies[id(leaf)][-1]
+
+        args = list(self._args)
+        for position, arg in enumerate(args if self._is_named else args[:1]):
+            args[position] = replace_leaves(arg, replace)
+            wanted.difference_update(copies)  # a later argument with the same arrays is a target network
+        self.leaves = [(path, (copies.get(id(leaf)) or [leaf]).pop(0)) for path, leaf in self.originals]
+        # Inside a loss, a loop that takes gradients and steps is no training loop: `steps` must not cut it.
+        is_loss = _NAMED_LIKE_A_LOSS.match(getattr(self._function, "__name__", ""))
+        with self.capture.on_tape(_LOSS_TAPE) if self.capture and is_loss else nullcontext():
+            return self._function(*args)
+
+
+def with_parameters(target: object, args: tuple[object, ...], options: Options) -> WithParameters | None:
+    if not callable(target) or not _is_jax_code(target, args):
+        return None
+    if is_module_class(type(target)) and hasattr(target, "apply") and hasattr(target, "init"):
+        raise WrongTypeError("This module holds no parameters: call check(model.apply, variables, x), or check a loss.")
+    if options.wrt is not None:
+        wrt_leaves(options.wrt)
+    return WithParameters(target, args, options.wrt) if args else None
+
+
+def wrt_leaves(wrt: object) -> list[tuple[str, Any]]:
+    leaves = parameter_leaves(wrt)
+    strangers = [leaf for leaf in tree.tree_leaves(wrt) if not hasattr(leaf, "dtype")]
+    if strangers and not leaves:
+        raise WrongTypeError(
+            f"wrt cannot be, or hold, a {type(strangers[0]).__name__}: pass an array, a pytree of arrays, "
+            "or a Flax NNX or Equinox model."
+        )
+    if not leaves:
+        raise WrongValueError("wrt holds no floating-point array: pass the parameters, or leave wrt out.")
+    return leaves
+
+
+def _is_jax_code(target: object, args: tuple[object, ...]) -> bool:
+    """Other frameworks' checks come by here too, and their NumPy arguments must stay as they are."""
+    try:
+        leaves = tree.tree_leaves(args)
+    except (TypeError, ValueError):  # a dict whose keys cannot be sorted
+        return False
+    if any(isinstance(leaf, jax.Array) for leaf in leaves):
+        return True
+    function = target
+    while isinstance(function, functools.partial):
+        function = function.func
+    code = getattr(inspect.unwrap(function), "__code__", None)  # type: ignore[arg-type]
+    names = names_seen_by(target)
+    used = [function, *(names.get(name) for name in (*code.co_names, *code.co_freevars))] if code else [function]
+    libraries = {library for each in used for library in _libraries_of(each)}
+    return not libraries.isdisjoint(_LIBRARIES) and libraries.isdisjoint({"tensorflow", "torch", "keras"})
+
+
+def _libraries_of(thing: object) -> list[str]:
+    modules = [thing.__name__] if type(thing) is ModuleType else [base.__module__ for base in type(thing).__mro__]
+    return [module.partition(".")[0] for module in modules]

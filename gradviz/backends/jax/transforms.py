@@ -1,0 +1,232 @@
+"""The user's own `jax.grad`, `vjp` and `jvp`: the function runs under the recording, and a sweep stands in for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradviz.backends.jax import internals
+from gradviz.backends.jax.calls import wrap_body
+from gradviz.backends.jax.capture import OWN_TAPE, Capture
+from gradviz.backends.jax.control_flow import as_array
+from gradviz.backends.jax.lineage import Parameter
+from gradviz.backends.jax.measure import carries_gradient
+from gradviz.backends.jax.ops import IDENTITY
+from gradviz.backends.jax.sweeps import Activity, Sweeper
+from gradviz.backends.jax.trees import first_parameter_name, leaves_by_path
+from gradviz.backends.log import Holder, PassRecord, Step, Value
+from gradviz.backends.patches import Patches
+from gradviz.trace.roles import Role
+from gradviz.trace.source import Stack
+
+tree = jax.tree_util
+
+
+@dataclass(slots=True)
+class Differentiated:
+    """One run of a function that the code differentiates."""
+
+    stack: Stack
+    tape: int
+    levels: list[Any]  # the vmaps around it
+    sources: list[Holder]
+    parameters: list[Parameter]
+    batched: list[Value]  # the sources with one axis for each vmap: each example has a gradient of its own
+    steps: list[Step]
+    roots: list[Value]
+    end: int
+    names: dict[str, object]
+    activity: Activity
+
+
+class Transforms:
+    def __init__(self, capture: Capture, sweeper: Sweeper) -> None:
+        self._capture = capture
+        self._sweeper = sweeper
+        self._tapes = count(OWN_TAPE + 1)
+        self.runs: dict[PassRecord, Differentiated] = {}
+
+    def install(self, patches: Patches) -> None:
+        wrap_body(patches, internals.VJP_BODY, self._vjp)
+        wrap_body(patches, internals.JVP_BODY, self._jvp)
+
+    def _observable_levels(self, primals: Any) -> list[Any] | None:
+        """Under `vmap` a differentiation can be observed. Under another one JAX runs it, and its ops are recorded."""
+        levels = self._capture.levels()
+        if levels is None:
+            return None
+        leaves = (_unbatched(as_array(leaf), levels) for leaf in tree.tree_leaves(primals))
+        is_plain = all(isinstance(leaf, jax.Array) and not isinstance(leaf, internals.Tracer) for leaf in leaves)
+        if is_plain and all(type(level) is internals.BatchTrace for level in levels):
+            return levels
+        self._note_unseen()
+        return None
+
+    def _note_unseen(self) -> None:
+        self._capture.has_unseen_gradients |= not self._capture.is_differentiating
+
+    def _vjp(self, original: Any, function: Any, *primals: Any, has_aux: bool = False, **options: Any) -> Any:
+        levels = self._observable_levels(primals) if callable(function) and not any(options.values()) else None
+        if levels is None:
+            return original(function, *primals, has_aux=has_aux, **options)
+        run, output, aux = self._run(function, primals, has_aux, levels, forward_mode=False)
+
+        def pullback(cotangent: Any) -> Any:
+            seeds = [as_array(leaf) for leaf in tree.tree_leaves(cotangent)]
+            fits = [jax.typeof(x).shape for x in seeds] == [jax.typeof(x).shape for x in tree.tree_leaves(output)]
+            if self._capture.levels() != levels or not fits:  # jacrev maps it; and JAX has the words for a misfit
+                self._note_unseen()
+                return original(function, *primals, has_aux=has_aux)[1](cotangent)
+            record = self._record(run, [_lowered(seed, levels) if carries_gradient(seed) else None for seed in seeds])
+            return tree.tree_unflatten(tree.tree_structure(primals), self._backward(run, record))
+
+        return (output, tree.Partial(pullback), *aux)
+
+    def _jvp(self, original: Any, function: Any, primals: Any, tangents: Any, has_aux: bool = False) -> Any:
+        fits = isinstance(primals, tuple | list) and tree.tree_structure(primals) == tree.tree_structure(tangents)
+        levels = self._observable_levels(primals) if fits and callable(function) else None
+        if levels is None:
+            return original(function, primals, tangents, has_aux)
+        original(lambda *_: None, primals, tangents)  # for JAX's checks of shapes and dtypes
+        pairs = zip(tree.tree_leaves(primals), tree.tree_leaves(tangents), strict=True)
+        if levels and not any(isinstance(primal, internals.Tracer) for primal, _ in pairs):  # jacfwd
+            self._note_unseen()
+            return original(function, primals, tangents, has_aux)
+        run, output, aux = self._run(function, tuple(primals), has_aux, levels, forward_mode=True)
+        given = zip(run.batched, map(as_array, tree.tree_leaves(tangents)), strict=True)
+        known = {value: _lowered(tangent, levels) for value, tangent in given if value in run.activity.values}
+        record = self._record(run, None)
+        record.forward_mode = True
+        with internals.unrecorded():
+            if not run.activity.raised:
+                self._sweeper.forward(run.steps, run.activity, record, known)
+        record.gradients.raised = run.activity.raised
+        results = self._results(run, record, run.roots, known)
+        return (output, tree.tree_unflatten(tree.tree_structure(output), results), *aux)
+
+    def _run(
+        self, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, levels: list[Any], forward_mode: bool
+    ) -> tuple[Differentiated, Any, tuple[Any, ...]]:
+        capture = self._capture
+        stack, names, tape = capture.places.stack(), capture.run.stacks.user_locals(), next(self._tapes)
+        if not capture.is_differentiating:
+            capture.run.loops.note_pass(stack)
+        sources, parameters, arguments = self._sources(function, primals, levels, stack, names)
+        start = len(capture.log.steps)
+        with capture.on_tape(tape):
+            batched = [_lowered(argument, levels) for argument in arguments]
+            inputs = [_lifted(array, levels) for array in batched]
+            output = function(*tree.tree_unflatten(tree.tree_structure(primals), inputs))
+            if has_aux and not (isinstance(output, list | tuple) and len(output) == 2):
+                raise TypeError(f"expected function with aux output to return a two-element tuple, but got {output!r}")
+            output, *aux = output if has_aux else (output,)
+            output = tree.tree_map(as_array, output)
+            roots = [capture.value_of(_lowered(leaf, levels), stack) for leaf in tree.tree_leaves(output)]
+        steps = capture.log.steps[start:]
+        with internals.unrecorded():
+            activity = self._sweeper.activity(steps, (holder.versions[0] for holder in sources), forward_mode)
+        values = [capture.values[id(array)] for array in batched]
+        end = len(capture.log.steps)
+        run = Differentiated(stack, tape, levels, sources, parameters, values, steps, roots, end, names, activity)
+        return run, output, tuple(aux)
+
+    def _sources(
+        self, function: Any, primals: Sequence[Any], levels: list[Any], stack: Stack, names: dict[str, object]
+    ) -> tuple[list[Holder], list[Parameter], list[Any]]:
+        """Each leaf gets an array of its own: a use of the original, through a closure, is not differentiated."""
+        capture, taken = self._capture, set[Parameter]()
+        holders, parameters, arguments = [], [], []
+        for position, primal in enumerate(primals):
+            whole = next((name for name, value in names.items() if value is primal and name.isidentifier()), None)
+            whole = whole or first_parameter_name(function, position)
+            for path, leaf in leaves_by_path(primal):
+                leaf = as_array(leaf)
+                step = capture.add("argument", Role.MOVE, [_unbatched(leaf, levels)])
+                step.call = IDENTITY
+                path = "/".join(filter(None, [whole if len(primals) > 1 or not path else "", path]))
+                parameter = capture.lineage.parameter_at(stack, step.inputs[0], path, whole, taken)
+                array = capture.produce(step, [step.inputs[0].live])[0]
+                source = step.outputs[0]
+                source.derived, source.holder = True, Holder(array, False, [source], is_source=True)
+                capture.log.holders.append(source.holder)
+                capture.lineage.versions[source] = (parameter,)
+                parameter.holders.append(source.holder)
+                holders.append(source.holder)
+                parameters.append(parameter)
+                arguments.append(_rebatched(leaf, array, levels))
+        return holders, parameters, arguments
+
+    def _record(self, run: Differentiated, seeds: list[Any] | None) -> PassRecord:
+        record = PassRecord(run.roots, run.sources, run.stack, run.tape, run.end, seeds, names=run.names)
+        self._capture.log.passes.append(record)
+        self.runs[record] = run
+        for parameter in run.parameters:
+            parameter.last_pass = record
+        return record
+
+    def _backward(self, run: Differentiated, record: PassRecord) -> list[Any]:
+        activity = run.activity
+        with internals.unrecorded():
+            skip = [raised.step for raised in activity.raised]
+            record.gradients, totals = self._sweeper.backward(
+                run.steps, activity.values, record, as_steps=True, skip=skip
+            )
+        record.gradients.raised[:0] = activity.raised
+        return self._results(run, record, run.batched, totals)
+
+    def _results(self, run: Differentiated, record: PassRecord, of: list[Value], known: dict[Value, Any]) -> list[Any]:
+        """Raises what JAX would have raised, so that the code never applies an incomplete gradient."""
+        capture = self._capture
+        for error in [*(error for error, _ in run.activity.refused), *(r.error for r in record.gradients.raised)]:
+            raise error
+        results = []
+        for value in of:
+            if not carries_gradient(value.live):
+                record.results.append(None)
+                results.append(np.zeros(value.live.shape[len(run.levels) :], jax.dtypes.float0))
+                continue
+            with internals.unrecorded():
+                derivative = known[value] if value in known else jnp.zeros_like(value.live)
+            step = capture.add("Gradient", Role.MOVE, [derivative])
+            step.call, step.during = IDENTITY, record
+            results.append(_lifted(capture.produce(step, [derivative])[0], run.levels))
+            record.results.append(step.outputs[0])
+            capture.lineage.from_gradients.add(step.outputs[0])
+        return results
+
+
+def _unbatched(leaf: Any, levels: Sequence[Any]) -> Any:
+    for level in levels:
+        leaf = level.to_batch_info(leaf)[0] if type(level) is internals.BatchTrace else leaf
+    return leaf
+
+
+def _rebatched(leaf: Any, array: Any, levels: Sequence[Any]) -> Any:
+    """`array`, batched along the axes that `leaf` is."""
+    axes = []
+    for level in levels:
+        leaf, axis = level.to_batch_info(leaf)
+        axes.append((level, axis))
+    for level, axis in reversed(axes):
+        array = array if axis is None else internals.BatchTracer(level, array, axis)
+    return array
+
+
+def _lowered(leaf: Any, levels: Sequence[Any]) -> Any:
+    """The plain array behind a batched value, with one leading axis for each vmap."""
+    for level in levels:
+        with internals.under_trace(level.parent_trace):
+            leaf = internals.batch_axis_to_front(*level.to_batch_info(leaf), level.axis_data.size)
+    return leaf
+
+
+def _lifted(array: Any, levels: Sequence[Any]) -> Any:
+    for level in reversed(levels):
+        array = internals.BatchTracer(level, array, 0)
+    return array

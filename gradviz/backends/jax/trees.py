@@ -1,0 +1,79 @@
+"""Pytrees: the names of their leaves, and which of the leaves are parameters."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradviz.backends.jax import internals
+from gradviz.backends.jax.measure import carries_gradient, is_array
+
+tree = jax.tree_util
+_FLAX_COLLECTIONS = frozenset({"batch_stats", "cache", "intermediates", "constants"})
+
+
+def _is_variable(node: object) -> bool:
+    variable = internals.nnx_variable()
+    return variable is not None and isinstance(node, variable)
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return str(tree.keystr(path, simple=True, separator="/"))
+
+
+def leaves_by_path(pytree: Any) -> list[tuple[str, Any]]:
+    """In the order of `tree_leaves`. An NNX variable's array is named as the variable is."""
+    named = []
+    for path, node in tree.tree_leaves_with_path(pytree, is_leaf=_is_variable):
+        inner = tree.tree_leaves_with_path(node) if _is_variable(node) else [((), node)]
+        named += [(_name((*path, *rest[1:])), leaf) for rest, leaf in inner]
+    return named
+
+
+def parameter_leaves(pytree: Any) -> list[tuple[str, Any]]:
+    """The numbers that training would change: no statistics, counters, keys or settings."""
+    prefix = ""
+    if hasattr(pytree, "opt_state") and hasattr(pytree, "params"):  # a train state
+        pytree = pytree.params
+    elif isinstance(pytree, Mapping) and "params" in pytree and not _FLAX_COLLECTIONS.isdisjoint(pytree):
+        pytree, prefix = pytree["params"], "params/"
+    found = []
+    for path, node in tree.tree_leaves_with_path(pytree, is_leaf=_is_variable):
+        if _is_variable(node):
+            is_parameter = isinstance(node, internals.nnx_variable("Param"))
+            found += [(prefix + _name(path), leaf) for leaf in tree.tree_leaves(node) if is_parameter]
+        elif _is_weight(node, is_attribute=any(isinstance(key, tree.GetAttrKey) for key in path)):
+            found.append((prefix + _name(path), node))
+    return found
+
+
+def _is_weight(leaf: object, is_attribute: bool) -> bool:
+    """A module's floats are settings, such as a dropout rate. In a plain container integers count, as a mistake."""
+    if isinstance(leaf, float):
+        return not is_attribute
+    if not (is_array(leaf) or isinstance(leaf, np.ndarray | np.generic)):
+        return False
+    return carries_gradient(leaf) or (not is_attribute and leaf.dtype.kind == "i")  # type: ignore[attr-defined]
+
+
+def replace_leaves(pytree: Any, replace: Callable[[Any], Any]) -> Any:
+    """The same object, unless a leaf changes. NNX objects share variables by reference, and are never rebuilt."""
+    leaves, structure = tree.tree_flatten(pytree, is_leaf=_is_variable)
+    if any(map(_is_variable, leaves)):
+        return pytree
+    new = [replace(leaf) for leaf in leaves]
+    return pytree if all(a is b for a, b in zip(leaves, new, strict=True)) else tree.tree_unflatten(structure, new)
+
+
+def first_parameter_name(function: Any, position: int = 0) -> str:
+    """What a function calls its argument, as far as that can be told."""
+    try:
+        names = list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        names = []
+    name = names[position] if position < len(names) else "args"
+    return name if not name.endswith("args") else f"argument{position or ''}"

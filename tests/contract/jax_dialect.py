@@ -1,0 +1,77 @@
+"""JAX's words for the contract suite. `programs.py` says what a dialect must offer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+import gradviz
+
+PRELUDE = "import jax\nimport jax.numpy as jnp\nimport numpy as np"
+GIVES_ZEROS_FOR_NONE = True
+CODE = {
+    "tanh": "jnp.tanh({})",
+    "sigmoid": "jax.nn.sigmoid({})",
+    "sin": "jnp.sin({})",
+    "relu": "jax.nn.relu({})",
+    "sqrt": "jnp.sqrt({})",
+    "log": "jnp.log({})",
+    "exp": "jnp.exp({})",
+    "round": "jnp.round({})",
+    "mean": "jnp.mean({})",
+    "softmax": "jax.nn.softmax({})",
+    "where": "jnp.where({}, {}, {})",
+    "stop": "jax.lax.stop_gradient({})",
+    "through_integers": "({}).astype(jnp.int32).astype(jnp.float32)",
+    "one_hot_argmax": "jax.nn.one_hot(jnp.argmax({}, -1), 4)",
+    "no_rule": "jnp.nextafter({}, 9.0)",
+    "inverse": "jnp.linalg.inv({})",
+    "log_determinant": "jnp.linalg.slogdet({})[1]",
+    "noise": "jax.random.normal(jax.random.key(np.random.randint(1000)), (4, 4))",
+}
+# `custom(x)` computes x * x, and its rule returns the expression `{}` of `x` and `upstream`.
+CUSTOM_RULE = """
+@jax.custom_vjp
+def custom(x):
+    return x * x
+
+custom.defvjp(lambda x: (x * x, x), lambda x, upstream: ({},))
+"""
+
+
+def parameter(array):
+    return jnp.asarray(array)
+
+
+def constant(array):
+    return jnp.asarray(array)
+
+
+def check(loss, parameters, x, **options):
+    return gradviz.check(loss, parameters, x, **options)
+
+
+def gradients(loss, parameters, x):
+    return {name: np.asarray(gradient) for name, gradient in jax.grad(loss)(parameters, x).items()}
+
+
+def training():
+    """A seeded step with Adam, dropout and batch normalisation, and a function that reads all of its state."""
+    np.random.seed(0)
+    rngs = nnx.Rngs(0)
+    layers = [nnx.Linear(4, 8, rngs=rngs), jnp.tanh, nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)]
+    model = nnx.Sequential(*layers, nnx.Linear(8, 1, rngs=rngs))
+    optimizer, metric = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param), nnx.metrics.Average()
+
+    def step():
+        x = jax.random.normal(rngs.data(), (6, 4)) + np.random.randn(6, 4)
+        loss, gradients = nnx.value_and_grad(lambda model: jnp.mean((model(x) - 1.0) ** 2))(model)
+        optimizer.update(model, gradients)
+        metric.update(values=loss)
+
+    def read_state():
+        leaves = jax.tree.leaves([nnx.state(each) for each in (model, optimizer, metric, rngs)])
+        return [np.asarray(leaf) for leaf in leaves if not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)]
+
+    return step, read_state
