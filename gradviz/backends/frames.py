@@ -81,6 +81,13 @@ class Stacks:
             self._by_key[key] = Stack(tuple(frames))
         return self._by_key[key]
 
+    def extended(self, outer: Stack, places: Sequence[tuple[CodeType, int, int | None]]) -> Stack:
+        """The stack of a traced op: the call that runs it, then the frames that made it, outermost first."""
+        frames = (self._source(*place) for place in places if not place[0].co_filename.startswith(_OWN_FOLDER))
+        stack = Stack((*outer.frames, *frames))
+        self._codes[stack] = [*self._codes.get(outer, ()), *(place[0] for place in places)]
+        return stack
+
     def user_frames(self) -> list[FrameType]:
         """The live frames of the checked code, outermost first."""
         return [frame for frame in self._frames() if is_user_file(frame.f_code.co_filename)][::-1]

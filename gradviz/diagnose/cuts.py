@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 from gradviz.diagnose import words
@@ -10,7 +11,7 @@ from gradviz.diagnose.flow import Barrier, Block, Flow
 from gradviz.diagnose.results import Kind
 from gradviz.trace.model import Link, Node
 from gradviz.trace.roles import Role
-from gradviz.trace.source import Source, short_place
+from gradviz.trace.source import Source, expression, short_place
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,11 +102,11 @@ def _no_derivative(case: Case, flow: Flow, barrier: Barrier) -> Account:
             _arrival(flow, barrier.output, "at its result"),
         )
     return Account(
-        Kind.NON_DIFFERENTIABLE, node, cause, evidence, _smooth_alternative(case, node, result.differentiable)
+        Kind.NON_DIFFERENTIABLE, node, cause, evidence, smooth_alternative(case, node, result.differentiable)
     )
 
 
-def _smooth_alternative(case: Case, node: Node, gives_floats: bool) -> str:
+def smooth_alternative(case: Case, node: Node, gives_floats: bool) -> str:
     if node.role is Role.ARGMAX:
         return (
             f"Train on the soft choice, `{case.spell('softmax', 'scores')}`, and keep the argmax for metrics. "
@@ -153,13 +154,16 @@ def _exit(case: Case, flow: Flow, barrier: Barrier) -> Account:
         )
     evidence = _join(f"{words.op_as_typed(node)} takes the value out of the graph.", back, arrival)
     fix = f"Keep it a tensor all the way to the loss: use `{math}` ops in place of NumPy, SciPy or Python arithmetic."
-    return Account(Kind.LEFT_GRAPH, node, words.op_name(node), evidence, fix)
+    typed = expression(node.stack.source) if node.stack.source is not None else ""
+    called = re.match(r"[\w.]+(?=\()", typed)
+    cause = f"`{called[0]}`" if called and node.op.strip("()") not in typed else words.op_name(node)
+    return Account(Kind.LEFT_GRAPH, node, cause, evidence, fix)
 
 
 def _assignment(case: Case, node: Node, arrival: str) -> Account:
     if any("metrics" in frame.file for frame in node.stack.library_frames):
         evidence = "A metric object adds the value to a variable and returns that variable, which has no history."
-        fix = "Use the loss class or function of the same name, and keep the metric for logging."
+        fix = "Use the tensor itself, or the loss class or function of the same name, and keep the metric for logging."
         return Account(Kind.LEFT_GRAPH, node, "A metric object", _join(evidence, arrival), fix)
     if node.label != "assign":
         evidence = _join(
@@ -210,7 +214,14 @@ def _off_tape(case: Case, flow: Flow, barrier: Barrier) -> Account:
         fix = (
             f"Take the inner gradient inside an outer `{case.spell('tape')}`, and differentiate the loss with that one"
         )
-    return Account(Kind.NOT_RECORDED, node, "Running outside the tape", evidence, fix + ".", source)
+    return Account(
+        Kind.NOT_RECORDED,
+        node,
+        "Running outside the tape",
+        evidence,
+        fix + case.phrase("paused tape", "") + ".",
+        source,
+    )
 
 
 def _beside_the_tape(node: Node, flow: Flow) -> Source | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from gradviz.diagnose import words
 from gradviz.diagnose.case import Case, site
+from gradviz.diagnose.cuts import smooth_alternative
 from gradviz.diagnose.flow import Barrier, Flow
 from gradviz.diagnose.matrices import parameters_behind, singular_matrix_behind
 from gradviz.diagnose.results import Finding, Kind, Severity
@@ -178,6 +179,8 @@ def _describe(case: Case, failure: Failure, node: Node) -> tuple[Kind, str, str,
 
 def _own_rule(case: Case, node: Node) -> str:
     trace = case.trace
+    if node.role is Role.RANDOM:
+        return smooth_alternative(case, node, gives_floats=True)
     if node.role is Role.MODULO:
         lead = f"For positive values `{case.spell('modulo', 'x, y')}` is the same and has a gradient. Or give it one:"
         code = trace.spelling.get("modulo_rule", "")

@@ -109,11 +109,13 @@ class Flow:
             return Block.OFF_TAPE if node.link is Link.EARLIER else None
         if not tensor.differentiable:  # a run of integer ops is one boundary, born where the floats end
             return Block.NO_DERIVATIVE if tensor.parameter and not trace.nodes[tensor.producer].inputs else None
-        if node.role in _EXITS:
-            return Block.EXIT
+        producer = trace.nodes[tensor.producer]
+        if node.role in _EXITS:  # writing to part of a variable does not cut what the rest had lost already
+            return None if node.role is producer.role is Role.ASSIGN else Block.EXIT
         if node.id in toggles.stop or (node.role is Role.STOP and node.id not in toggles.release):
             return Block.STOP
-        if not trace.tensors[output].differentiable or trace.nodes[tensor.producer].rule == node.index:
+        is_overruled = producer.rule == node.index and node.inputs[slot] not in self.backward.arrived
+        if not trace.tensors[output].differentiable or is_overruled:
             return Block.NO_DERIVATIVE
         if self.backward.tape not in node.tapes:
             return Block.OFF_TAPE

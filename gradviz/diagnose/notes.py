@@ -61,8 +61,8 @@ def _promotions(case: Case) -> Iterator[Finding]:
             # A float64 array that is cast down at once is ordinary NumPy data.
             uses = (trace.nodes[index] for index, _ in flow.consumers.get(node.outputs[0], ()))
             source = node.stack.source
-            if words.is_deep_in_library(node) and node.role is Role.CAST:
-                return
+            if words.is_deep_in_library(node) and trace.tensors[flow.roots[0]].dtype != "float64":
+                return  # a library's own precision, which it casts back
             if source and _ASKS_FOR_FLOAT64.search(source.code):
                 return
             if node.inputs and not all(use.role is Role.CAST for use in uses) and node.role is not Role.MOVE:

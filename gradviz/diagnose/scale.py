@@ -74,7 +74,10 @@ class _Chains:
         """Where a parameter joins the activations. Its own gradient may be small by symmetry; theirs is not."""
         tensor = max((t for t in tensors if t in self.level), key=self.level.__getitem__, default=None)
         links = () if tensor is None else self.links(tensor)
-        return next((link.output for link in links if link.node.role not in _CARRIES), None)
+        first = next((link for link in links if link.node.role not in _CARRIES), None)
+        if first is None:
+            return None
+        return first.node.inputs[first.slot] if first.node.role in _SATURATES else first.output
 
 
 def findings(case: Case) -> Iterator[Finding]:

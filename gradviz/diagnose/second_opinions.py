@@ -102,7 +102,10 @@ def _fix_for_exception(case: Case, found: Disagreement, culprit: Node | None) ->
     if "XLA" in found.evidence and "XLA" in (found.exception or ""):
         return f"Move this op out of the compiled function, or compile without XLA (`{case.spell('not_compiled')}`)."
     if "gradient" in (found.exception or "").lower():
-        return f"A graph differentiates every branch: stop the op's input (`{case.spell('stop')}`), or give it a rule."
+        return (
+            f"A graph differentiates every branch: stop the op's result, `{case.spell('stop', 'op(x)')}`, "
+            "or give it a rule."
+        )
     return "Make this line traceable, or move it out of the compiled function."
 
 

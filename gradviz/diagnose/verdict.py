@@ -37,6 +37,8 @@ def verdict(trace: Trace, findings: Sequence[Finding], parameters: Mapping[str, 
         return f"{share[0].upper()}{share[1:]} get no usable gradient"
     for state, what in _STATES if alarms[0].kind not in _RAISES else ():
         if count := sum(parameters[name].state is state for name in affected):
+            if count == total and state is State.NONE:
+                return "No parameter gets a gradient"
             share = _share(count, total)
             return f"{share[0].upper()}{share[1:]} {words.agree(count, 'gets')} {what}"
     return alarms[0]._title.replace("`", "")

@@ -1,5 +1,6 @@
 """Finite differences, compiled code, forward mode, singular matrices and devices."""
 
+import re
 import subprocess
 import sys
 import textwrap
@@ -24,9 +25,7 @@ def with_rule(forward, rule):
 def test_a_wrong_rule_is_named_with_both_numbers():
     cube, w = with_rule(lambda x: x**3, lambda x, upstream: 2 * x**2 * upstream), weights(4, 4)
     finding = only_alarm(gradviz.check(lambda: tf.tanh(cube(X @ w)), verify=True), "wrong_gradient", "cube(X @ w)")
-    claimed, measured = (
-        float(word.rstrip(".")) for word in finding.message.split() if word.strip("-")[0].isdigit() and word != "1."
-    )
+    claimed, measured = map(float, re.search(r"gives (\S+) and finite differences (\S+)\.", finding.message).groups())
     assert claimed / measured == pytest.approx(2 / 3, rel=0.02)
 
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 from gradviz.backends import assemble
 from gradviz.backends.edits import Edits
 from gradviz.backends.links import link_earlier, link_reentries
-from gradviz.backends.log import PassRecord, Value
+from gradviz.backends.log import PassRecord, Value, ancestry
 from gradviz.backends.outcome import first_failure, refuse_nothing_to_check
 from gradviz.backends.passes import is_a_loss, outer_passes, pick_loss, projection
 from gradviz.backends.patches import Patches
@@ -161,7 +161,7 @@ class TensorFlowRecorder:
             step for step in log.steps if step.label and step.role in (Role.INPUT, Role.CONSTANT) and not step.link
         ]
         leaves = [step for step in leaves if step.outputs[0].holder is None and step.outputs[0].live.dtype.is_floating]
-        read = {value.holder for step in log.steps for value in step.inputs}
+        read = {value.holder for value in ancestry(root for record in records for root in record.roots)}
         is_unread = any(holder.weight is not None and holder not in read for holder in log.holders)
         if leaves and records and (is_unread or any(_size(step.outputs[0]) == 1 for step in leaves)):
             link_earlier(leaves, naming.aliases(), self._run.stacks)

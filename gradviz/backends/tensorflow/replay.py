@@ -87,6 +87,8 @@ class Replayer:
         call, edits = step.call, self._edits
         if call is None or tape not in step.tapes or not call.outputs or edits.stops(step):
             return
+        if step.rule is not None and edits.stops(step.rule):
+            return  # or the gradient would go round the stopped rule, through the ops inside it
         inputs = call.inputs
         if edits.stop and any(edits.stops(value.step) for value in step.inputs):
             # A stopped leaf has no op to leave out, so its consumers are given a tensor that nobody watches.

@@ -59,6 +59,7 @@ SPELLING = {
     "freeze": "{x}.trainable = False",
     "unfreeze": "{x}.trainable = True",
     "tape": "with tf.GradientTape() as tape:",
+    "paused tape": ", and out of any `stop_recording` block",
     "watch": "tape.watch({x})",
     "update": "{x}.assign_sub(rate * gradient)",
     "math": "tf",

@@ -51,7 +51,7 @@ class Wrappers:
         step = capture.add(op, role, values + former, stack)
         step.call = Call(op, list(inputs), None, list(outputs))
         for value in former:
-            value.step.call, value.step.rule = None, step
+            value.step.rule = step
         capture.produce(step, outputs)
         return step
 
