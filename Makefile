@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 REQUIREMENTS := tests/requirements
+PINS := $(filter-out %-2.18.txt,$(wildcard $(REQUIREMENTS)/*.txt))
 
 .PHONY: lab test test-all lint bench browser
 
@@ -37,7 +38,7 @@ browser:
 	$(BIN)/pip install --editable ".[tensorflow,lab]"
 	@touch $@
 
-.venv/test-installed: pyproject.toml $(REQUIREMENTS)/frameworks.txt $(REQUIREMENTS)/tools.txt | .venv/bin/pip
+.venv/test-installed: pyproject.toml $(PINS) | .venv/bin/pip
 	$(BIN)/pip install --editable ".[lab]" $(addprefix --requirement ,$(filter %.txt,$^))
 	@touch $@
 
