@@ -15,7 +15,7 @@ from gradviz.render import layout
 from gradviz.render.outline import Form
 
 STEPS = 12_500  # of 8 ops each, with the read of the weight
-RUNS = 5
+RUNS = 3
 
 
 def unrolled_rnn():
@@ -63,10 +63,11 @@ def main():
             value = loss()
         tape.gradient(value, weights)
 
-    plain = statistics.median(seconds(plain_step) for _ in range(3))
     report = gradviz.check(loss)
-    drawing = statistics.median(seconds(report.to_svg) for _ in range(RUNS))
-    widget = statistics.median(seconds(lambda: Session(report).state()) for _ in range(RUNS))
+    # By turns, so that a busy machine slows all three alike.
+    actions = (plain_step, report.to_svg, lambda: Session(report).state())
+    rounds = [[seconds(action) for action in actions] for _ in range(RUNS)]
+    plain, drawing, widget = map(statistics.median, zip(*rounds, strict=True))
     session = Session(report)
     opening = opening_times(session)
     print(f"trace                     {len(report.nodes):,} nodes")

@@ -9,6 +9,7 @@ from enum import IntEnum, StrEnum, auto
 from math import prod
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gradviz.diagnose.results import Diagnosis, Finding, Kind, Severity, State
 from gradviz.trace.model import BackwardPass, Node, Trace
@@ -84,6 +85,8 @@ class Flow:
         self._connect()
         self._ranks = self._rank_nodes()
         self._op_ranks = np.array([self._ranks[node.index] for node in self.ops], np.int8)
+        self._edge_ranks = np.full(len(self.sources), -1, np.int8)
+        self.op_count = sum(node.role not in LEAVES for node in trace.nodes)
 
     def node_of(self, finding: Finding) -> int | None:
         return None if finding.node is None else self.index_of.get(finding.node)
@@ -111,7 +114,14 @@ class Flow:
         found = [stats for tensor in node.outputs if (stats := self.backward.arrived.get(tensor)) is not None]
         return max(found, key=lambda stats: (not stats.is_finite, stats.norm), default=None)
 
-    def edge_rank(self, node: Node, slot: int) -> Rank:
+    def edge_ranks(self, edges: NDArray[np.intp]) -> NDArray[np.int8]:
+        """The ranks of some edges, by their place in `sources`. Each is worked out when it is first drawn."""
+        new = edges[self._edge_ranks[edges] < 0]
+        ends = zip(self.targets[new].tolist(), self.slots[new].tolist(), strict=True)
+        self._edge_ranks[new] = [self._edge_rank(self.ops[position], slot) for position, slot in ends]
+        return self._edge_ranks[edges]
+
+    def _edge_rank(self, node: Node, slot: int) -> Rank:
         tensor = node.inputs[slot]
         if self._is_spoilt(tensor):
             return Rank.NONFINITE

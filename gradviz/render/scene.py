@@ -171,15 +171,15 @@ def _wires(flow: Flow, boxes: list[Box], path: set[Box | None]) -> list[Wire]:
     """One wire for all the edges between two boxes, in the tone of the worst."""
     owner = np.repeat(np.arange(len(boxes)), [box.size for box in boxes])
     sources, targets = owner[flow.sources], owner[flow.targets]
-    between = sources != targets
-    columns = (column[between].tolist() for column in (sources, targets, flow.targets, flow.slots))
-    worst: dict[tuple[int, int], tuple[Rank, Node, int]] = {}
-    for source, target, position, slot in zip(*columns, strict=True):
-        rank = flow.edge_rank(flow.ops[position], slot)
-        if (source, target) not in worst or rank > worst[source, target][0]:
-            worst[source, target] = rank, flow.ops[position], slot
+    edges = np.flatnonzero(sources != targets)
+    ranks = flow.edge_ranks(edges)
+    worst_first = np.argsort(-ranks, kind="stable")
+    _, firsts = np.unique((targets[edges] * len(boxes) + sources[edges])[worst_first], return_index=True)
     wires = []
-    for (source, target), (rank, node, slot) in worst.items():
+    for at in worst_first[firsts]:
+        edge, rank = edges[at], Rank(int(ranks[at]))
+        source, target = int(sources[edge]), int(targets[edge])
+        node, slot = flow.ops[flow.targets[edge]], int(flow.slots[edge])
         gradient = flow.backward.left.get((node.index, slot))
         note = dimensions(flow.trace.tensors[node.inputs[slot]].shape)
         note += " · no gradient" if gradient is None else f" · |∇| {number(gradient.norm)}"

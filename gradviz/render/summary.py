@@ -9,7 +9,6 @@ from gradviz.diagnose.results import Finding, Parameter, Severity, State, state_
 from gradviz.render.flow import NONFINITE_KINDS, Flow
 from gradviz.render.labels import node_name
 from gradviz.render.words import clean, count, dimensions, fit, inline, number, prose
-from gradviz.trace.roles import LEAVES
 from gradviz.trace.source import Source, Stack, short_place
 
 Json = dict[str, Any]
@@ -51,8 +50,9 @@ def status(flow: Flow) -> str:
 
 def facts(flow: Flow) -> str:
     causes = sum(finding.severity is not Severity.INFO for finding in flow.diagnosis.findings)
-    ops = sum(node.role not in LEAVES for node in flow.trace.nodes)
-    return " · ".join([count(causes, "cause")] * bool(causes) + [count(ops, "op"), clean(flow.trace.framework, 30)])
+    return " · ".join(
+        [count(causes, "cause")] * bool(causes) + [count(flow.op_count, "op"), clean(flow.trace.framework, 30)]
+    )
 
 
 def headline(finding: Finding) -> tuple[str, ...]:
