@@ -9,7 +9,7 @@ from typing import cast
 from gradviz.backends.protocol import Backend
 
 # A framework's import name, which is also that of its backend's package, and its name for people.
-FRAMEWORKS = {"tensorflow": "TensorFlow", "jax": "JAX"}
+FRAMEWORKS = {"tensorflow": "TensorFlow", "torch": "PyTorch", "jax": "JAX"}
 
 
 def backend_of(framework: str) -> Backend:

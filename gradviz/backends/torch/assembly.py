@@ -1,0 +1,78 @@
+"""Reading PyTorch's tensors and calls for the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from gradviz.backends import assemble
+from gradviz.backends.assemble import Attributes, Measures
+from gradviz.backends.log import PassRecord, Step, Value
+from gradviz.backends.torch.calls import Slot
+from gradviz.backends.torch.errors import dtype_name
+from gradviz.backends.torch.measure import Meter, carries_gradient, on_host
+from gradviz.trace.model import Tensor, Trace
+from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
+from gradviz.trace.stats import Stats, condition_number
+
+_LONGEST_ATTRIBUTE = 80
+_SETTINGS = (int, float, str, tuple, list, slice, torch.dtype)
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._meter = Meter()
+        self.measures = Measures(self._tensor, _attributes, _condition, _scalar)
+
+    def stats(self, value: Value) -> Stats | None:
+        stats = self._pending_stats(value)
+        self._meter.flush()
+        return stats
+
+    def add_nodes(self, trace: Trace, steps: list[Step]) -> None:
+        assemble.add_nodes(trace, steps, self.measures)
+        self._meter.flush()
+        for step, node in zip(steps, trace.nodes, strict=True):
+            if step.call is not None:
+                node.blocked, node.bias = step.call.blocked, step.call.bias
+
+    def _pending_stats(self, value: Value) -> Stats | None:
+        live = value.live
+        if live.stats is None:
+            live.stats = self._meter.measure(live.elements(), is_lasting=True)
+        return live.stats  # type: ignore[no-any-return]
+
+    def _tensor(self, value: Value, producer: int) -> Tensor:
+        data = value.live.elements()
+        shape = () if data.is_nested else tuple(data.shape)
+        is_differentiable = carries_gradient(data) and not value.on_host
+        return Tensor(producer, shape, dtype_name(data), is_differentiable, self._pending_stats(value))
+
+
+def _attributes(step: Step) -> Attributes:
+    call = step.call
+    if call is None or step.origin is not None:
+        return ()
+    pairs = [*((f"argument {position + 1}", item) for position, item in enumerate(call.args)), *call.kwargs.items()]
+    return tuple([(name, str(item)[:_LONGEST_ATTRIBUTE]) for name, item in pairs if _is_setting(item)])
+
+
+def _is_setting(item: object) -> bool:
+    parts: Sequence[object] = item[:1] if isinstance(item, list | tuple) else [item]
+    return isinstance(item, _SETTINGS) and item is not False and not any(isinstance(part, Slot) for part in parts)
+
+
+def _condition(step: Step) -> float | None:
+    if step.role not in NEEDS_REGULAR_MATRIX or not step.inputs:
+        return None
+    return condition_number(on_host(step.inputs[0].live.elements()))
+
+
+def _scalar(record: PassRecord, root: Value) -> float | None:
+    """The number that the pass differentiated: the root, weighted by its seed and summed."""
+    data, seed = root.live.elements(), record.seeds[0] if record.seeds else None
+    if data.is_meta:
+        return None
+    weighted = on_host(data) if seed is None or seed.shape != data.shape else on_host(data) * on_host(seed)
+    return float(weighted.real.sum(dtype=float))

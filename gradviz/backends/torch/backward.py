@@ -1,0 +1,176 @@
+"""Watching autograd's nodes as they run: what arrives at each step, and what leaves it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from gradviz.backends.log import Gradients, Step, Value
+from gradviz.backends.torch import internals
+from gradviz.backends.torch.measure import Meter
+from gradviz.trace.roles import Role
+
+if TYPE_CHECKING:
+    from gradviz.journal import Journal
+
+FRAMEWORK = "PyTorch"
+Edges = dict[object, int]  # where autograd sends an input's gradient -> the input's slot
+Tap = tuple[Any, int, int]  # a node, one of its outgoing edges, and the slot that the edge stands for
+
+
+def edges_of(inputs: Iterable[tuple[int, Any]]) -> Edges:
+    """Taken before the op runs, since an in-place op gives its input a new node."""
+    edges: Edges = {}
+    for slot, tensor in inputs:
+        if tensor.requires_grad:
+            node = tensor.grad_fn
+            edges.setdefault(id(tensor) if node is None else (node, tensor.output_nr), slot)
+    return edges
+
+
+class Observer:
+    def __init__(self, journal: Journal | None = None) -> None:
+        self.meter = Meter()
+        self.running: tuple[Step, Any] | None = None  # the step whose derivative began last, and its node
+        self._journal = journal
+        self._results: dict[Any, list[tuple[int, Value]]] = {}  # by node: the values that it made
+        self._handles: list[Any] = []
+        self._seen: Gradients | None = None
+        self._is_partial = False
+        self._sums: dict[tuple[Step, int], Any] = {}
+
+    def attach(self, step: Step, edges: Edges, outputs: Iterable[tuple[Value, Any]], first_node: int) -> set[int]:
+        """Hook the nodes that one op made, which are numbered from `first_node`. Returns the slots that they reach."""
+        nodes = self.watch_results(step, outputs)
+        is_single, seen, taps = len(nodes) == 1, set(nodes), []
+        for node in nodes:
+            for position, edge in enumerate(node.next_functions):
+                child = edge[0]
+                if child is None:
+                    continue
+                slot = edges.get(edge)
+                if slot is None and (leaf := _leaf_behind(child, edges, step)) is not None:
+                    slot = edges.get(id(leaf))
+                elif slot is None and child not in seen and internals.node_number(child) >= first_node:
+                    seen.add(child)
+                    nodes.append(child)
+                if slot is not None:
+                    taps.append((node, position, slot))
+        self.tap(step, taps, is_single and len(nodes) == 1)
+        return {slot for _, _, slot in taps}
+
+    def watch_results(self, step: Step, outputs: Iterable[tuple[Value, Any]]) -> list[Any]:
+        by_node: dict[Any, list[tuple[int, Value]]] = {}
+        for value, tensor in outputs:
+            if (node := tensor.grad_fn) is not None:
+                by_node.setdefault(node, []).append((tensor.output_nr, value))
+        for node, results in by_node.items():
+            self._results[node] = [*results, *self._results.get(node, ())]
+            self._handles.append(node.register_prehook(partial(self._arrive, step, node, results)))
+        return list(by_node)
+
+    def tap(self, step: Step, taps: Sequence[Tap], is_whole: bool = False) -> None:
+        uses = Counter(slot for _, _, slot in taps) if len(taps) > 1 else None
+        by_node: dict[Any, list[tuple[int, int, bool]]] = {}
+        for node, position, slot in taps:
+            by_node.setdefault(node, []).append((position, slot, uses is not None and uses[slot] > 1))
+        for node, edges in by_node.items():
+            self._handles.append(node.register_hook(partial(self._leave, step, edges, is_whole)))
+
+    def result_at(self, edge: tuple[Any, int]) -> Value | None:
+        return next((value for number, value in self._results.get(edge[0], ()) if number == edge[1]), None)
+
+    def watch_unchanged(self, step: Step, tensor: Any) -> None:
+        """For a step that autograd does not know of: what arrives at its result goes on to its first input."""
+        node, number = tensor.grad_fn, tensor.output_nr
+        if node is not None:
+            self._handles.append(node.register_prehook(lambda arriving: self._note(step, *[arriving[number]] * 2)))
+
+    def watched_hook(self, step: Step, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def watched(gradient: Any) -> Any:
+            self.running = step, None
+            changed = hook(gradient)
+            self._note(step, gradient, gradient if changed is None else changed)
+            return changed
+
+        return watched
+
+    @contextmanager
+    def watching(self, seen: Gradients, is_partial: bool) -> Iterator[None]:
+        """A partial pass names its sources, and autograd leaves out the edges that lead to none of them."""
+        outer = self._seen, self._is_partial, self._sums
+        self._seen, self._is_partial, self._sums, self.running = seen, is_partial, {}, None
+        try:
+            yield
+        finally:
+            for edge, total in self._sums.items():
+                self._note_left(seen, edge, total)
+            self._seen, self._is_partial, self._sums = outer
+            self.meter.flush()
+            if self._journal is not None:
+                self._journal.returned()
+
+    def close(self) -> None:
+        """The user's tensors may outlive the check, and their graphs must not hold on to it."""
+        for handle in self._handles:
+            handle.remove()
+        self._handles, self.running = [], None
+        # Newest first, so that freeing one node never frees a long chain, which would recurse.
+        while self._results:
+            self._results.popitem()
+
+    def _arrive(self, step: Step, node: Any, results: list[tuple[int, Value]], arriving: Sequence[Any]) -> None:
+        if self._seen is None:
+            return
+        for number, value in results:
+            if arriving[number] is not None and (stats := self.meter.measure(arriving[number])) is not None:
+                self._seen.arrived[value] = stats
+        self.running = step, node
+        if self._journal is not None:
+            self._journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
+
+    def _leave(
+        self, step: Step, edges: list[tuple[int, int, bool]], is_whole: bool, leaving: Sequence[Any], arriving: Any
+    ) -> None:
+        seen = self._seen
+        if seen is None:
+            return
+        for position, slot, is_shared in edges:
+            gradient = leaving[position]
+            if gradient is None:
+                if any(g is not None for g in arriving) and (not self._is_partial or step.role is Role.CUSTOM):
+                    seen.left.setdefault((step, slot), None)
+            elif is_shared:
+                self._add(step, slot, gradient)
+            else:
+                self._note_left(seen, (step, slot), gradient)
+        if is_whole:
+            self.running = None
+
+    def _add(self, step: Step, slot: int, gradient: Any) -> None:
+        with internals.unseen():
+            gradient = internals.layers_of(gradient)[-1].detach()
+            total = self._sums.get((step, slot))
+            fits = total is not None and total.shape == gradient.shape
+            self._sums[step, slot] = gradient + total if fits and not gradient.is_sparse else gradient
+
+    def _note(self, step: Step, arriving: Any, leaving: Any) -> None:
+        if self._seen is not None and arriving is not None and (stats := self.meter.measure(arriving)) is not None:
+            self._seen.arrived[step.outputs[0]] = stats
+            self._note_left(self._seen, (step, 0), leaving)
+
+    def _note_left(self, seen: Gradients, edge: tuple[Step, int], gradient: Any) -> None:
+        if (stats := self.meter.measure(gradient)) is not None:
+            seen.left[edge] = stats
+
+
+def _leaf_behind(node: Any, edges: Edges, step: Step) -> Any:
+    """The leaf that the node stands for. Autocast casts a weight once, and later ops share that node."""
+    leaf = internals.leaf_of(node)
+    if leaf is None and step.call is not None and step.call.autocast is not None and node.name() == "ToCopyBackward0":
+        leaf = internals.leaf_of(node.next_functions[0][0])
+        return leaf if id(leaf) in edges else None
+    return leaf

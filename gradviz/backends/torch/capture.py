@@ -1,0 +1,371 @@
+"""The forward hook: every op becomes a step of the log."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from gradviz.backends.log import Holder, Raised, Step, Value
+from gradviz.backends.names import named_objects
+from gradviz.backends.torch import internals
+from gradviz.backends.torch.backward import FRAMEWORK, Observer, edges_of
+from gradviz.backends.torch.calls import Call, Slot, Window, autocast_for, map_tensors, tensors_in
+from gradviz.backends.torch.errors import classify_forward
+from gradviz.backends.torch.measure import carries_gradient
+from gradviz.backends.torch.memory import Edit, Live, Region
+from gradviz.backends.torch.randomness import Draw
+from gradviz.backends.torch.regions import Regions
+from gradviz.backends.torch.state import State
+from gradviz.backends.torch.values import Values
+from gradviz.backends.torch.vocabulary import OpKind
+from gradviz.trace.roles import Role
+from gradviz.trace.source import NO_STACK, Stack
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+Kwargs = dict[str, Any]
+# Library functions whose ops are no part of the model's graph.
+_HOUSEKEEPING = frozenset(
+    {"<module>", "reset_parameters", "_reset_parameters", "_init_weights", "from_pretrained", "post_init"}
+    | {"load_state_dict", "state_dict", "add_weight", "compute_output_spec", "_symbolic_build"}
+    | {"zero_grad", "clip_grad_norm_", "clip_grad_value_", "unscale_", "_maybe_opt_step"}
+)
+_BUILDS_LAYERS = ("torch/nn/", "transformers/models/", "torch/optim/")
+_SHARES_MEMORY = frozenset({".numpy()", "np.asarray", "dlpack"})
+_UNRECORDED = Edit("An in-place op", NO_STACK)
+
+
+class Capture:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.state = State()
+        self.observer = Observer(run.journal)
+        self.values = Values(run, self.state, self.observer)
+        self.log = self.values.log
+        self.regions = Regions(run, self.log)
+        self.quiet: Edit | None = None  # while set, ops are not recorded, and their writes go under this name
+        self.is_in_rule = False  # inside a custom Function's forward
+        self.has_run_ops = False
+        self.on_written: Callable[[Holder, Value, Stack], None] = lambda holder, value, stack: None
+        self.on_result: Callable[[Step, Any], None] = lambda step, result: None
+        self._set_up: dict[Stack, bool] = {}
+
+    @contextmanager
+    def quietly(self, edit: Edit | None = _UNRECORDED) -> Iterator[None]:
+        outer, self.quiet = self.quiet, edit
+        try:
+            yield
+        finally:
+            self.quiet = outer
+
+    def here(self) -> Stack | None:
+        """The current stack, or None where nothing is to be recorded."""
+        if self.quiet is not None:
+            return None
+        stack = self.run.stacks.capture()
+        if stack not in self._set_up:
+            self._set_up[stack] = any(map(_is_set_up, stack.library_frames))
+        return None if self._set_up[stack] else stack
+
+    def op(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> Any:
+        self.has_run_ops = True
+        if kwargs.get("generator") is not None:
+            self.state.keep_stream(kwargs["generator"])
+        stack = self.here()
+        if stack is None:
+            return self._unrecorded(function, kind, args, kwargs)
+        self.run.count_op()
+        self.quiet = _UNRECORDED
+        try:
+            if kind.role is Role.EXIT:
+                return self._exit(function, kind, args, kwargs, stack)
+            return self._recorded(function, kind, args, kwargs, stack)
+        finally:
+            self.quiet = None
+
+    def attempt(self, name: str, stack: Stack, action: Callable[[], Any], failed: Callable[[], Step]) -> Any:
+        journal = self.run.journal
+        if journal is not None:
+            journal.about_to_run(FRAMEWORK, name, stack, False)
+        try:
+            return action()
+        except Exception as error:
+            step = failed()
+            kind, hint = classify_forward(error, [value.live.tensor for value in step.inputs])
+            self.log.raised.append(Raised(kind, error, step, hint))
+            raise
+        finally:
+            if journal is not None:
+                journal.returned()
+
+    def note_tracking(self, step: Step, region: Region | None) -> None:
+        """Where autograd is off, note which outputs would require a gradient but for that."""
+        if any(value.live.requires_grad or value.live.hidden_by for value in step.inputs):
+            for value in step.outputs:
+                if carries_gradient(value.live.tensor):
+                    value.live.requires_grad = region is None and step.role is not Role.STOP
+                    value.live.hidden_by = region
+
+    def _unrecorded(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> Any:
+        memories = self.state.memories
+        for target in (*_targets(kind, args, kwargs), *_statistics(kind, args, kwargs)):
+            tensor = internals.layers_of(target)[-1]
+            self.state.keep_if_old(tensor)
+            memories.before_write(tensor, self.quiet or _UNRECORDED)
+        result = function(*args, **kwargs)
+        if not kind.writes:
+            memories.note_born(tensors_in(result), tensors_in([args[:1], kwargs]))
+        return result
+
+    def _exit(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs, stack: Stack) -> Any:
+        tensor = internals.layers_of(args[0])[-1]
+        value = self.values.of(tensor, stack) if tensor.requires_grad or self.values.known(tensor) else None
+
+        def add() -> Step:
+            return self.values.add(kind.name, Role.EXIT, [] if value is None else [value], stack)
+
+        result = self.attempt(kind.name, stack, lambda: function(*args, **kwargs), add)
+        if value is not None and kind.name in _SHARES_MEMORY:
+            self.state.memories.before_unseen_writes(value.live.memory)
+        if value is not None and value.derived:
+            step, live = add(), Live(tensor, value.live.memory)
+            live.data = value.live.data if value.live.data is not None else value.live.elements().clone()
+            live.requires_grad = False
+            step.outputs.append(Value(step, live, True, on_host=True))
+            if self.values.older_than_exits is None:
+                self.values.older_than_exits = self._tensors_in_sight()
+        return result
+
+    def _tensors_in_sight(self) -> set[int]:
+        namespaces = [self.run.target.names(), *(frame.f_locals for frame in self.run.stacks.user_frames())]
+        found = [item for _, item in named_objects(namespaces)]
+        modules = {inner for item in found if issubclass(type(item), torch.nn.Module) for inner in item.modules()}  # type: ignore[attr-defined]
+        held = tensors_in([vars(module) for module in modules])
+        return {id(item) for item in (*found, *held) if issubclass(type(item), torch.Tensor)}
+
+    def _recorded(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs, stack: Stack) -> Any:
+        values, region, is_wrapped = self.values, self.regions.current, internals.in_transform()
+        call, given = _take_apart(function, kind, args, kwargs, self._is_operand, stack)
+        slots = [slot for slot, item in enumerate(given) if isinstance(item, torch.Tensor)]
+        targets = _targets(kind, args, kwargs)
+        if targets:
+            self._aim_at_bases(call, given, targets)
+        inputs = [
+            values.of(internals.layers_of(item)[-1] if is_wrapped else item, stack, region is None)
+            if isinstance(item, torch.Tensor)
+            else self._number(item, stack)
+            for slot, item in enumerate(given)
+        ]
+        first_node = internals.next_node_number()
+        if region is None and len(set(inputs)) < len(inputs) and not targets:
+            args, kwargs = _told_apart(call, given, slots)
+        tensors = [given[slot] for slot in slots]
+        edges = edges_of(_layered(slots, tensors) if is_wrapped else zip(slots, tensors, strict=True))
+        call.autocast = autocast_for(tensors)
+        if kind.draws and tensors:
+            self.state.keep_stream(tensors[0].device)
+            call.draw = Draw(kwargs.get("generator") or tensors[0].device)
+        edit = Edit(kind.name, stack)
+        if targets or kind.keeps_statistics:
+            self._before_writes(call, given, _statistics(kind, args, kwargs), edit)
+
+        def add() -> Step:
+            role = _role(kind, call, inputs) if inputs else Role.CONSTANT
+            edit.step = step = values.add(kind.name, role, inputs, stack)
+            step.call = None if is_wrapped and any(map(internals.is_batched, tensors)) else call
+            step.label = _ASSIGN_LABELS.get(kind.name, "") if role is Role.ASSIGN else ""
+            return step
+
+        result = self.attempt(kind.name, stack, lambda: function(*args, **kwargs), add)
+        shown = result[0] if kind.name == "_unpack_dual" else result  # the tangent gets a step of its own
+        outputs = [given[slot] for slot in call.written] or _new_tensors(call, shown, tensors)
+        if not outputs:
+            return result
+        step = add()
+        for output in outputs:
+            plain = internals.layers_of(output)[-1] if is_wrapped else output
+            values.produce(step, plain, is_bound=not targets or self._takes_over(plain))
+        if not inputs:
+            self._made_from_host(step, args)
+        elif not torch.is_grad_enabled():
+            self.note_tracking(step, region)
+        elif edges:
+            pairs = _layered(step.outputs, outputs) if is_wrapped else zip(step.outputs, outputs, strict=True)
+            reached = self.observer.attach(step, edges, pairs, first_node)
+            if len(reached) < len(edges) and step.role is not Role.STOP:
+                call.blocked = tuple(slot for slot in edges.values() if slot not in reached)
+        if targets:
+            self._after_writes(step)
+        elif kind.role is Role.ASSIGN or "requires_grad" in kwargs or kind.name.endswith("_dual"):
+            self.on_result(step, result)
+        return result
+
+    def _is_operand(self, number: Any, stack: Stack) -> bool:
+        """Whether a number deserves a node: it may explain a zero or an Inf, or have come out of the graph."""
+        if isinstance(number, np.ndarray):
+            return number.dtype.kind in "fiu"
+        if isinstance(number, float | np.floating):
+            has_exits = self.values.older_than_exits is not None
+            is_special = number == 0 or not math.isfinite(number)
+            return is_special or (has_exits and not self.run.stacks.is_literal(stack, float(number)))
+        return False
+
+    def _number(self, number: Any, stack: Stack) -> Value:
+        with internals.unseen():
+            tensor = torch.tensor(np.array(number), device="cpu")
+            tensor = tensor.float() if tensor.ndim == 0 and abs(number) < torch.finfo().max else tensor
+        self.state.memories.of(tensor, is_result=True)
+        return self.values.leaf(tensor, Role.CONSTANT, stack, number)
+
+    def _made_from_host(self, step: Step, args: Sequence[Any]) -> None:
+        if args and step.op in ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor"):
+            step.origin = args[step.op == "new_tensor"]
+            step.outputs[0].derived = self.values.older_than_exits is not None
+
+    def _aim_at_bases(self, call: Call, given: list[Any], targets: list[Any]) -> None:
+        """To autograd, writing into a view is an op on the whole tensor."""
+        first = {id(item): slot for slot, item in reversed(list(enumerate(given)))}
+        call.written = tuple(first[id(target)] for target in targets if id(target) in first)
+        if len(call.written) == 1:
+            whole = self.values.whole_of(targets[0])
+            if whole is not targets[0] and whole.dtype == targets[0].dtype and not _only_reshapes(call):
+                call.window, given[call.written[0]] = Window.of(targets[0], whole), whole
+
+    def _before_writes(self, call: Call, given: list[Any], statistics: list[Any], edit: Edit) -> None:
+        call.scratch = tuple(slot for slot, item in enumerate(given) if any(item is other for other in statistics))
+        for slot in (*call.written, *call.scratch):
+            tensor = internals.layers_of(given[slot])[-1]
+            if _only_reshapes(call):
+                self.values.mark_changed(tensor)
+            else:
+                self.state.keep_if_old(tensor)
+                self.state.memories.before_write(tensor, edit)
+
+    def _takes_over(self, target: Any) -> bool:
+        """Whether, to autograd, the overwritten tensor now is the op's result."""
+        if torch.is_grad_enabled() and target.grad_fn is not None:
+            return True
+        return not target.requires_grad and id(target) not in self.values.holders
+
+    def _after_writes(self, step: Step) -> None:
+        for value in step.outputs:
+            memory = value.live.memory
+            memory.writer = value
+            if memory.holder is not None and value.live.from_gradient:
+                self.on_written(memory.holder, value, step.stack)
+
+
+_ASSIGN_LABELS = {"tensor": "torch.tensor", "new_tensor": "new_tensor", "deepcopy": "copy.deepcopy"}
+_RESHAPES_IN_PLACE = frozenset({"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "detach_"})
+
+
+def _only_reshapes(call: Call) -> bool:
+    return getattr(call.function, "__name__", "") in _RESHAPES_IN_PLACE
+
+
+def _is_set_up(frame: Any) -> bool:
+    file = frame.file.replace("\\", "/")
+    is_constructor = frame._function in ("__init__", "_apply") and file.startswith(_BUILDS_LAYERS)
+    return is_constructor or frame._function in _HOUSEKEEPING or file == "torch/nn/init.py"
+
+
+def _targets(kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> list[Any]:
+    """The tensors that the op overwrites."""
+    if kind.writes:
+        return tensors_in([args[p] for p in kind.writes if p < len(args)] if args else list(kwargs.values())[:1])
+    if not kwargs:
+        return []
+    return tensors_in(args[:1] if kwargs.get("inplace") and kwargs.get("training", True) else kwargs.get("out"))
+
+
+def _statistics(kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> list[Any]:
+    """The tensors that the op changes on the side."""
+    if kind.keeps_statistics and kwargs.get("training", True):
+        others = tensors_in([args[1:], kwargs])
+        return [
+            t for t in others if not t.requires_grad and t is not kwargs.get("weight") and t is not kwargs.get("bias")
+        ]
+    return []
+
+
+def _take_apart(
+    function: Any,
+    kind: OpKind,
+    args: Sequence[Any],
+    kwargs: Kwargs,
+    is_operand: Callable[[Any, Stack], bool],
+    stack: Stack,
+) -> tuple[Call, list[Any]]:
+    """The call with slots for its tensors, and its inputs: tensors, and the numbers that count as operands."""
+    given: list[Any] = []
+
+    def slot(tensor: Any) -> Slot:
+        given.append(tensor)
+        return Slot(len(given) - 1)
+
+    def part(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return slot(item)
+        if kind.takes_numbers and is_operand(item, stack):
+            given.append(item)
+        return map_tensors(item, slot)
+
+    if kind.is_reflected:
+        template = [part(item) for item in args[::-1]][::-1]
+    elif kind.counted is not None:
+        counted = range(len(args))[kind.counted]
+        template = [
+            part(item) if position in counted else map_tensors(item, _form) for position, item in enumerate(args)
+        ]
+    else:
+        template = [part(item) for item in args]
+    call = Call(function, template, {name: part(item) for name, item in kwargs.items()})
+    if kind.bias is not None:
+        bias = template[kind.bias] if kind.bias < len(template) else call.kwargs.get("bias")
+        call.bias = int(bias) if isinstance(bias, Slot) else None
+    return call, given
+
+
+def _form(tensor: Any) -> Any:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _told_apart(call: Call, given: list[Any], slots: list[int]) -> tuple[list[Any], Kwargs]:
+    """In `x * x` both edges lead to the same node. A view for each further use gives it a node of its own."""
+    met: set[int] = set()
+    for slot in slots:
+        tensor = given[slot]
+        if id(tensor) in met and tensor.requires_grad and tensor.layout is torch.strided:
+            given[slot] = tensor.view_as(tensor)
+        met.add(id(tensor))
+    return map_tensors((call.args, call.kwargs), given.__getitem__, Slot)  # type: ignore[no-any-return]
+
+
+def _layered(keys: Sequence[Any], tensors: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Each torch.func transform builds a graph of its own, on its own wrapper of the tensor."""
+    return [(key, layer) for key, tensor in zip(keys, tensors, strict=True) for layer in internals.layers_of(tensor)]
+
+
+def _new_tensors(call: Call, result: Any, inputs: list[Any]) -> list[Any]:
+    """An op that has nothing to do, such as `contiguous`, returns its input."""
+    results, old = tensors_in(result), set(map(id, inputs))
+    kept = tuple(position for position, tensor in enumerate(results) if id(tensor) not in old)
+    if len(kept) < len(results):
+        call.kept = kept
+    return [results[position] for position in kept]
+
+
+def _role(kind: OpKind, call: Call, inputs: list[Value]) -> Role:
+    if kind.role is Role.DIVIDE and call.kwargs.get("rounding_mode"):
+        return Role.ROUND
+    if kind.name in ("max", "min") and len(inputs) == 2:
+        return Role.CLIP
+    if kind.name in ("as_tensor", "asarray") and type(call.args[0] if call.args else None) in (list, tuple):
+        return Role.ASSIGN
+    return kind.role

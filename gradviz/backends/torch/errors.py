@@ -1,0 +1,84 @@
+"""Telling PyTorch's exceptions apart, and what can be said about them."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from gradviz.backends.log import Step, Value
+from gradviz.backends.torch import internals
+from gradviz.backends.torch.memory import Edit
+from gradviz.trace.model import Failure, FailureKind
+
+_NO_KERNEL = re.compile(r"not implemented for '\w+'|Could not run '.*' with arguments from|dtypes not supported")
+_NO_FORWARD_RULE = re.compile(r"forward AD with|implement the jvp")
+_NO_RULE = re.compile(r"derivative for .* is not implemented|must implement either the backward")
+_NO_GRAPH = re.compile(r"does not require grad and does not have a grad_fn")
+_MISSING_GRADIENTS = re.compile(
+    rf"{_NO_GRAPH.pattern}|differentiated Tensor|NoneType|No gradients provided|No inf checks were recorded"
+)
+_OVERWRITTEN = re.compile(r"modified by an inplace operation(?:: \[\S+ \[([\d, ]*)\]\].*expected version (\d+))?", re.S)
+_ADVICE = {
+    r"leaf Variable that requires grad is being used in an in-place": (
+        "To update a parameter, do it inside `with torch.no_grad():`. To compute with it, edit a `.clone()`."
+    ),
+    r"Can't call numpy\(\) on Tensor that requires grad": (
+        "If the loss depends on this, use `torch` ops in place of NumPy. If it is only for a log, call `.detach()` first."
+    ),
+    r"Inference tensors cannot be saved": "Make that tensor under `torch.no_grad()`, not `inference_mode`, or clone it.",
+    r"grad can be implicitly created only for scalar": "Reduce the loss to one number first: `loss.mean().backward()`.",
+    r"can't optimize a non-leaf": "Wrap the finished initial value in `nn.Parameter(...)`, after any scaling or `.to()`.",
+    r"is a view and is being modified inplace": "Edit a `.clone()` of the view, or write the op out of place.",
+    r"incompatible with .grad\(\)": "Pass `use_reentrant=False` to `checkpoint`.",
+}
+
+
+def is_about_missing_gradients(error: BaseException) -> bool:
+    return bool(_MISSING_GRADIENTS.search(str(error)))
+
+
+def is_about_no_graph(error: BaseException) -> bool:
+    return bool(_NO_GRAPH.search(str(error)))
+
+
+def classify_forward(error: BaseException, inputs: Sequence[Any]) -> tuple[FailureKind, str]:
+    message = str(error)
+    if _NO_FORWARD_RULE.search(message):
+        return FailureKind.NO_FORWARD_RULE, ""
+    if not (_NO_KERNEL.search(message) and inputs):
+        return FailureKind.FORWARD, ""
+    dtypes = ", ".join(dict.fromkeys(dtype_name(tensor) for tensor in inputs))
+    return FailureKind.NO_KERNEL, f"It cannot run with {dtypes} on {inputs[0].device.type}."
+
+
+def classify_backward(error: BaseException) -> FailureKind:
+    message = str(error)
+    if _OVERWRITTEN.search(message):
+        return FailureKind.OVERWRITTEN
+    if "backward through the graph a second time" in message:
+        return FailureKind.FREED
+    return FailureKind.NO_RULE if _NO_RULE.search(message) else FailureKind.BACKWARD
+
+
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def overwriting_edit(error: BaseException, victim: Step, node: Any) -> tuple[Value, Edit] | None:
+    """Of the values that the victim's derivative may have saved, the one that the message describes, and its edit."""
+    found = _OVERWRITTEN.search(str(error))
+    shape, version = found.groups() if found else (None, None)
+    size = None if shape is None else math.prod(map(int, re.findall(r"\d+", shape)))
+    outputs_first = node is not None and internals.saves_its_result(node)
+    values = [*victim.outputs, *victim.inputs] if outputs_first else [*victim.inputs, *victim.outputs]
+    edited = [value for value in values if value.live.edit is not None and value.live.edit[0].step is not victim]
+    best = max(edited, key=lambda v: (v.live.elements().numel() == size, str(v.live.edit[1]) == version), default=None)
+    return None if best is None else (best, best.live.edit[0])
+
+
+def with_advice(failure: Failure) -> Failure:
+    known = (advice for pattern, advice in _ADVICE.items() if re.search(pattern, failure.exception))
+    return replace(failure, advice=failure.advice or next(known, ""))

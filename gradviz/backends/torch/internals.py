@@ -1,0 +1,264 @@
+"""Every private name of PyTorch and Keras that the backend uses. `require` checks them before a run."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from operator import attrgetter
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gradviz.errors import WrongStateError
+
+TESTED_VERSION = "2.13"
+_NAMES = """
+    _C.DisableTorchFunction _C._DisableFuncTorch _C._are_functorch_transforms_active _C._storage_id
+    _C._autograd._get_sequence_nr _C._autograd._unsafe_set_version_counter _C._functions.AccumulateGrad
+    _C._functorch.get_unwrapped _C._functorch.is_batchedtensor _C._functorch.is_functorch_wrapped_tensor
+    _C._len_torch_function_stack _C._pop_torch_function_stack _C._push_on_torch_function_stack
+    Tensor._base Tensor._version Tensor._backward_hooks autograd._engine_run_backward
+    autograd.function._SingleLevelFunction nn.modules.module._has_any_global_hook overrides.redispatch_function
+    utils.data.dataloader._BaseDataLoaderIter
+"""
+DYNAMO = "torch._dynamo"
+ENGINE = (torch.autograd, "_engine_run_backward")
+HAS_GLOBAL_HOOKS = (torch.nn.modules.module, "_has_any_global_hook")
+MODULE_TABLES = ("_parameters", "_buffers")
+COMPILED_CHILD = "_orig_mod"
+
+
+def _missing(name: str) -> bool:
+    try:
+        attrgetter(name)(torch)
+    except AttributeError:
+        return True
+    return False
+
+
+@cache
+def unsupported() -> str | None:
+    """Why this PyTorch cannot be recorded, if it cannot."""
+    if missing := [name for name in _NAMES.split() if _missing(name)]:
+        return (
+            f"gradviz cannot record PyTorch {torch.__version__}, which has no torch.{missing[0]}: "
+            f"install PyTorch {TESTED_VERSION}."
+        )
+    return None
+
+
+def require() -> None:
+    if reason := unsupported():
+        raise WrongStateError(reason)
+
+
+class unseen:
+    """A context for gradviz's own tensor ops: no mode, subclass or torch.func transform takes part."""
+
+    __slots__ = ("_functions", "_transforms")
+
+    def __enter__(self) -> None:
+        self._functions, self._transforms = torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch()
+        self._functions.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._functions.__exit__(None, None, None)
+        del self._transforms
+
+
+def remove_mode(mode: object) -> None:
+    """The code may have left modes of its own above this one, or ended while this one was off the stack."""
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(modes):
+        if other is not mode:
+            torch._C._push_on_torch_function_stack(other)
+
+
+def storage_key(tensor: Any) -> int | None:
+    """None for a tensor without a storage of its own: sparse, or a wrapper."""
+    try:
+        return torch._C._storage_id(tensor) or None
+    except (RuntimeError, TypeError):
+        return None
+
+
+def base_of(tensor: Any) -> Any:
+    return tensor._base
+
+
+def version_of(tensor: Any) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Any, version: int | None) -> None:
+    if version is not None and version != version_of(tensor):
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def gradient_hooks(tensor: Any) -> list[Any]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def sparse_values(tensor: Any) -> Any:
+    return tensor.coalesce()._values() if tensor.is_sparse else tensor.values()
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which a thread makes them."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def leaf_of(node: Any) -> Any:
+    """The tensor into whose `.grad` the node accumulates, or None."""
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
+
+
+def saves_its_result(node: Any) -> bool:
+    return hasattr(type(node), "_raw_saved_result")
+
+
+def in_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()  # type: ignore[no-any-return]
+
+
+def layers_of(tensor: Any) -> list[Any]:
+    """A tensor and those that torch.func wrapped in it, the plain one last."""
+    layers = [tensor]
+    while torch._C._functorch.is_functorch_wrapped_tensor(layers[-1]):
+        layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
+def is_batched(tensor: Any) -> bool:
+    return any(map(torch._C._functorch.is_batchedtensor, layers_of(tensor)))
+
+
+def written_arguments(function: Any) -> list[int] | None:
+    """The positions that a registered operator writes to; None for any other function."""
+    if hasattr(function, "overloads"):
+        function = getattr(function, function.overloads()[0])
+    schema = getattr(function, "_schema", None)
+    if schema is None:
+        return None
+    return [position for position, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write]
+
+
+def function_base() -> Any:
+    """The class through whose `apply` every custom Function goes, also one whose `apply` was bound earlier."""
+    return torch.autograd.function._SingleLevelFunction
+
+
+def plain_apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return super(function_base(), function).apply(*args, **kwargs)
+
+
+def loader_iterator() -> Any:
+    return torch.utils.data.dataloader._BaseDataLoaderIter
+
+
+def is_first_scheduler_step(scheduler: Any) -> bool:
+    """A scheduler's constructor takes one step."""
+    return getattr(scheduler, "_step_count", 1) == 0
+
+
+def decorated_function(frame: FrameType | None) -> Any:
+    """The function, if this frame is that of a decorator such as `@torch.no_grad()`."""
+    return frame.f_locals.get("func") if frame is not None and frame.f_code.co_name == "decorate_context" else None
+
+
+def dynamo_frames() -> Any:
+    """The module through which compiled functions are entered, or None if it is not as expected."""
+    module = sys.modules.get(f"{DYNAMO}.eval_frame")
+    return module if hasattr(module, "_stance") and hasattr(module, "_callback_from_stance") else None
+
+
+CHOOSE_COMPILER = "_callback_from_stance"
+
+
+class _EagerHere:
+    """Reads as `torch.compiler.set_stance("force_eager")` on one thread; that function acts on all of them."""
+
+    def __init__(self, stance: Any) -> None:
+        self._others, self._ours, self._thread = stance, type(stance)("force_eager"), threading.get_ident()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ours if threading.get_ident() == self._thread else self._others, name)
+
+
+@contextmanager
+def compilation_off() -> Iterator[None]:
+    module = dynamo_frames()
+    stance = module._stance
+    module._stance = _EagerHere(stance)
+    try:
+        yield
+    finally:
+        module._stance = stance
+
+
+def entered_compiled_call(frame: FrameType | None) -> tuple[Any, Any, tuple[Any, ...], dict[str, Any]] | None:
+    """From inside CHOOSE_COMPILER: the compiled function, the function as written, and the arguments."""
+    while frame is not None and frame.f_globals is not vars(dynamo_frames()):
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_name != "compile_wrapper" or not frame.f_locals["callback"]:
+        return None
+    names = frame.f_locals
+    return names["self"], names["fn"], names["args"], names["kwargs"]
+
+
+def wrapped_by_compile(module: Any) -> Any:
+    """The module inside the result of `torch.compile(module)`, else None."""
+    return module._modules.get(COMPILED_CHILD)
+
+
+def keras_optimizer_base() -> Any:
+    return sys.modules["keras.src.optimizers.base_optimizer"].BaseOptimizer
+
+
+def keras_state() -> Any:
+    """Keras's thread-local state, which holds its global seed generator."""
+    return sys.modules["keras.src.backend.common.global_state"].GLOBAL_STATE_TRACKER
+
+
+def keras_sublayers(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers())
+
+
+def keras_declared_trainable(layer: Any) -> list[Any]:
+    """A layer's own weights that were made to be trained, frozen or not."""
+    return list(layer._trainable_variables)
+
+
+def keras_optimized(optimizer: Any) -> list[Any]:
+    return list(getattr(optimizer, "_trainable_variables", ()))
+
+
+def dataset_of(iterator: Any) -> Any:
+    return getattr(iterator, "_dataset", None)
+
+
+def keras_value(variable: Any) -> Any:
+    return vars(variable).get("_value")
+
+
+def compile_again(context: Any, function: Any) -> Any:
+    """A twin of the user's compiled function. It has the same settings and shares the compiled code."""
+    return lambda *args, **kwargs: context(function)(*args, **kwargs)
+
+
+def module_behind(function: Any) -> Any:
+    """The module that a compiled function calls, where `torch.compile` was given one."""
+    candidates = (function, getattr(function, "__self__", None), getattr(function, "__wrapped__", None))
+    return next((each for each in candidates if isinstance(each, torch.nn.Module)), None)
+
+
+def traced_frames(error: BaseException) -> list[Any]:
+    return list(getattr(error, "real_stack", None) or ())

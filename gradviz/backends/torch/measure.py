@@ -1,0 +1,136 @@
+"""Statistics of tensors. On an accelerator they are computed there, and fetched for many tensors at once."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from gradviz.backends.torch import internals
+from gradviz.trace.stats import SAMPLE_SIZE, Array, Stats, norm_of
+
+_READ_DIRECTLY = frozenset({torch.float32, torch.float64})
+_TRUSTED_NORMS = (1e-12, 1e18)  # outside, a sum of squares in float32 may have under- or overflowed
+_MOST_WAITING_BYTES = 2**28
+_WORTH_REMEMBERING = 4096  # elements
+
+
+def carries_gradient(tensor: Any) -> bool:
+    return bool(tensor.dtype.is_floating_point or tensor.dtype.is_complex)
+
+
+def on_host(tensor: Any) -> Array:
+    """The elements in a dtype that NumPy has. They may share the tensor's memory."""
+    if tensor.dtype.is_floating_point and tensor.dtype not in _READ_DIRECTLY:
+        tensor = tensor.float()
+    return (tensor if tensor.layout is torch.strided else tensor.to_dense()).numpy(force=True)  # type: ignore[no-any-return]
+
+
+def _stride(size: int) -> int:
+    return size // SAMPLE_SIZE | 1 if size > SAMPLE_SIZE else 1
+
+
+class _DeviceStats(Stats):
+    """Its norm and a sample come with the meter's next flush; all its elements only if someone asks for details."""
+
+    __slots__ = ("_tensor",)
+
+    def __init__(self, shape: tuple[int, ...], tensor: Any) -> None:
+        super().__init__(shape, math.nan)
+        self._tensor = tensor
+
+    @property
+    def details(self) -> Any:
+        if self._tensor is not None:
+            with internals.unseen():
+                self._elements, self._tensor = on_host(self._tensor), None
+        return super().details
+
+    def shrink(self) -> Stats:
+        self._tensor = None
+        return super().shrink()
+
+    def complete(self, norm: float, sample: Array) -> None:
+        self.norm, self._elements = (
+            norm,
+            sample.reshape(self._tensor.shape) if sample.size == self._tensor.numel() else sample,
+        )
+        is_empty_or_zero = norm == 0 and not sample.any() and sample.size == self._tensor.numel()
+        if not (_TRUSTED_NORMS[0] < norm < _TRUSTED_NORMS[1] or is_empty_or_zero):
+            self._elements = on_host(self._tensor).copy()
+            self.norm = norm_of(self._elements)
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._waiting: dict[object, list[tuple[_DeviceStats, Any, Any, bool]]] = defaultdict(list)
+        self._waiting_bytes = 0
+        self._norms: dict[tuple[int, int], tuple[weakref.ref[Any], int | None, float]] = {}
+
+    def measure(self, tensor: Any, is_lasting: bool = False) -> Stats | None:
+        """Complete only after `flush`. A lasting tensor stays referenced, for exact details. None if it has no numbers."""
+        with internals.unseen():
+            try:
+                return self._measure(internals.layers_of(tensor)[-1], is_lasting)
+            except (RuntimeError, TypeError):  # meta, nested and quantised tensors, and wrappers
+                return None
+
+    def flush(self) -> None:
+        """Two transfers for each device and dtype."""
+        waiting, self._waiting, self._waiting_bytes = self._waiting, defaultdict(list), 0
+        with internals.unseen():
+            for entries in waiting.values():
+                norms = torch.stack([norm for _, norm, _, _ in entries]).tolist()
+                samples, start = on_host(torch.cat([sample for _, _, sample, _ in entries])), 0
+                for (stats, _, sample, is_lasting), norm in zip(entries, norms, strict=True):
+                    stats.complete(norm, samples[start : start + len(sample)].copy())
+                    start += len(sample)
+                    if not is_lasting:
+                        stats.shrink()
+
+    def _measure(self, tensor: Any, is_lasting: bool) -> Stats:
+        shape = tuple(tensor.shape)
+        if tensor.layout is not torch.strided:
+            tensor = internals.sparse_values(tensor.detach())
+        if not self.reads_directly(tensor):
+            return self._enqueue(shape, tensor.detach(), is_lasting)
+        array = tensor.numpy(force=True)
+        if array.size <= SAMPLE_SIZE:
+            return Stats(shape, norm_of(array), elements=array.copy())
+        flat = array.ravel("K")  # no copy for a transposed tensor
+        stats = Stats(shape, self._norm(tensor, array, flat), elements=array)
+        if is_lasting:
+            return stats
+        return (
+            Stats(shape, stats.norm, elements=flat[:: _stride(flat.size)].copy()) if stats.is_finite else stats.shrink()
+        )
+
+    @staticmethod
+    def reads_directly(tensor: Any) -> bool:
+        """Whether NumPy can work on the tensor's own memory, and quickly."""
+        return bool(tensor.is_cpu and (tensor.dtype in _READ_DIRECTLY or not tensor.dtype.is_floating_point))
+
+    def _norm(self, tensor: Any, array: Array, flat: Array) -> float:
+        """The same elements come by again as a view, and at the other end of an edge."""
+        if flat.size < _WORTH_REMEMBERING or flat.base is None or array.dtype.kind != "f":
+            return norm_of(flat)
+        key, version = (tensor.data_ptr(), flat.nbytes), internals.version_of(tensor)
+        known = self._norms.get(key)
+        if known is None or (other := known[0]()) is None or not known[1] == version == internals.version_of(other):
+            known = (weakref.ref(tensor), version, norm_of(flat))
+        self._norms[key] = (weakref.ref(tensor), version, known[2])
+        return known[2]
+
+    def _enqueue(self, shape: tuple[int, ...], tensor: Any, is_lasting: bool) -> Stats:
+        if self._waiting_bytes > _MOST_WAITING_BYTES:
+            self.flush()
+        stats = _DeviceStats(shape, tensor)
+        flat = tensor.reshape(-1)
+        norm = torch.linalg.vector_norm(flat if flat.dtype in _READ_DIRECTLY or flat.is_complex() else flat.float())
+        sample = flat[:: _stride(flat.numel())].clone()
+        self._waiting[tensor.device, tensor.dtype].append((stats, norm, sample, is_lasting))
+        self._waiting_bytes += 0 if is_lasting else tensor.nbytes
+        return stats

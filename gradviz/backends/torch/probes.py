@@ -1,0 +1,120 @@
+"""PyTorch's share of `verify`: running one op, or one custom Function, at other inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from gradviz.backends.log import Step
+from gradviz.backends.torch.calls import Call
+from gradviz.backends.torch.measure import carries_gradient, on_host
+from gradviz.backends.torch.replay import InnerPass
+from gradviz.backends.verify import Probe, compare_devices, verify
+from gradviz.trace.model import Node, Trace
+from gradviz.trace.roles import Role
+from gradviz.trace.stats import Array
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+# These read one triangle of a symmetric matrix, and their rules assume that both triangles move together.
+_TAKES_SYMMETRIC = frozenset({"cholesky", "cholesky_ex", "eigh", "eigvalsh"})
+
+
+def verify_ops(steps: Sequence[Step], trace: Trace, run: Run) -> None:
+    run.options.progress("Comparing derivatives with finite differences…")
+
+    def probe_of(node: Node) -> Probe | None:
+        step = steps[node.index]
+        if not _can_run(step):
+            run.note_unchecked(f"`{step.op}` cannot be run by itself, so it was not compared with finite differences.")
+            return None
+        if step.op == "register_hook" or _is_altered(step.call):
+            return None
+        try:  # in float64 where the op can, since rounding then hides nothing
+            probe = _probe(step, replace(step.call, autocast=None), _widened)
+            probe.backward(probe.forward(probe.inputs))
+        except Exception:
+            return _probe(step, step.call, lambda tensor: tensor)
+        return probe
+
+    verify(trace, probe_of)
+    compare_with_cpu(steps, trace, lambda tensor: not tensor.is_cpu)
+
+
+def _can_run(step: Step) -> bool:
+    call = step.call
+    return call is not None and call.function is not None and not isinstance(call.function, InnerPass)
+
+
+def _is_altered(call: Call) -> bool:
+    """An embedding's derivative differs from the true one on request."""
+    options = call.kwargs
+    return options.get("padding_idx") is not None or bool(options.get("scale_grad_by_freq") or options.get("max_norm"))
+
+
+def _is_real(tensor: Any) -> bool:
+    return carries_gradient(tensor) and tensor.layout is torch.strided
+
+
+def _widened(tensor: Any) -> Any:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64) if carries_gradient(tensor) else tensor
+
+
+def _arrays(tensors: Sequence[Any]) -> list[Array]:
+    return [np.array(_as_stored(tensor)) for tensor in tensors if _is_real(tensor)]
+
+
+def _as_stored(tensor: Any) -> Array:
+    """The array's width tells the comparison how much rounding to expect."""
+    return on_host(tensor).astype(np.float16) if tensor.dtype in (torch.float16, torch.bfloat16) else on_host(tensor)
+
+
+def _probe(step: Step, call: Call, convert: Callable[[Any], Any]) -> Probe:
+    inputs = [convert(value.live.elements()).clone() for value in step.inputs if value.step.rule is not step]
+    real = [slot for slot, tensor in enumerate(inputs) if _is_real(tensor)]
+    followed = [slot for slot in real if step.inputs[slot].live.requires_grad] or real
+
+    def run(tensors: list[Any]) -> list[Any]:
+        if step.op in _TAKES_SYMMETRIC:
+            tensors = [(tensors[0] + tensors[0].mH) / 2, *tensors[1:]]
+        return [output for output in call.run(tensors) if _is_real(output)]
+
+    def forward(arrays: dict[int, Array]) -> list[Array]:
+        with torch.no_grad():
+            return _arrays(
+                run([torch.tensor(arrays[slot]).to(t) if slot in arrays else t for slot, t in enumerate(inputs)])
+            )
+
+    def backward(weights: list[Array]) -> dict[int, Array | None]:
+        leaves = [t.detach().requires_grad_() if slot in followed else t for slot, t in enumerate(inputs)]
+        with torch.enable_grad():
+            pairs = [(y, torch.tensor(w).to(y)) for y, w in zip(run(leaves), weights, strict=True) if y.requires_grad]
+        outputs, seeds = zip(*pairs, strict=True)
+        found = torch.autograd.grad(outputs, [leaves[slot] for slot in followed], seeds, allow_unused=True)
+        return {slot: None if g is None else np.array(_as_stored(g)) for slot, g in zip(followed, found, strict=True)}
+
+    return Probe({slot: np.array(_as_stored(inputs[slot])) for slot in followed}, forward, backward)
+
+
+def compare_with_cpu(steps: Sequence[Step], trace: Trace, is_elsewhere: Callable[[Any], bool]) -> None:
+    """Name the first op that ran on another device and gives something else on the CPU."""
+    for step in steps:
+        if not (_can_run(step) and step.inputs and step.outputs) or step.call.draw is not None:
+            continue
+        there = [value.live.elements() for value in step.outputs]
+        if not is_elsewhere(there[0]) or step.role in (Role.CAST, Role.MOVE) or step.call.autocast is not None:
+            continue
+        try:
+            on_cpu = step.call.run([value.live.elements().cpu() for value in step.inputs])
+        except Exception:
+            sentence = f"`{step.op}` cannot run on the CPU, so its result on the device was not compared."
+            trace.unchecked += [] if sentence in trace.unchecked else [sentence]
+            continue
+        if found := compare_devices(trace.nodes[step.index], str(there[0].device), _arrays(there), _arrays(on_cpu)):
+            trace.disagreements.append(found)
+            return

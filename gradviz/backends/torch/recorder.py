@@ -1,0 +1,191 @@
+"""One run under PyTorch's hooks, from the patching to the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from gradviz.backends import assemble
+from gradviz.backends.edits import Edits
+from gradviz.backends.links import link_earlier, link_reentries
+from gradviz.backends.log import PassRecord, Value
+from gradviz.backends.outcome import first_failure, refuse_nothing_to_check
+from gradviz.backends.passes import is_a_loss, outer_passes, pick_loss, projection
+from gradviz.backends.patches import Patches
+from gradviz.backends.protocol import evaluated
+from gradviz.backends.torch import internals
+from gradviz.backends.torch.assembly import Reader
+from gradviz.backends.torch.backward import FRAMEWORK
+from gradviz.backends.torch.errors import is_about_missing_gradients
+from gradviz.backends.torch.hooks import Hooks
+from gradviz.backends.torch.measure import carries_gradient
+from gradviz.backends.torch.parameters import Leaves, Naming, wrt_leaves
+from gradviz.backends.torch.probes import verify_ops
+from gradviz.backends.torch.recording import TorchRecording
+from gradviz.backends.torch.values import TAPE
+from gradviz.backends.torch.vocabulary import SPELLING
+from gradviz.errors import UsageError
+from gradviz.trace.model import Trace
+from gradviz.trace.roles import Role
+from gradviz.trace.source import NO_STACK
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+
+class TorchRecorder:
+    def __init__(self, run: Run, edits: Edits | None = None, earlier: TorchRecording | None = None) -> None:
+        self._run = run
+        self._edits = edits or Edits()
+        self._earlier = earlier
+        self._patches = Patches()
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        if internals.unsupported():  # which must not stand in the way of checking another framework's code
+            return
+        self._hooks = Hooks(self._run, self._edits, self._earlier.hooks if self._earlier else None)
+        self._capture = self._hooks.capture
+        for step in (self._capture.state.memories.keep_only_saved, self._restore, self._let_go, self._patches.close):
+            self._undo.callback(step)
+        self._capture.state.keep_streams()
+        if self._earlier is not None:
+            self._capture.state.go_back_to(self._earlier.hooks.capture.state)
+            self._earlier.run.randomness.restore()
+        self._hooks.install(self._patches)
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo.close()
+
+    def interest(self, result: object) -> int:
+        is_tensor = issubclass(type(pick_loss(result)), torch.Tensor)
+        if internals.unsupported():
+            return int(is_tensor)
+        return len(self._capture.log.steps) + is_tensor
+
+    def finish(self, result: object, error: BaseException | None) -> TorchRecording:
+        internals.require()
+        self._patches.close()
+        run, log, reader = self._run, self._capture.log, Reader()
+        self._capture.log.scope = None
+        if self._hooks.training.has_unfinished_step and error is None and not run.was_halted:
+            run.note_unchecked("An optimizer's step raised, and the ops after it were not recorded.")
+        with internals.unseen():
+            naming = Naming(self._capture.values, self._hooks.modules, self._hooks.training, self._namespaces())
+            returned = self._returned(pick_loss(result))
+            link_reentries(log.steps, run.stacks, reader.stats, log.passes)
+            records = self._choose_passes(returned, self._wrt(error), naming)
+            if error is None and not run.was_halted and not log.raised:
+                refuse_nothing_to_check(log, records, result)
+            naming.label_leaves()
+            self._link_earlier(records, naming)
+        for record in records:
+            if not record.by_user and not self._edits.toggles:
+                self._hooks.differentiation.run_own(record)
+        self._let_go()
+        with internals.unseen():
+            trace = Trace(FRAMEWORK, unchecked=run.unchecked, toggles=self._edits.toggles, spelling=SPELLING)
+            steps = assemble.forward_steps(log, records)
+            reader.add_nodes(trace, steps)
+            assemble.name_parameters(trace, log.holders)
+            trace.cut_off, trace.updates = run.cut_off, assemble.updates_of(log)
+            recording = TorchRecording(run, self._hooks, trace, steps, records, type(self))
+            recording.add_passes(trace, self._edits, as_run=True)
+            failure = first_failure(error, log, trace, run.stacks, is_about_missing_gradients)
+            trace.failure = recording.explained(failure) if failure is not None and error is not None else failure
+            if self._earlier is None and run.options.verify:
+                verify_ops(steps, trace, run)
+        if self._earlier is None:
+            self._hooks.compare_compiled(trace)
+        return recording
+
+    def _let_go(self) -> None:
+        with internals.unseen():
+            self._capture.state.memories.settle()
+            self._capture.values.release()
+        self._capture.observer.close()
+
+    def _restore(self) -> None:
+        if self._capture.has_run_ops or self._earlier is not None:  # else another thread's draws would be rewound
+            self._capture.state.restore()
+
+    def _namespaces(self) -> list[Mapping[str, object]]:
+        return [self._run.target.names(), *(record.names for record in self._capture.log.passes if record.names)]
+
+    def _returned(self, loss: Any) -> Value | None:
+        values, log = self._capture.values, self._capture.log
+        if issubclass(type(loss), torch.Tensor):
+            known = values.known(loss)
+            return values.of(loss, known.step.stack if known else NO_STACK, is_tracked=True)
+        exits = [step for step in log.steps if step.role is Role.EXIT]
+        if isinstance(loss, float | np.ndarray | np.floating) and exits and not log.passes:
+            # Computed on the host: the finding is the place where it left.
+            return values.leaf(torch.tensor(np.array(loss)), Role.CONSTANT, exits[-1].stack, np.asarray(loss))
+        return None
+
+    def _wrt(self, error: BaseException | None) -> Leaves | None:
+        try:
+            wrt = evaluated(self._run.options.wrt)
+            if isinstance(wrt, Iterator):  # model.parameters() can be read only once, and a rerun reads it again
+                wrt = self._hooks.listed_wrt = self._hooks.listed_wrt or list(wrt)
+                wrt = dict(wrt) if all(isinstance(item, tuple) for item in wrt) else wrt
+            return None if wrt is None else wrt_leaves(wrt)
+        except UsageError:
+            if error is None:
+                raise
+            return None  # the code ended before it made the model
+
+    def _choose_passes(self, returned: Value | None, leaves: Leaves | None, naming: Naming) -> list[PassRecord]:
+        values, log = self._capture.values, self._capture.log
+        for _, leaf, _ in leaves or ():
+            if id(leaf) not in values.holders and (value := values.known(leaf)) is not None:
+                values.hold(leaf, value)
+        naming.sort_plain_tensors()
+        own = None
+        if returned is not None and self._is_a_loss(returned, leaves):
+            own = PassRecord([returned], [], returned.step.stack, TAPE, len(log.steps), by_user=False)
+        candidates = [*log.passes, *filter(None, [own])]
+        self._hooks.training.mark_applied()
+        records = outer_passes(candidates)
+        naming.choose(leaves, records)
+        naming.assign_sources()
+        weighted = [holder for holder in log.holders if holder.weight is not None]
+        for holder in weighted:
+            if not holder.versions:
+                values.hold(holder.live, values.leaf(holder.live, Role.STATE, NO_STACK))
+        for record in records:
+            if record.forward_mode or (record is own and _size(record.roots[0]) != 1):
+                record.projected, record.seeds = True, [_direction(root) for root in record.roots]
+        if own is not None:
+            own.sources = [h for h in weighted if h.weight is not None and (h.weight.trainable or h.weight.named)]
+        return records
+
+    def _is_a_loss(self, returned: Value, leaves: Leaves | None) -> bool:
+        log, accumulating = self._capture.log, self._hooks.training.accumulating
+        if accumulating and not (returned.live.requires_grad and returned.step.position >= accumulating[-1].end):
+            return False
+        has_parameters = leaves is not None or any(h.is_variable and h.live.requires_grad for h in log.holders)
+        return (has_parameters or not log.passes) and is_a_loss(
+            log, returned, _size, lambda h: h.is_variable and h.live.requires_grad
+        )
+
+    def _link_earlier(self, records: Sequence[PassRecord], naming: Naming) -> None:
+        log = self._capture.log
+        named = [step for step in log.steps if step.label and step.role in (Role.INPUT, Role.STATE) and not step.link]
+        leaves = [s for s in named if s.outputs[0].holder is None and carries_gradient(s.outputs[0].live.tensor)]
+        read = {value.holder for step in log.steps for value in step.inputs}
+        if leaves and records and any(holder.weight is not None and holder not in read for holder in log.holders):
+            link_earlier(leaves, naming.aliases(), self._run.stacks)
+
+
+def _size(value: Value) -> int:
+    return int(value.live.elements().numel())
+
+
+def _direction(root: Value) -> Any:
+    data = root.live.elements()
+    return torch.tensor(projection(tuple(data.shape)), device="cpu").to(data) if carries_gradient(data) else None

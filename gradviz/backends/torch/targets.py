@@ -1,0 +1,66 @@
+"""Targets that are not plain callables: a module or a Keras model with a batch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+
+from gradviz.backends.protocol import Options
+from gradviz.backends.torch import keras_support
+from gradviz.backends.torch.modules import is_module
+from gradviz.errors import WrongTypeError, WrongValueError
+
+
+def adapt(target: object, args: tuple[object, ...], options: Options) -> Callable[[], object] | None:
+    if issubclass(type(target), torch.Tensor):
+        raise WrongTypeError(
+            "The target is a tensor, which was computed before the check: pass a function that computes it, "
+            "as in check(lambda: loss_fn(model(x), y))."
+        )
+    if keras_support.is_layer(target):
+        return _keras_call(target, args)
+    if is_module(target):
+        _refuse_wrong_arguments(target, args)
+    return None
+
+
+def _refuse_wrong_arguments(module: Any, args: tuple[object, ...]) -> None:
+    try:
+        form = signature(module.forward)
+    except (TypeError, ValueError):
+        return
+    try:
+        form.bind(*args)
+    except TypeError:
+        raise WrongTypeError(
+            f"{type(module).__name__}.forward does not take {len(args)} argument{'s' * (len(args) != 1)}, and a module "
+            "has no loss: call check(model, x) for its output, or check(lambda: loss_fn(model(x), y))."
+        ) from None
+
+
+def _keras_call(layer: Any, args: tuple[object, ...]) -> Callable[[], object]:
+    if not args:
+        raise WrongTypeError("A model needs a batch: call check(model, x, y), or check(model, x) for its output.")
+    if keras_support.is_model(layer) and layer.compiled and len(args) <= 3:
+        if type(layer).train_step is not sys.modules["keras"].Model.train_step:
+            return partial(layer.train_on_batch, *args)
+        if len(args) > 1 or layer.loss is None:
+            return partial(_keras_loss, layer, *args)
+    inputs = [name for name in signature(layer.call).parameters if name not in ("training", "mask", "kwargs")]
+    if keras_support.is_model(layer) and len(args) > max(len(inputs), 1):
+        raise WrongValueError("The model has no loss: call model.compile(loss=...) first, or check a function.")
+    return partial(_keras_output, layer, *args)
+
+
+def _keras_output(layer: Any, *inputs: Any) -> Any:
+    return layer(*inputs, **({"training": True} if "training" in signature(layer.call).parameters else {}))
+
+
+def _keras_loss(model: Any, x: Any, y: Any = None, sample_weight: Any = None) -> Any:
+    loss = model.compute_loss(x, y, _keras_output(model, x), sample_weight)
+    return loss if model.optimizer is None else model.optimizer.scale_loss(loss)

@@ -1,0 +1,192 @@
+"""Updates, by optimizers and by hand, and which parameters each pass was taken for."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from gradviz.backends.log import Holder, PassRecord, UpdateRecord, Value
+from gradviz.backends.patches import Patches
+from gradviz.backends.torch import internals
+from gradviz.backends.torch.calls import tensors_in
+from gradviz.backends.torch.capture import Capture
+from gradviz.backends.torch.memory import Edit
+from gradviz.trace.source import Stack
+
+
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Training:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._values = capture.values
+        self._thread = threading.get_ident()
+        self.accumulating: list[PassRecord] = []  # the passes that fill `.grad`
+        self.for_optimizer: dict[PassRecord, list[Holder]] = defaultdict(list)
+        self.by_hand: dict[PassRecord, list[Holder]] = defaultdict(list)
+        self.prepared: dict[PassRecord, list[Any]] = {}  # the optimizers that were zeroed for it
+        self.optimizers: dict[int, Any] = {}  # those that the run used
+        self.heirs: dict[Holder, Holder] = {}  # a tensor that a hand-written update made, and the one that it replaces
+        self.inspected: set[int] = set()  # the ids of tensors whose `.grad` the code read
+        self._fresh: list[PassRecord] = []  # since the last update
+        self._group: list[PassRecord] = []  # those that the current updates apply
+        self._zeroed: dict[int, Any] = {}  # since the last update
+        self._zeroed_at: dict[int, int] = {}  # by optimizer: the log's length
+        self._stepping: list[tuple[Edit | None, Stack, list[Any]]] = []
+        capture.on_written = self.note_written
+
+    def install(self, patches: Patches) -> None:
+        patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
+        patches.callback(register_optimizer_step_post_hook(self._after_step).remove)
+        patches.wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad)
+        for scheduler in vars(torch.optim.lr_scheduler).values():
+            if (
+                isinstance(scheduler, type)
+                and "step" in vars(scheduler)
+                and scheduler.__name__[0] != "_"
+                and not issubclass(scheduler, torch.optim.Optimizer)
+            ):
+                patches.wrap(scheduler, "step", self._schedule)
+        for name, hook in (("scale", self._scale), ("step", self._scaler_step), ("update", self._scaler_update)):
+            patches.wrap(torch.amp.GradScaler, name, hook)
+
+    @property
+    def has_unfinished_step(self) -> bool:
+        return bool(self._stepping)
+
+    def note_pass(self, record: PassRecord) -> None:
+        self.accumulating.append(record)
+        self._fresh.append(record)
+        self.prepared[record] = list(self._zeroed.values())
+
+    def note_gradients(self, record: PassRecord, sources: Sequence[Value], is_inner: bool) -> None:
+        self._fresh.append(record)
+        if not is_inner and any(value.live.from_gradient for value in sources) and not self._has_model():
+            self._capture.run.loops.note_update()  # `w = w - rate * g`, with nothing else to train
+
+    def note_written(self, holder: Holder, value: Value, stack: Stack) -> None:
+        """An edit of a leaf that depends on a gradient."""
+        is_attack = not holder.is_variable and self._has_model() and self._is_input(holder)
+        if not is_attack:
+            for record in self._passes_to_apply(0):
+                self.by_hand[record].append(holder)
+            self._note_update([holder], stack, [value])
+
+    def note_rebound(self, old: Holder, new: Holder, value: Value, stack: Stack) -> None:
+        self.heirs[new] = self.heirs.get(old, old)
+        self.note_written(old, value, stack)
+
+    def note_step(self, parameters: Iterable[Any], updated: Iterable[Any], stack: Stack, since: int = 0) -> None:
+        """An optimizer that holds these parameters has changed some of them."""
+        holders = [self._values.holder_of(parameter) for parameter in parameters]
+        for record in self._passes_to_apply(since):
+            self.for_optimizer[record] += [h for h in holders if h.live.requires_grad] or holders
+        self._note_update([self._values.holder_of(parameter) for parameter in updated], stack, [])
+
+    def mark_applied(self) -> None:
+        for record in self._capture.log.passes:
+            meant = {*self.for_optimizer.get(record, ()), *self.by_hand.get(record, ())}
+            record.applied = bool(meant) and (not record.sources or not meant.isdisjoint(record.sources))
+
+    def _passes_to_apply(self, since: int) -> list[PassRecord]:
+        if self._fresh:
+            self._group, self._fresh = self._fresh, []
+        return [record for record in self._group if record.end > since]
+
+    def _note_update(self, holders: list[Holder], stack: Stack, values: list[Value]) -> None:
+        self._zeroed = {}
+        self._capture.log.updates.append(UpdateRecord(holders, stack, values))
+        self._capture.run.loops.note_update([self.heirs.get(holder, holder) for holder in holders] or [None])
+
+    def _has_model(self) -> bool:
+        return any(holder.is_variable and holder.live.requires_grad for holder in self._capture.log.holders)
+
+    def _is_input(self, holder: Holder) -> bool:
+        """An adversarial attack edits a tensor that the step itself has made."""
+        first = self.heirs.get(holder, holder).versions[0].step
+        return first.call is not None or bool(first.inputs)
+
+    def _zero_grad(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._stepping or self._capture.quiet is None:
+            self.optimizers[id(optimizer)] = self._zeroed[id(optimizer)] = optimizer
+            self._zeroed_at[id(optimizer)] = self._capture.log.passes[-1].end if self._capture.log.passes else 0
+        return original(optimizer, *args, **kwargs)
+
+    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if threading.get_ident() != self._thread:
+            return None
+        capture, outer = self._capture, self._capture.quiet
+        self.optimizers[id(optimizer)] = optimizer
+        edit = Edit(f"{type(optimizer).__name__}.step", capture.run.stacks.capture())
+        with internals.unseen():
+            capture.state.keep_optimizer(optimizer)
+            updated = _with_gradients(optimizer)
+            if outer is not None and not self._stepping:  # inside a backward hook, the mode sees no write
+                for tensor in tensors_in([updated, optimizer.state]):
+                    capture.state.memories.before_write(tensor, edit)
+        self._stepping.append((outer, edit.stack, updated))
+        capture.quiet = edit
+
+        def recorded(closure: Callable[[], Any]) -> Callable[[], Any]:
+            def run() -> Any:
+                with capture.quietly(outer):
+                    return closure()
+
+            return run
+
+        wrapped = tuple(recorded(item) if position and callable(item) else item for position, item in enumerate(args))
+        return wrapped, {name: recorded(x) if name == "closure" and callable(x) else x for name, x in kwargs.items()}
+
+    def _after_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if threading.get_ident() == self._thread and self._stepping:
+            self._capture.quiet, stack, updated = self._stepping.pop()
+            if not self._stepping:
+                self._note_optimizer(optimizer, stack, updated)
+
+    def _note_optimizer(self, optimizer: Any, stack: Stack, updated: list[Any]) -> None:
+        with internals.unseen():
+            since = self._zeroed_at.get(id(optimizer), 0)
+            self.note_step(parameters_of(optimizer), updated or _with_gradients(optimizer), stack, since)
+
+    def _schedule(self, original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        if not internals.is_first_scheduler_step(scheduler):
+            with internals.unseen():
+                self._capture.state.keep_attributes(scheduler)
+                self._capture.state.keep_optimizer(scheduler.optimizer)
+        with self._capture.quietly():
+            return original(scheduler, *args, **kwargs)
+
+    def _scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
+        with internals.unseen():
+            self._capture.state.keep_attributes(scaler)
+        scaled = original(scaler, outputs)
+        loss, result = self._values.known(outputs), self._values.known(scaled)
+        if loss is not None and result is not None and loss is not result:
+            with self._capture.quietly():
+                self._capture.log.scaled_losses[result] = (loss, float(scaler.get_scale()))
+        return scaled
+
+    def _scaler_step(self, original: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        updates = len(self._capture.log.updates)
+        result = original(scaler, optimizer, *args, **kwargs)
+        if len(self._capture.log.updates) == updates:  # skipped for an overflow, and a step of the loop all the same
+            self.optimizers[id(optimizer)] = optimizer
+            self._note_optimizer(optimizer, self._capture.run.stacks.capture(), [])
+        return result
+
+    def _scaler_update(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        with internals.unseen():
+            self._capture.state.keep_attributes(scaler)
+        with self._capture.quietly():
+            return original(scaler, *args, **kwargs)
+
+
+def _with_gradients(optimizer: Any) -> list[Any]:
+    return [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]

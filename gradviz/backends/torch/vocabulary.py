@@ -1,0 +1,239 @@
+"""PyTorch's functions in the neutral vocabulary, and its spelling of the advice."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from gradviz.backends.torch import internals
+from gradviz.trace.roles import Role
+
+_OPS = {
+    Role.STOP: "detach .data",
+    Role.EXIT: ".item() .numpy() .tolist() np.asarray float() int() complex() dlpack",
+    Role.ASSIGN: "tensor new_tensor deepcopy",
+    Role.RANDOM: "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout "
+    "native_dropout rrelu bernoulli multinomial normal poisson binomial uniform exponential geometric cauchy "
+    "log_normal random standard_gamma sample_dirichlet fractional_max_pool2d fractional_max_pool3d",
+    Role.ARGMAX: "argmax argmin argsort",
+    Role.COMPARE: "gt ge lt le eq ne greater greater_equal less less_equal not_equal isnan isinf isfinite isclose",
+    Role.ROUND: "round floor ceil trunc fix floor_divide",
+    Role.SIGN: "sign sgn heaviside",
+    Role.MODULO: "remainder fmod",
+    Role.CAST: "to type type_as float double half bfloat16 long int short char byte bool",
+    Role.ONE_HOT: "one_hot",
+    Role.MOVE: "view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze transpose t T mT permute "
+    "movedim moveaxis swapaxes swapdims expand expand_as broadcast_to broadcast_tensors repeat tile contiguous clone "
+    "copy repeat_interleave getitem setitem select narrow index_select gather take take_along_dim masked_select cat "
+    "concat concatenate stack hstack vstack split chunk unbind tensor_split flip roll pad embedding as_strided unfold "
+    "diagonal cpu cuda as_tensor asarray make_dual real imag unpack_dual",
+    Role.ADD: "add",
+    Role.SUBTRACT: "sub subtract rsub",
+    Role.NEGATE: "neg negative",
+    Role.MULTIPLY: "mul multiply",
+    Role.DIVIDE: "div divide true_divide reciprocal",
+    Role.LINEAR: "linear bilinear matmul mm bmm mv dot outer addmm baddbmm einsum tensordot conv1d conv2d conv3d "
+    "conv_transpose1d conv_transpose2d conv_transpose3d",
+    Role.SUM: "sum nansum",
+    Role.MEAN: "mean nanmean",
+    Role.SELECT: "where masked_fill nan_to_num",
+    Role.CLIP: "clamp clip clamp_min clamp_max maximum minimum hardtanh",
+    Role.RELU: "relu relu6",
+    Role.SQUASH: "sigmoid tanh expit",
+    Role.SOFTMAX: "softmax log_softmax cross_entropy",
+    Role.LOG: "log log2 log10 log1p xlogy xlog1py",
+    Role.EXP: "exp exp2 expm1 sinh cosh",
+    Role.SQRT: "sqrt",
+    Role.RSQRT: "rsqrt",
+    Role.POWER: "pow float_power",
+    Role.NORM: "norm vector_norm matrix_norm std hypot",
+    Role.ARC: "acos asin atanh arccos arcsin arctanh",
+    Role.ANGLE: "atan2 arctan2 angle",
+    Role.DETERMINANT: "det slogdet logdet",
+    Role.INVERSE: "inv inv_ex inverse solve solve_ex",
+    Role.CHOLESKY: "cholesky cholesky_ex",
+    Role.SPECTRAL: "svd svdvals eig eigh eigvals eigvalsh",
+}
+_ROLES = {op: role for role, ops in _OPS.items() for op in ops.split()}
+_RENAMED = {
+    "__floordiv__": "floor_divide",
+    "__rfloordiv__": "floor_divide",
+    "__rdiv__": "div",
+    "__rtruediv__": "div",
+    "__rsub__": "sub",
+    "__rpow__": "pow",
+    "__rmod__": "remainder",
+    "__rmatmul__": "matmul",
+    "__array__": "np.asarray",
+    "__float__": "float()",
+    "__int__": "int()",
+    "__complex__": "complex()",
+    "item": ".item()",
+    "numpy": ".numpy()",
+    "tolist": ".tolist()",
+}
+_TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+# They give no tensor, or are watched further in.
+_IGNORED = """
+    size dim ndimension numel nelement stride element_size storage_offset data_ptr untyped_storage storage get_device
+    is_contiguous is_floating_point is_complex is_inference is_pinned is_shared is_conj is_neg has_names equal allclose
+    __len__ __bool__ __index__ __repr__ __format__ __hash__ __contains__ __dir__ __reduce_ex__ __setstate__ __iter__
+    __array_wrap__ __delete__ backward grad retain_grad result_type _parse_to _has_compatible_shallow_copy_type
+    share_memory_ register_post_accumulate_grad_hook device _record_function_enter_new _record_function_exit
+"""
+_IGNORED_NAMES = frozenset(_IGNORED.split())
+# Python functions of several steps, each of which may be the faulty one.
+_OPENED = frozenset({"multi_head_attention_forward", "gumbel_softmax"})
+_DRAWS_INSIDE = frozenset({"scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu"})
+_ONLY_FIRST_COUNTS = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
+_TAKES_NUMBERS = frozenset(
+    {Role.ADD, Role.SUBTRACT, Role.MULTIPLY, Role.DIVIDE, Role.POWER, Role.SELECT, Role.CLIP, Role.MOVE}
+)
+_IN_PLACE_OPERATORS = frozenset({"__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"})
+_BIAS_POSITION = {"linear": 2, "bilinear": 3, "addmm": 0, "layer_norm": 3, "group_norm": 3, "batch_norm": 4}
+
+
+class Handling(Enum):
+    OP = auto()
+    IGNORE = auto()
+    OPEN = auto()
+    SWITCH_GRAD_MODE = auto()
+    GET_GRAD = auto()
+    SET_GRAD = auto()
+    SET_DATA = auto()
+    SET_REQUIRES_GRAD = auto()
+    ADD_HOOK = auto()
+
+
+_SPECIAL = {
+    "_set_grad_enabled": Handling.SWITCH_GRAD_MODE,
+    "__get__ grad": Handling.GET_GRAD,
+    "__set__ grad": Handling.SET_GRAD,
+    "__delete__ grad": Handling.SET_GRAD,
+    "__set__ data": Handling.SET_DATA,
+    "__set__ requires_grad": Handling.SET_REQUIRES_GRAD,
+    "requires_grad_": Handling.SET_REQUIRES_GRAD,
+    "register_hook": Handling.ADD_HOOK,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class OpKind:
+    name: str
+    role: Role = Role.OTHER
+    handling: Handling = Handling.OP
+    writes: tuple[int, ...] = ()  # the positions of the arguments that it overwrites
+    counted: slice | None = None  # the positions of the arguments that are inputs, where others only lend their form
+    is_reflected: bool = False  # `2 - x`, which gets x first
+    takes_numbers: bool = False  # a Python number among its arguments is an operand, not a setting
+    draws: bool = False
+    keeps_statistics: bool = False  # it may write to running statistics, which no name or version shows
+    bias: int | None = None  # the position of an argument that is only added
+
+
+class Kinds(dict[Any, OpKind]):
+    """By function, filled as they are met."""
+
+    def __missing__(self, function: Any) -> OpKind:
+        kind = self[function] = _kind_of(function)
+        return kind
+
+
+def _kind_of(function: Any) -> OpKind:
+    raw = str(getattr(function, "__name__", "") or type(function).__name__).partition(".")[0]
+    if raw in ("__get__", "__set__", "__delete__"):
+        attribute = getattr(function.__self__, "__name__", "")
+        if raw == "__get__" and attribute == "data":
+            return OpKind(".data", Role.STOP)
+        if raw == "__get__" and attribute in _TENSOR_PROPERTIES:
+            return OpKind(attribute, Role.MOVE)
+        return OpKind(attribute, handling=_SPECIAL.get(f"{raw} {attribute}", Handling.IGNORE))
+    if raw in _SPECIAL or raw in _IGNORED_NAMES or raw in _OPENED:
+        return OpKind(raw, handling=_SPECIAL.get(raw, Handling.OPEN if raw in _OPENED else Handling.IGNORE))
+    name = _RENAMED.get(raw) or (raw[2:-2] if raw.endswith("__") else raw)
+    for namespace in ("linalg_", "special_", "fft_"):
+        name = name.removeprefix(namespace)
+    stem = name.strip("_")
+    role = _ROLES.get(stem, Role.OTHER)
+    counted = slice(1) if stem in _ONLY_FIRST_COUNTS else None
+    if stem.endswith("_like") or stem.startswith("new_") or stem == "new":
+        counted = slice(1, None)
+    return OpKind(
+        name,
+        role,
+        writes=_written(function, raw),
+        counted=counted,
+        is_reflected=raw.startswith("__r") and raw in _RENAMED,
+        takes_numbers=role in _TAKES_NUMBERS or stem in ("fill", "full", "full_like"),
+        draws=role is Role.RANDOM or stem in _DRAWS_INSIDE,
+        keeps_statistics=stem.endswith(("batch_norm", "instance_norm", "fake_quant")),
+        bias=2 if stem.startswith("conv") and role is Role.LINEAR else _BIAS_POSITION.get(stem),
+    )
+
+
+def _written(function: Any, name: str) -> tuple[int, ...]:
+    if (declared := internals.written_arguments(function)) is not None:
+        return tuple(declared)
+    if not (name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))):
+        return ()
+    return tuple(range(6)) if name.startswith(("_fused", "_amp")) else (0,)
+
+
+_OUT_OF_BLOCK = "Move what must be trained out of the `{}` block. If it is meant to stay fixed, freeze it instead."
+SPELLING = {
+    "stop": "{x}.detach()",
+    "freeze": "{x}.requires_grad_(False)",
+    "unfreeze": "{x}.requires_grad_(True)",
+    "tape": "with torch.enable_grad():",
+    "watch": "{x}.requires_grad_(True)",
+    "update": "with torch.no_grad(): {x} -= rate * {x}.grad",
+    "math": "torch",
+    "softmax": "torch.softmax({x}, -1)",
+    "log_softmax": "torch.log_softmax({x}, -1)",
+    "sigmoid": "torch.sigmoid({x})",
+    "tanh": "torch.tanh({x})",
+    "leaky_relu": "torch.nn.functional.leaky_relu({x})",
+    "log": "torch.log({x})",
+    "sqrt": "torch.sqrt({x})",
+    "rsqrt": "torch.rsqrt({x})",
+    "exp": "torch.exp({x})",
+    "round": "torch.round({x})",
+    "maximum": "torch.clamp_min({x})",
+    "minimum": "torch.clamp_max({x})",
+    "clip": "torch.clamp({x})",
+    "where": "torch.where({x})",
+    "is_finite": "torch.isfinite({x})",
+    "sum": "torch.sum({x})",
+    "variance": "torch.var({x})",
+    "safe_divide": "(lambda a, b: a / torch.where(b == 0, 1.0, b))({x})",
+    "to_float32": "{x}.float()",
+    "identity_matrix": "torch.eye({x})",
+    "add_weight": "nn.Parameter(...), in an nn.ParameterList or nn.ModuleList if there are several",
+    "loss_scaler": "torch.amp.GradScaler()",
+    "clip_gradients": "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
+    "custom_rule": """\
+class WithGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return op(x)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        (x,) = ctx.saved_tensors
+        return {x}
+
+with_gradient = WithGradient.apply""",
+    "modulo": "torch.remainder({x})",
+    "not_compiled": 'torch.compiler.set_stance("force_eager")',
+    "leaf": "leaf tensor",
+    "unwatched": "`{x}` did not require a gradient when this op used it, so autograd did not follow it.",
+    "inner gradient": "Pass `create_graph=True` to `torch.autograd.grad`.",
+    "lift no_grad": _OUT_OF_BLOCK.format("no_grad"),
+    "lift inference_mode": _OUT_OF_BLOCK.format("inference_mode"),
+    "lift set_grad_enabled": "Switch autograd on again before this part runs: `torch.set_grad_enabled(True)`.",
+    "lift checkpoint": "A reentrant checkpoint records nothing unless one of its inputs requires a gradient: "
+    "pass `use_reentrant=False`.",
+    "lift sample": "Draw with `rsample()`, which passes gradients, or train through `log_prob` of the sample.",
+}
