@@ -1,4 +1,4 @@
-"""NaN and Inf: where each is born, and whether it reaches the loss or a gradient."""
+"""NaN and Inf: one finding for each birth, and whether it reaches the loss or a gradient."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from gradviz.diagnose import words
 from gradviz.diagnose.case import Case, site
 from gradviz.diagnose.flow import Flow
 from gradviz.diagnose.nan_advice import explain_backward, explain_forward, is_singular_point
+from gradviz.diagnose.nan_births import backward_births, followed, forward_births, is_aftermath, is_bad
 from gradviz.diagnose.results import Finding, Kind, Severity, State
 from gradviz.trace.model import Comparison, FailureKind, Node, Trace
 from gradviz.trace.roles import LEAVES, Role
-from gradviz.trace.stats import Stats
 
-_MOST_CAUSES = 8  # that one tensor is blamed on, and that are reported
+_MOST_CAUSES = 8
 _MOST_NOTES = 3
 _ONLY_MOVES = frozenset({Role.READ, Role.MOVE, Role.CAST, Role.EXIT, Role.STOP})
 
@@ -33,7 +33,7 @@ class _Cause:
 
 def findings(case: Case) -> Iterator[Finding]:
     trace = case.trace
-    births = _forward_births(trace)
+    births = forward_births(trace)
     forward: dict[object, _Cause] = {}
     backward: dict[object, _Cause] = {}
 
@@ -42,7 +42,7 @@ def findings(case: Case) -> Iterator[Finding]:
         for tensor in tensors:
             for index in births.get(tensor, ()):
                 node = trace.nodes[index]
-                if not _is_aftermath(case, node):
+                if not is_aftermath(case, node):
                     cause = forward.setdefault(site(node), _Cause(number=number))
                     cause.nodes[index] = node
                     cause.ends += [tensor] if cause.number == number else []
@@ -53,8 +53,8 @@ def findings(case: Case) -> Iterator[Finding]:
         in_loss = blame(record.roots, number)
         for cause in in_loss:
             cause.reaches_loss = True
-        for node, summed in _backward_births(case, number):
-            spoiled = [] if summed is not None else _followed(trace, node.inputs) or _followed(trace, node.outputs)
+        for node, summed in backward_births(case, number):
+            spoiled = [] if summed is not None else followed(trace, node.inputs) or followed(trace, node.outputs)
             causes = blame(spoiled, number)
             if not spoiled and in_loss and not is_singular_point(trace, node):
                 causes = in_loss[:1]  # values so large that the loss overflows make the derivatives overflow too
@@ -68,7 +68,7 @@ def findings(case: Case) -> Iterator[Finding]:
             cause.in_update = True
     failure = trace.failure
     if failure is not None and failure.node is not None and failure.kind in (FailureKind.FORWARD, FailureKind.BACKWARD):
-        for cause in blame(_followed(trace, trace.nodes[failure.node].inputs), None)[:1]:
+        for cause in blame(followed(trace, trace.nodes[failure.node].inputs), None)[:1]:
             cause.exception = failure.exception
             case.explained.add(failure.exception)
     for cause in sorted(forward.values(), key=lambda cause: (not cause.reaches_loss, min(cause.nodes)))[:_MOST_CAUSES]:
@@ -76,65 +76,6 @@ def findings(case: Case) -> Iterator[Finding]:
     for cause in list(backward.values())[:_MOST_CAUSES]:
         yield _backward_finding(case, cause)
     yield from _harmless(case, births, forward)
-
-
-def _is_bad(stats: Stats | None) -> bool:
-    return stats is not None and not stats.is_finite
-
-
-def _followed(trace: Trace, tensors: Iterable[int]) -> list[int]:
-    """The tensors to blame. Beside a NaN, an Inf is more likely a mask than a second cause."""
-    bad = [(t, value) for t in tensors if (value := trace.tensors[t].value) is not None and not value.is_finite]
-    return [t for t, value in bad if value.has_nan] or [t for t, _ in bad]
-
-
-def _forward_births(trace: Trace) -> dict[int, tuple[int, ...]]:
-    """For each non-finite tensor, the nodes at which that began."""
-    births: dict[int, tuple[int, ...]] = {}
-    for position, tensor in enumerate(trace.tensors):
-        if _is_bad(tensor.value):
-            node = trace.nodes[tensor.producer]
-            inherited = dict.fromkeys(birth for t in _followed(trace, node.inputs) for birth in births[t])
-            births[position] = tuple(inherited)[:_MOST_CAUSES] or (node.index,)
-    return births
-
-
-def _is_aftermath(case: Case, node: Node) -> bool:
-    """A gradient, or a weight that an update spoiled with one, is the victim of an earlier pass."""
-    trace = case.trace
-    if node.role is Role.GRADIENT:
-        return True
-    if node.role not in (Role.PARAMETER, Role.STATE):
-        return False
-    earlier = [states for record, states in zip(trace.passes, case.by_pass, strict=True) if record.end <= node.index]
-    if any(parameter.state is State.NONFINITE for states in earlier for parameter in states.values()):
-        return True
-    applied = (tensor for update in trace.updates for tensor in update.tensors)
-    return any(trace.tensors[t].producer < node.index and _is_bad(trace.tensors[t].value) for t in applied)
-
-
-def _backward_births(case: Case, number: int) -> Iterator[tuple[Node, int | None]]:
-    """From each spoiled parameter toward the loss, up to the ops that were handed a finite gradient."""
-    trace, record = case.trace, case.trace.passes[number]
-    names = [
-        name for name, each in case.by_pass[number].items() if each.state is State.NONFINITE and case.must_flow(name)
-    ]
-    names = [name for name in names if name in record.requested or name not in case.requested]
-    todo = [tensor for name in names for tensor in case.tensors_of[name] if _is_bad(record.arrived.get(tensor))]
-    seen: set[int] = set()
-    while todo:
-        tensor = todo.pop()
-        edges = case.flow(number).consumers.get(tensor, [])
-        spoiled = [index for index, slot in edges if _is_bad(record.left.get((index, slot)))]
-        if edges and not spoiled:
-            yield trace.nodes[max(edges, key=lambda edge: getattr(record.left.get(edge), "norm", 0.0))[0]], tensor
-        for index in spoiled:
-            if index not in seen:
-                seen.add(index)
-                onward = [t for t in trace.nodes[index].outputs if _is_bad(record.arrived.get(t))]
-                todo += onward
-                if not onward:
-                    yield trace.nodes[index], None
 
 
 def _victims(case: Case, cause: _Cause) -> tuple[set[str], set[int]]:
@@ -146,7 +87,7 @@ def _victims(case: Case, cause: _Cause) -> tuple[set[str], set[int]]:
     while todo:
         node = trace.nodes[todo.pop()]
         for slot, tensor in enumerate(node.inputs):
-            if _is_bad(record.left.get((node.index, slot))) or tensor == cause.in_sum:
+            if is_bad(record.left.get((node.index, slot))) or tensor == cause.in_sum:
                 names.update(filter(None, [trace.tensors[tensor].parameter]))
                 if trace.tensors[tensor].producer not in nodes:
                     nodes.add(trace.tensors[tensor].producer)
@@ -158,7 +99,7 @@ def _trail(trace: Trace, cause: _Cause) -> list[Node]:
     """The nodes through which the bad values go from their birth to where they do harm."""
     behind, todo = set(cause.ends), list(cause.ends)
     while todo:
-        fresh = [t for t in _followed(trace, trace.producer(todo.pop()).inputs) if t not in behind]
+        fresh = [t for t in followed(trace, trace.producer(todo.pop()).inputs) if t not in behind]
         behind.update(fresh)
         todo += fresh
     reached = {tensor for node in cause.nodes.values() for tensor in node.outputs}
@@ -186,7 +127,7 @@ def _forward_finding(case: Case, cause: _Cause) -> Finding:
     trace = case.trace
     nodes = [cause.nodes[index] for index in sorted(cause.nodes)]
     birth, trail, (names, _) = nodes[0], _trail(trace, cause), _victims(case, cause)
-    value = trace.tensors[_followed(trace, birth.outputs)[0]].value
+    value = trace.tensors[followed(trace, birth.outputs)[0]].value
     word, kind, source = words.bad_word(value), Kind.NONFINITE_FORWARD, None
     evidence, fix = explain_forward(case, birth)
     title = f"{word} is born in {words.op_name(birth)}"
@@ -199,7 +140,7 @@ def _forward_finding(case: Case, cause: _Cause) -> Finding:
             evidence += f" It fills a whole row of the softmax{words.place(softmax)}, which makes that row NaN."
     elif birth.derivative_of is not None:
         forward_op = trace.nodes[birth.derivative_of]
-        if not _followed(trace, forward_op.inputs + forward_op.outputs):
+        if not followed(trace, forward_op.inputs + forward_op.outputs):
             evidence, fix = explain_backward(case, forward_op, value)
             nodes, kind = [forward_op], Kind.NONFINITE_BACKWARD
             title = f"{word} is born in the derivative of {words.op_name(forward_op)}"
@@ -243,8 +184,8 @@ def _mask_after(flow: Flow, trail: list[Node]) -> Node | None:
     todo, seen = [tensor for node in trail for tensor in node.outputs], set[int]()
     while todo:
         for index, _ in flow.consumers.get(todo.pop(), ()):
-            node, bad = trace.nodes[index], _followed(trace, trace.nodes[index].outputs)
-            if node.role is Role.SELECT and not bad and _followed(trace, node.inputs):
+            node, bad = trace.nodes[index], followed(trace, trace.nodes[index].outputs)
+            if node.role is Role.SELECT and not bad and followed(trace, node.inputs):
                 return node
             todo += [] if index in seen else bad
             seen.add(index)
@@ -257,7 +198,7 @@ def _backward_finding(case: Case, cause: _Cause) -> Finding:
     nodes = list(cause.nodes.values())
     node, (names, path) = nodes[0], _victims(case, cause)
     slots = range(len(node.inputs))
-    slot = next((slot for slot in slots if _is_bad(record.left.get((node.index, slot)))), 0)
+    slot = next((slot for slot in slots if is_bad(record.left.get((node.index, slot)))), 0)
     gradient = record.left.get((node.index, slot)) if cause.in_sum is None else record.arrived[cause.in_sum]
     evidence, fix = explain_backward(case, node, gradient, in_sum=cause.in_sum is not None)
     title = f"{words.bad_word(gradient)} is born in the derivative of {words.op_name(node)}"
@@ -285,10 +226,10 @@ def _harmless(case: Case, births: dict[int, tuple[int, ...]], harmful: dict[obje
     born = (case.trace.nodes[index] for index in dict.fromkeys(index for each in births.values() for index in each))
     # An infinite constant is a mask or a bound that someone wrote on purpose.
     places = {site(node): node for node in born if node.role is not Role.CONSTANT and site(node) not in harmful}
-    nodes = [node for node in list(places.values())[: 4 * _MOST_NOTES] if not _is_aftermath(case, node)]
+    nodes = [node for node in list(places.values())[: 4 * _MOST_NOTES] if not is_aftermath(case, node)]
     nodes = [node for node in nodes if not words.is_deep_in_library(node)]
     for node in nodes[:_MOST_NOTES]:
-        word = words.bad_word(case.trace.tensors[_followed(case.trace, node.outputs)[0]].value)
+        word = words.bad_word(case.trace.tensors[followed(case.trace, node.outputs)[0]].value)
         evidence, fix = explain_forward(case, node)
         outcome = (
             "It reaches neither the loss nor a gradient." if case.trace.passes else "No gradient was taken after it."

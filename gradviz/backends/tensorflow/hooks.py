@@ -11,6 +11,7 @@ from gradviz.backends.tensorflow.backward import Observer
 from gradviz.backends.tensorflow.capture import Capture, Draws
 from gradviz.backends.tensorflow.functions import Functions
 from gradviz.backends.tensorflow.keras_hooks import KerasHooks
+from gradviz.backends.tensorflow.op_hooks import OpHooks
 from gradviz.backends.tensorflow.sessions import Sessions
 from gradviz.backends.tensorflow.state import Streams
 from gradviz.backends.tensorflow.tapes import Tapes
@@ -26,6 +27,7 @@ class Hooks:
         internals.require()
         streams = Streams(earlier.capture.streams if earlier else None)
         self.capture: Capture = Capture(run, streams, Draws(dict(earlier.capture.draws.outputs) if earlier else {}))
+        self._ops = OpHooks(self.capture)
         self.observer = Observer(self.capture)
         self.tapes = Tapes(self.capture, self.observer, edits)
         self.functions = Functions(self.capture)
@@ -40,7 +42,7 @@ class Hooks:
     def install_quietly(self, patches: Patches) -> None:
         """Enough to watch derivatives and to keep the user's state, whatever a custom rule does."""
         patches.callback(self._restore_variables)
-        self.capture.install(patches)
+        self._ops.install(patches)
         self.observer.install(patches)
 
     def _restore_variables(self) -> None:

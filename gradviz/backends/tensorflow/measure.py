@@ -93,7 +93,8 @@ def _attributes(step: Step) -> Attributes:
         return ()
     hidden = _type_attributes(step.call.op)
     pairs = zip(attrs[::2], attrs[1::2], strict=True)
-    return tuple([(name, _text(value)) for name, value in pairs if name not in hidden and value not in (None, False)])
+    shown = [(name, value) for name, value in pairs if not (name in hidden or value is None or value is False)]
+    return tuple([(name, _text(value)) for name, value in shown])
 
 
 @cache

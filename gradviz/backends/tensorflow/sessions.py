@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,9 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradviz.backends.failures import describe
 from gradviz.backends.patches import Patches
 from gradviz.backends.protocol import evaluated
-from gradviz.backends.tensorflow import internals, state
+from gradviz.backends.tensorflow import graphs, internals, state
 from gradviz.backends.tensorflow.capture import Capture
 from gradviz.backends.tensorflow.interpreter import Interpreter, can_open, stack_of
 from gradviz.backends.tensorflow.vocabulary import kind_of
@@ -22,9 +22,6 @@ from gradviz.trace.source import Stack
 
 _VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
 _REFERENCE_WRITES = {"Assign": "assign", "AssignAdd": "assign_add", "AssignSub": "assign_sub"}
-_OPTIMIZER_OPS = ("Apply", "ResourceApply", "SparseApply", "ResourceSparseApply", "Scatter", "ResourceScatter")
-_WRITES = (*_OPTIMIZER_OPS, "Assign")
-_DERIVATIVE = re.compile(r"(?:.*/)?gradients(?:_\d+)?/(.+?)_grad/")
 _STAND_IN_BATCH = 2
 
 
@@ -81,7 +78,7 @@ class Sessions:
 
     def originals(self) -> dict[int, Any]:
         """By the id of each eager twin, the variable that it stands for."""
-        return {id(twin): _variable_of(op) for op, twin in self._twins.items()}
+        return {id(twin): graphs.variable_of(op) for op, twin in self._twins.items()}
 
     def watch_symbolic(self, sources: Iterable[Any]) -> None:
         self._latest.update((source.ref(), None) for source in sources if tf.is_symbolic_tensor(source))
@@ -108,9 +105,9 @@ class Sessions:
         if not self._capture.is_recording:
             return original(session, fetches, feed_dict, *args, **kwargs)
         self._use(session, feed_dict)
-        named = (_element(session.graph, fetch) for fetch in tf.nest.flatten(fetches, expand_composites=True))
-        needed = _ancestors(getattr(element, "op", element) for element in named if element is not None)
-        written = {op.inputs[0].op for op in needed if op.type.startswith(_WRITES) and op.inputs}
+        named = (graphs.element(session.graph, fetch) for fetch in tf.nest.flatten(fetches, expand_composites=True))
+        needed = graphs.ancestors(getattr(element, "op", element) for element in named if element is not None)
+        written = graphs.written_by(needed)
         calls = [call for call in self._calls if not call.results.isdisjoint(needed)]
         calls = calls or self._built_earlier(needed, written)
         if calls:
@@ -120,26 +117,16 @@ class Sessions:
         return original(session, fetches, feed_dict, *args, **kwargs)
 
     def _built_earlier(self, needed: set[Any], written: set[Any]) -> list[GradientCall]:
-        """Gradients from before the check are known by their ops' names, which hold those of the forward ops."""
-        by_scope: dict[str, list[tuple[Any, str]]] = {}
-        for op in needed:
-            if match := _DERIVATIVE.match(op.name):
-                by_scope.setdefault(op.name[: match.start(1)], []).append((op, match[1]))
-        calls = []
-        for found in by_scope.values():
-            graph = found[0][0].graph
-            order = {op.name: (position, op) for position, op in enumerate(graph.get_operations())}
-            forward = [order[name] for _, name in found if name in order]
-            if forward:
-                sources = _trained_by(graph, written)
-                stack = stack_of(found[0][0], self._capture)
-                calls.append(GradientCall([max(forward)[1].outputs[0]], sources, stack, {op for op, _ in found}))
+        calls = [
+            GradientCall([loss], graphs.trained_by(loss.graph, written), stack_of(ops[0], self._capture), set(ops))
+            for loss, ops in graphs.differentiated(needed)
+        ]
         self._calls += calls
         return calls
 
     def _follow(self, calls: Sequence[GradientCall], written: set[Any]) -> None:
         capture = self._capture
-        feeding = _ancestors(y.op for call in calls for y in call.ys)
+        feeding = graphs.ancestors(y.op for call in calls for y in call.ys)
         for call in calls:
             call.has_run = True
             if not call.results.isdisjoint(feeding):
@@ -156,7 +143,9 @@ class Sessions:
                 capture.log.passes[-1].names |= call.names
             except UsageError:
                 raise
-            except Exception:  # it is in the log, and TensorFlow raises its own in its time
+            except Exception as error:  # TensorFlow raises its own in its time
+                if not capture.log.raised and not any(record.gradients.raised for record in capture.log.passes):
+                    capture.run.note_unchecked(f"A gradient's graph could not be run op by op: {describe(error)}")
                 continue
             updated = [twin for op, twin in self._twins.items() if op in written and any(twin is s for s in sources)]
             if updated:
@@ -170,7 +159,7 @@ class Sessions:
                     twin.assign(self._value_of(op))
         feeds = {}
         for key, value in self._feeds.items():
-            symbolic = _element(graph, key)
+            symbolic = graphs.element(graph, key)
             if not tf.is_symbolic_tensor(symbolic):
                 raise WrongValueError(f"inputs names {key!r}, which is no tensor of the graph: use its placeholders.")
             with capture.setting(stack=stack_of(symbolic.op, capture)):
@@ -199,7 +188,7 @@ class Sessions:
             twin = self._twin(op.inputs[0].op)
             getattr(twin, _REFERENCE_WRITES[op.type])(value)
             return [twin]
-        uses_resource = any(t.dtype == tf.resource and _is_foreign_resource(t.op) for t in op.inputs)
+        uses_resource = any(t.dtype == tf.resource and graphs.is_foreign_resource(t.op) for t in op.inputs)
         if not (uses_resource or kind_of(op.type).gives_batch or not can_open(op)):
             return None
         if self._session is None:
@@ -209,7 +198,7 @@ class Sessions:
         return [self._fed(tensor, np.asarray(value)) for tensor, value in zip(op.outputs, values, strict=True)]
 
     def _fed_again(self, graph: Any) -> dict[Any, Any]:
-        pairs = ((_element(graph, key), value) for key, value in self._feeds.items())
+        pairs = ((graphs.element(graph, key), value) for key, value in self._feeds.items())
         return {key.ref(): tf.constant(np.asarray(value, key.dtype.as_numpy_dtype)) for key, value in pairs}
 
     def _stand_in(self, symbolic: Any) -> Any:
@@ -223,14 +212,14 @@ class Sessions:
 
     def _twin(self, op: Any) -> Any:
         if op not in self._twins:
-            variable = _variable_of(op)
+            variable = graphs.variable_of(op)
             with self._capture.setting(is_recording=False):
                 value = self._value_of(op)
                 self._twins[op] = internals.ResourceVariable(value, trainable=variable.trainable, name=op.name)
         return self._twins[op]
 
     def _value_of(self, op: Any) -> Any:
-        variable = _variable_of(op)
+        variable = graphs.variable_of(op)
         if self._session is not None:
             with suppress(tf.errors.FailedPreconditionError, RuntimeError):  # not initialised, or closed
                 return internals.plain_session_run(self._session, variable)
@@ -242,7 +231,7 @@ class Sessions:
     def _save(self, session: Any) -> None:
         if session not in self._saved:
             self._saved[session] = []
-            for variable in _variables(session.graph):
+            for variable in graphs.variables(session.graph):
                 with suppress(tf.errors.FailedPreconditionError):
                     self._saved[session].append((variable, internals.plain_session_run(session, variable)))
 
@@ -251,44 +240,3 @@ class Sessions:
             with suppress(RuntimeError):  # the code closed it
                 feeds = {variable.initializer.inputs[1]: value for variable, value in saved}
                 internals.plain_session_run(session, [variable.initializer for variable, _ in saved], feeds)
-
-
-def _element(graph: Any, item: Any) -> Any:
-    try:
-        return graph.as_graph_element(item)
-    except (TypeError, ValueError, KeyError):
-        return None
-
-
-def _ancestors(ops: Iterable[Any]) -> set[Any]:
-    seen: set[Any] = set()
-    todo = list(ops)
-    while todo:
-        op = todo.pop()
-        if op not in seen:
-            seen.add(op)
-            todo += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-    return seen
-
-
-def _trained_by(graph: Any, written: set[Any]) -> list[Any]:
-    """What this run updates, and what nothing in the graph does: `minimize` drops a variable without a gradient."""
-    updated = {op.inputs[0].op for op in graph.get_operations() if op.type.startswith(_OPTIMIZER_OPS)}
-    trainable = graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
-    return [variable for variable in trainable if not written or variable.op in written or variable.op not in updated]
-
-
-def _is_foreign_resource(op: Any) -> bool:
-    return op.type not in ("VarHandleOp", "Enter", "Switch", "Identity", "TensorArrayV3", "While")
-
-
-def _variables(graph: Any) -> list[Any]:
-    keys = tf.compat.v1.GraphKeys
-    return [*graph.get_collection(keys.GLOBAL_VARIABLES), *graph.get_collection(keys.LOCAL_VARIABLES)]
-
-
-def _variable_of(op: Any) -> Any:
-    for variable in (*_variables(op.graph), *op.graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)):
-        if variable.op is op:
-            return variable
-    raise WrongValueError(f"The variable {op.name} is in none of its graph's collections: add it to GLOBAL_VARIABLES.")
