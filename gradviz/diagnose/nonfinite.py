@@ -28,7 +28,7 @@ class _Cause:
     ends: list[int] = field(default_factory=list)  # the tensors at which it does its harm
     exception: str | None = None
     in_sum: int | None = None  # the tensor whose gradients overflow when they are added
-    in_update: bool = False
+    updated: tuple[str, ...] = ()  # the parameters that an update writes it into
 
 
 def findings(case: Case) -> Iterator[Finding]:
@@ -65,7 +65,7 @@ def findings(case: Case) -> Iterator[Finding]:
                 cause.entries += [node.index] if cause.number == number else []
     for update in trace.updates:
         for cause in blame(update.tensors, None):
-            cause.in_update = True
+            cause.updated += update.parameters
     failure = trace.failure
     if failure is not None and failure.node is not None and failure.kind in (FailureKind.FORWARD, FailureKind.BACKWARD):
         for cause in blame(followed(trace, trace.nodes[failure.node].inputs), None)[:1]:
@@ -152,8 +152,8 @@ def _forward_finding(case: Case, cause: _Cause) -> Finding:
             effect += " The same code was finite before the update, so the learning rate may be too high."
     elif cause.exception is not None:
         effect = f"That is why the code raises {words.gist(cause.exception)}"
-    elif cause.in_update and not cause.entries:
-        effect = "The update writes it into the weights."
+    elif cause.updated and not cause.entries:
+        effect, names = "The update writes it into the weights.", set(cause.updated)
     else:
         effect, fix = _hidden_branch(case, cause, trail, fix)
     severity = Severity.INFO if _only_op_by_op(case, names) else Severity.ERROR

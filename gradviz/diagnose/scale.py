@@ -138,10 +138,12 @@ def _abrupt(case: Case, flow: Flow, links: list[_Link], names: dict[str, int], n
         return None
     node, subject, kind, severity = link.node, words.group(case.in_order(names))[0], Kind.VANISHING, Severity.WARNING
     fall = f" There the gradient shrinks by a factor of {10**link.through_op:.0e}."
+    if _is_solved(flow):
+        return None
     if link.in_sum > link.through_op:
         account = zeros.describe_cancellation(case, flow, node.inputs[link.slot], "rounding noise")
         kind, node, evidence, fix = Kind.ZERO_GRADIENT, account.node, account.evidence, account.fix
-    elif node.role in _SATURATES and abs(flow.backward.loss or 1.0) > _SOLVED:
+    elif node.role in _SATURATES:
         evidence, fix = zeros.describe_saturation(case, node, link.slot)
         kind, evidence = Kind.VANISHING if "saturated" in evidence else Kind.ZERO_GRADIENT, evidence + fall
     elif node.role is Role.ADD:
@@ -151,6 +153,17 @@ def _abrupt(case: Case, flow: Flow, links: list[_Link], names: dict[str, int], n
         evidence = f"{words.op_as_typed(node)} scales by a tiny factor.{fall}"
     title = f"{words.op_name(node)} leaves {subject} almost no gradient"
     return case.finding(kind, severity, [node], names, title, evidence, fix, path=_path(links, node), number=number)
+
+
+def _is_solved(flow: Flow) -> bool:
+    """A tiny loss made of tiny parts. The mean of a normalised output is tiny too, but its parts are not."""
+    node = flow.trace.producer(flow.roots[0])
+    parts = flow.trace.tensors[node.inputs[0]].value if node.role in (Role.MEAN, Role.SUM) else None
+    return (
+        flow.backward.loss is not None
+        and abs(flow.backward.loss) < _SOLVED
+        and (parts is None or parts.norm < _SOLVED * parts.size)
+    )
 
 
 def _path(links: list[_Link], last: Node) -> list[int]:

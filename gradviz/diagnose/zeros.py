@@ -197,6 +197,12 @@ def _cause_of_zero(case: Case, flow: Flow, barrier: Barrier) -> tuple[str, str]:
         return f"The derivative of {op} is zero here; it is undefined where singular values or eigenvalues repeat.", fix
     if node.role is Role.MOVE or (given.value is not None and not given.value.size):
         return f"{op} keeps none of these elements.", "Check the indices, the slice or the mask."
+    details = given.value.details if given.value is not None else None
+    if result.value is not None and result.value.is_zero and details is not None and not details.zeros:
+        return (
+            f"The result of {op} underflows to zero.{inputs}",
+            "Work with logarithms: add them in place of multiplying.",
+        )
     if result.value is not None and result.value.is_zero:
         fix = "Check that it does not compare a value with itself, and start the parameters away from zero."
         return f"{op} is at its flat point: its result is exactly zero.{inputs}", fix

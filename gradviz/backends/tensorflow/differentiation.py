@@ -62,7 +62,9 @@ class Differentiator:
 def _could_flow(value: Value) -> bool:
     is_variable = value.holder is not None and value.holder.is_variable
     is_linked = value.derived or value.step.link is not None
-    return is_linked and not is_variable and not value.on_host and carries_gradient(value.live)
+    return (
+        is_linked and value.step.rule is None and not is_variable and not value.on_host and carries_gradient(value.live)
+    )
 
 
 def _prefer_tangents(record: PassRecord, seen: Gradients) -> None:

@@ -76,8 +76,12 @@ class Naming:
                 holder = capture.holder_of(leaf)
                 if holder.weight is None:
                     self._weigh(holder, name, named=by_itself or self.is_trainable(holder))
-            for holder in (holder for record in passes for holder in record.sources if not holder.is_variable):
-                self._adopt(holder)
+            for record in passes:
+                for holder in (holder for holder in record.sources if not holder.is_variable):
+                    self._adopt(holder)
+                    # The code asked for this gradient itself, and its absence is what it will stumble over.
+                    if holder.weight is None and record.gradients.of_sources.get(holder, True) is None:
+                        self._weigh(holder, None, named=False)
             return
         for owned in self._called.values():
             capture.holder_of(owned.variable)

@@ -16,6 +16,7 @@ from gradviz.backends.tensorflow.backward import Observer
 from gradviz.backends.tensorflow.capture import OWN_TAPE, Capture, Origin, untagged
 from gradviz.backends.tensorflow.errors import classify_backward
 from gradviz.backends.tensorflow.replay import Replayer, TapeRecord, source_of
+from gradviz.errors import WrongStateError
 from gradviz.trace.model import FailureKind
 from gradviz.trace.roles import Role
 
@@ -49,6 +50,8 @@ class Tapes:
         patches.callback(internals.set_jvp_function, internals.plain_jvp_function)
         internals.set_jvp_function(patches.guard(internals.plain_jvp_function, self._tangent))  # type: ignore[arg-type]
         patches.callback(self._known.clear)
+        for strategy in (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy):
+            patches.wrap(strategy, "run", _refuse_replicas)
 
     def _record_of(self, tape: Any, watches_variables: bool = True) -> TapeRecord:
         if id(tape) not in self._known:
@@ -219,6 +222,14 @@ class Tapes:
     def _was_recorded(self, value: Value, tape: int) -> bool:
         """Whether the tape had a reason to follow this intermediate tensor."""
         return tape in value.step.tapes and value.derived
+
+
+def _refuse_replicas(*_: object, **__: object) -> None:
+    """Their threads would change the weights unseen."""
+    raise WrongStateError(
+        "A mirrored strategy runs the step in other threads, which gradviz cannot record: "
+        "build the model outside the strategy's scope, and check one replica's step."
+    )
 
 
 def _wants_zeros(unconnected: object) -> bool:
