@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,7 +31,7 @@ class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._differentiation = differentiation
         self._training = training
         self._is_open = True
-        self._handlers = {
+        self._handlers: dict[Handling, Callable[..., Any]] = {
             Handling.SWITCH_GRAD_MODE: self._switch_grad_mode,
             Handling.GET_GRAD: self._get_grad,
             Handling.SET_GRAD: self._set_grad,
@@ -103,12 +103,10 @@ class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return function(tensor, *args, **kwargs)
         self._capture.state.keep_if_old(tensor)
         before, stack = tensor.requires_grad, self._capture.here()
-        is_plain = stack is not None and id(tensor) not in self._values.holders and not before
-        value = (
-            self._values.of(tensor, stack, torch.is_grad_enabled()) if is_plain and self._values.known(tensor) else None
-        )  # type: ignore[arg-type]
-        if is_plain and value is None and self._values.older_than_exits is not None:
-            value = self._values.of(tensor, stack)  # type: ignore[arg-type]
+        values, value = self._values, None
+        is_plain = id(tensor) not in values.holders and not before
+        if stack is not None and is_plain and (values.known(tensor) or values.older_than_exits is not None):
+            value = values.of(tensor, stack, torch.is_grad_enabled())
         result = function(tensor, *args, **kwargs)
         if tensor.requires_grad != before:
             if value is None or stack is None:

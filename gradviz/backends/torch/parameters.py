@@ -120,8 +120,8 @@ class Naming:
                 aliases[holder].update(_WORD.findall(place.path)[-2:-1] or _WORD.findall(place.path) if place else ())
         for name, model in self._models_in_sight:
             for _, parameter in named_parameters(model) if name != "self" else ():
-                if (holder := self._values.holders.get(id(parameter))) in aliases:
-                    aliases[holder].add(_WORD.findall(name.partition("[")[0])[-1])
+                if (owned := self._values.holders.get(id(parameter))) is not None and owned in aliases:
+                    aliases[owned].add(_WORD.findall(name.partition("[")[0])[-1])
         return aliases
 
     def _found(self, records: Sequence[PassRecord]) -> list[Holder]:
