@@ -10,10 +10,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.capture import Capture
 from gradviz.backends.jax.control_flow import ControlFlow, as_array
+from gradviz.backends.jax.measure import any_may_vary
 from gradviz.backends.jax.ops import Op, primitive_op
 from gradviz.backends.jax.vocabulary import plain_name, role_of
 from gradviz.backends.log import Raised, Value
@@ -33,7 +35,7 @@ class CompiledCall:
     op: Op
     inputs: list[Value]
     start: int  # in the log
-    has_effects: bool
+    obstacle: str  # why it cannot be run again, if so
     end: int = 0
     outputs: list[Value | None] = field(default_factory=list)
 
@@ -56,6 +58,7 @@ class Calls:
         self._seen: set[object] = set()
         self._depth = 0
         self._scan_is_waiting = False
+        self._opened: list[tuple[int, Any]] = []  # the running jitted functions: where each began, and its arguments
         self.compiled: list[CompiledCall] = []  # the first outermost call at each place
         self.tracing_error: Exception | None = None
 
@@ -64,6 +67,7 @@ class Calls:
         patches.wrap(*internals.RUN_JIT, self._run_jit)
         patches.wrap(*internals.SOFTMAX, self._softmax)
         wrap_body(patches, internals.SCAN_BODY, self._scan)
+        wrap_body(patches, internals.FORI_BODY, self._fori_loop)
 
     def jit_op(self, params: Mapping[str, Any]) -> Op:
         """Nothing is donated: the log still needs its arrays, and so does the user after the check."""
@@ -101,7 +105,10 @@ class Calls:
     def _begin(self, name: str, stack: Stack, op: Op, args: Sequence[Any], jaxprs: Sequence[Any]) -> CompiledCall:
         inputs = [self._capture.value_of(arg, stack) for arg in args]
         has_effects = any("Debug" not in type(effect).__name__ for jaxpr in jaxprs for effect in jaxpr.effects)
-        return CompiledCall(name, stack, op, inputs, len(self._capture.log.steps), has_effects)
+        obstacle = "has side effects" if has_effects else ""
+        if any(any_may_vary(internals.nested_constants(jaxpr)) for jaxpr in jaxprs):
+            obstacle = "holds a jitted function that closes over arrays"
+        return CompiledCall(name, stack, op, inputs, len(self._capture.log.steps), obstacle)
 
     @contextmanager
     def _running(self, call: CompiledCall | None, outputs: list[Any]) -> Iterator[None]:
@@ -138,9 +145,13 @@ class Calls:
         kwargs = {name: arg if name in options.static_argnames else _as_arrays(arg) for name, arg in kwargs.items()}
         is_compared = not self._capture.levels() and self._is_first_at((options.fun_sourceinfo, stack))
         call = self._stage(function, options, args, kwargs, stack) if is_compared else None
-        with self._running(call, outputs):
-            result = _as_arrays(function(*args, **kwargs))
-            outputs += jax.tree_util.tree_leaves(result)
+        self._opened.append((len(self._capture.log.steps), (args, kwargs)))
+        try:
+            with self._running(call, outputs):
+                result = _as_arrays(function(*args, **kwargs))
+                outputs += jax.tree_util.tree_leaves(result)
+        finally:
+            self._opened.pop()
         return result, [], None, [], _NO_JAXPR, None, None, []
 
     def _stage(self, function: Any, options: Any, args: Any, kwargs: Any, stack: Stack) -> CompiledCall | None:
@@ -156,15 +167,29 @@ class Calls:
             randomness.restore()
         closed = staged.params["jaxpr"]
         op = Op(self.jit_op(staged.params).run)
-        if any(id(constant) in self._capture.values for constant in closed.consts):
+        if any_may_vary(closed.consts):
             op, flat = self.closed_op(closed, flat)
-        return self._begin(f"`{staged.params['name']}`", stack, op, flat, [closed])
+        return self._begin(f"`{staged.params['name']}`", stack, op, flat, [closed.jaxpr])
 
     def _softmax(self, original: Any, x: Any, axis: Any = -1, where: Any = None, *rest: Any) -> Any:
         """Unlike `log_softmax` it is not jitted, and would be shown as its six primitives."""
         if rest or self._capture.levels() is None or not isinstance(axis, int | tuple | None):
             return original(x, axis, where, *rest)
         return _jitted_softmax(x, axis, where)
+
+    def _fori_loop(self, original: Any, lower: Any, upper: Any, body_fun: Any, init_val: Any, **options: Any) -> Any:
+        """With a bound that jit would have traced it is a while loop, which has no reverse mode."""
+        if self._capture.levels() is None or not any(map(self._would_be_traced, (lower, upper))):
+            return original(lower, upper, body_fun, init_val, **options)
+        start = (jnp.asarray(lower, jnp.result_type(lower, upper)), init_val)
+        return jax.lax.while_loop(lambda at: at[0] < upper, lambda at: (at[0] + 1, body_fun(*at)), start)[1]
+
+    def _would_be_traced(self, array: Any) -> bool:
+        if not self._opened or not isinstance(array, internals.ConcreteArray):
+            return False
+        value = self._capture.values.get(id(array))
+        is_computed = value is not None and bool(value.step.inputs) and value.step.position >= self._opened[0][0]
+        return is_computed or any(leaf is array for leaf in jax.tree_util.tree_leaves(self._opened))
 
     def _scan(self, original: Any, body: Any, init: Any, xs: Any = None, *args: Any, **kwargs: Any) -> Any:
         capture = self._capture

@@ -145,4 +145,4 @@ def _as_written(origin: object) -> object:
     """JAX wraps Python's and NumPy's values in types of its own."""
     if isinstance(origin, internals.HostArray):
         return origin.item() if not origin.ndim else origin.base if origin.base is not None else origin
-    return next((kind(origin) for kind in (float, int) if isinstance(origin, kind)), origin)  # type: ignore[arg-type]
+    return next((kind(origin) for kind in (float, int) if isinstance(origin, kind)), origin)

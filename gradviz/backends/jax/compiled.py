@@ -42,8 +42,8 @@ def compare_compiled_calls(recording: JaxRecording, calls: Sequence[CompiledCall
             run.note_unchecked(
                 f"{call.name} was run op by op only: with compiled=False its compiled form is not checked."
             )
-        elif call.has_effects:
-            run.note_unchecked(f"{call.name} has side effects, so it was not run again compiled.")
+        elif call.obstacle:
+            run.note_unchecked(f"{call.name} {call.obstacle}, so it was not run again compiled.")
         elif own:
             trace.disagreements += filter(None, [_with_its_passes(recording, call, own)])
         elif outer is not None:

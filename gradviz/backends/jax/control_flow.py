@@ -30,7 +30,6 @@ def as_array(leaf: Any) -> Any:
     return jnp.asarray(leaf) if isinstance(leaf, int | float | complex | np.ndarray | np.generic) else leaf
 
 
-@jax.jit
 def _row(array: Any, index: Any) -> list[Any]:
     return [lax.dynamic_index_in_dim(array, index, keepdims=False)]
 
@@ -47,7 +46,7 @@ def _chosen(index: Any, result: Any, *unused: Any) -> list[Any]:
     return [result + sum(jnp.where(index < 0, jnp.real(each), 0).sum().astype(result.dtype) for each in unused)]
 
 
-_ROW = Op(_row, "row")
+_ROW = Op(jax.jit(_row), "row")
 _STACK = Op(jax.jit(lambda *rows: [jnp.stack(rows)]), "stack")
 _JOIN = Op(jax.jit(lambda *blocks: [jnp.concatenate(blocks)]), "join")
 _WHILE = Op(jax.jit(_through_a_while_loop), WHILE)

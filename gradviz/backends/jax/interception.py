@@ -13,6 +13,7 @@ from gradviz.backends.jax import internals
 from gradviz.backends.jax.calls import Calls
 from gradviz.backends.jax.capture import Capture
 from gradviz.backends.jax.control_flow import ControlFlow, evaluate
+from gradviz.backends.jax.measure import any_may_vary
 from gradviz.backends.jax.ops import IDENTITY, Op, primitive_op
 from gradviz.backends.jax.state import State
 from gradviz.backends.jax.vocabulary import OPAQUE, OPENED, plain_name, role_of
@@ -22,7 +23,7 @@ from gradviz.trace.source import Stack
 _ONLY_FORWARDS = re.compile(r"stop_gradient|^<")
 
 
-class RecordingTrace(internals.Trace):  # type: ignore[misc, name-defined]
+class RecordingTrace(internals.Trace):  # type: ignore[misc]
     def __init__(self, capture: Capture, calls: Calls, state: State) -> None:
         super().__init__()
         self._capture = capture
@@ -95,7 +96,7 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc, name-defined]
     def _jit(self, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
         closed, name = params["jaxpr"], plain_name(params["name"])
         is_library = internals.is_in_jax(closed.jaxpr.debug_info.func_filename)
-        closes_over = any(id(constant) in self._capture.values for constant in closed.consts)
+        closes_over = any_may_vary([*closed.consts, *internals.nested_constants(closed.jaxpr)])
         if is_library and not (name in OPENED or closes_over or closed.effects):
             return self._record(name, self._calls.jit_op(params), args)
         with self._opened(None if is_library else closed.jaxpr):

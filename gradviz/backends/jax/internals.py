@@ -7,9 +7,10 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType, CodeType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
-from jax._src import ad_checkpoint, ad_util, api, array, core, literals, pjit, source_info_util
+from jax._src import ad_checkpoint, ad_util, api, array, core, custom_derivatives, literals, pjit, source_info_util
 from jax._src.interpreters import ad, batching
 from jax._src.lax.control_flow import conditionals, loops
 from jax._src.nn import functions as nn_functions
@@ -41,6 +42,7 @@ _PLUMBING = tuple(
         *("interpreters/partial_eval", "interpreters/batching", "interpreters/ad"),
     )
 )
+_NESTED_CONSTANTS: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 _FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
@@ -62,9 +64,14 @@ TRACE_IDENTITY = _existing(core.OpaqueTraceState, "__init__")
 _EXITS = ("__array__", "__float__", "__complex__", "__int__", "item", "tolist")
 TO_HOST = [_existing(ConcreteArray, name) for name in _EXITS]
 VJP_BODY, JVP_BODY, SCAN_BODY = _body_of(jax.vjp), _body_of(jax.jvp), _body_of(jax.lax.scan)
+FORI_BODY = _body_of(jax.lax.fori_loop)
+MAY_VARY = _existing(custom_derivatives, "_maybe_perturbed")
+CHECK_SOURCE = _existing(api, "_check_input_dtype_grad")
 JIT_CALLER = "cache_miss"  # the other callers of TRACE_JIT only lower or ask for shapes
 trace_jit = pjit._infer_params
-NNX, NNX_VALUE = "flax.nnx.variablelib", "_raw_value"
+NNX = "flax.nnx.variablelib"
+# The modules whose `Variable` holds an array that the code may replace, and the attribute that it is in.
+VARIABLE_SLOTS = {NNX: "_raw_value", "keras.src.backend.jax.core": "_value"}
 
 
 def nnx_variable(kind: str = "Variable") -> Any:
@@ -129,7 +136,7 @@ def is_transposed(entries: Sequence[Any]) -> bool:
 
 def equations(jaxpr: Any) -> Iterator[Any]:
     """Its own, and those of the jaxprs inside it."""
-    todo, seen = [jaxpr], set()
+    todo, seen = [jaxpr], set[int]()
     while todo:
         for equation in todo.pop().eqns:
             yield equation
@@ -139,7 +146,16 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def takes_gradient(jaxpr: Any) -> bool:
-    return any(is_transposed(equation.source_info.name_stack.stack) for equation in equations(jaxpr))
+    entries = (entry for equation in equations(jaxpr) for entry in equation.source_info.name_stack.stack)
+    return any(type(entry) is _Transform and entry.name in ("jvp", "transpose") for entry in entries)
+
+
+def nested_constants(jaxpr: Any) -> list[Any]:
+    """The arrays that the jitted functions inside it close over. Unlike tracers, they are not made inputs."""
+    if jaxpr not in _NESTED_CONSTANTS:
+        inner = (equation.params["jaxpr"] for equation in equations(jaxpr) if equation.primitive is JIT)
+        _NESTED_CONSTANTS[jaxpr] = [constant for closed in inner for constant in closed.consts]
+    return _NESTED_CONSTANTS[jaxpr]
 
 
 def make_callable_again(*functions: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -48,6 +49,11 @@ def is_array(candidate: object) -> bool:
     """A JAX array of numbers that is no tracer."""
     is_concrete = isinstance(candidate, jax.Array) and not isinstance(candidate, jax.core.Tracer)
     return is_concrete and _traits(_dtype(candidate))[2]
+
+
+def any_may_vary(constants: Iterable[object]) -> bool:
+    """Whether a gradient could be wanted for any of them. Under `jax.grad` such a constant would be a tracer."""
+    return any(is_array(constant) and carries_gradient(constant) for constant in constants)
 
 
 def array_of(array: Any) -> Array | None:

@@ -76,7 +76,7 @@ class Op:
 def primitive_op(primitive: Any, params: Mapping[str, Any]) -> Op:
     def run(*inputs: Any) -> Sequence[Any]:
         outputs = primitive.bind(*inputs, **params)
-        return outputs if primitive.multiple_results else [outputs]  # type: ignore[no-any-return]
+        return outputs if primitive.multiple_results else [outputs]
 
     key = (primitive, *params.items())
     try:

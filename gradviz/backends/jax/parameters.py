@@ -64,7 +64,7 @@ class Naming:
                 holders.append(value.holder)
         return holders
 
-    def name_sources(self, records: Sequence[PassRecord], wrt: Leaves | None) -> Leaves:
+    def name_sources(self, records: Sequence[PassRecord], wrt: Leaves | None, variables: Leaves) -> Leaves:
         """Name what the code's own passes differentiate. Returns the leaves of `wrt` that are none of that."""
         lineage = self._capture.lineage
         sources = {holder for record in records for holder in record.sources}
@@ -72,7 +72,7 @@ class Naming:
         names: dict[Parameter, str] = {}
         others, in_use = [], set(parameters)
         for path, leaf in wrt or ():
-            kin = lineage.versions.get(self._capture.values.get(id(leaf)), ())  # type: ignore[arg-type]
+            kin = self._parameters_of(leaf)
             if parameter := next((each for each in kin if each in in_use and each not in names), None):
                 names[parameter] = path
             else:
@@ -85,6 +85,8 @@ class Naming:
             uses = Counter(parameter.path for parameter in parameters)
             clashing = {parameter.tree for parameter in parameters if uses[parameter.path] > 1}
             names = {p: f"{p.tree}/{p.path}" if p.tree in clashing and p.tree != p.path else p.path for p in parameters}
+            for path, array in variables:
+                names |= {each: path for each in self._parameters_of(array)[:1] if each in in_use}
         for parameter, name in names.items():
             holders = [holder for holder in parameter.holders if holder in sources]
             weight = self._weight(name, holders[0].live, is_named=wrt is not None)
@@ -96,6 +98,10 @@ class Naming:
         for step in self._capture.log.steps:
             if step.role in (Role.INPUT, Role.CONSTANT):
                 step.label = self._names.get(id(step.outputs[0].live if step.origin is None else step.origin), "")
+
+    def _parameters_of(self, array: Any) -> tuple[Parameter, ...]:
+        value = self._capture.values.get(id(array))
+        return () if value is None else self._capture.lineage.versions.get(value, ())
 
     def _candidates(self, loss: Value, first: tuple[str, Leaves] | None) -> Iterator[tuple[int, str, Leaves]]:
         """Each with its rank. A bare array as the first argument is a batch, if a model with weights was called."""

@@ -35,8 +35,7 @@ class Places:
         if key not in self._extended:
             base = self._stacks.base
             places, is_staged = internals.places_of(traceback, base and base.f_code)
-            inner = self._stacks.of_lines((code.co_filename, line, code.co_name) for code, _, line in places)
-            self._extended[key] = (Stack((*(outer if is_staged else NO_STACK).frames, *inner.frames)), traceback)
+            self._extended[key] = (self._stacks.extended(outer if is_staged else NO_STACK, places), traceback)
         return self._extended[key][0]
 
     @property
@@ -92,7 +91,7 @@ class Places:
 
     def _entered(self, frame: FrameType, owner: Any, parent: Scope | None) -> tuple[FrameType, Any, Scope | None]:
         module = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
-        if module is owner or not is_module_class(type(module)):
+        if module is owner or not is_module(module):
             return frame, owner, parent
         if parent is None:
             self.outermost_modules[id(module)] = module
@@ -103,8 +102,13 @@ class Places:
         return frame, module, Scope(name or type(module).__name__, type(module).__name__, parent)
 
 
+def is_module(thing: object) -> bool:
+    kind: type = type(thing)
+    return _is_module_class(kind)
+
+
 @cache
-def is_module_class(kind: type) -> bool:
+def _is_module_class(kind: type) -> bool:
     """A layer of Flax, Equinox, Haiku or their kin. Equinox's wrappers of functions are modules too, but no layers."""
     library = kind.__module__.split(".")
     if library[0] == "equinox" and "nn" not in library:

@@ -65,8 +65,8 @@ class JaxRecorder:
             return  # a check inside a transformed function: its values are tracers
         self.state.install(self._patches)
         if self._earlier is not None:
-            for holder, _ in self._earlier.first_values.values():
-                self.state.save(holder)
+            for holder, slot, _ in self._earlier.first_values.values():
+                self.state.save(holder, slot)
             go_back_to(self._earlier.first_values)
             self._earlier.run.randomness.restore()
         self.calls.install(self._recording)
@@ -149,7 +149,7 @@ class JaxRecorder:
             records = [own]
         else:
             records = outer_passes(log.passes)
-            others = naming.name_sources(records, wrt)
+            others = naming.name_sources(records, wrt, self.state.paths())
             if wrt is not None or not records:
                 naming.hold([(p or "params", x) for p, x in (others if records else leaves)], wrt is not None)
             if self.capture.has_unseen_gradients:

@@ -97,7 +97,7 @@ class JaxRecording:
         if refused:
             return Failure(FailureKind.CODE, describe(refused[0][0]), None, refused[0][1].stack, "", True)
         activities = (run.activity for run in self._recorder.transforms.runs.values())
-        by_passes = [each for activity in activities for each, _ in activity.refused]
+        by_passes: list[BaseException] = [each for activity in activities for each, _ in activity.refused]
         by_passes += [raised.error for record in self.records for raised in record.gradients.raised]
         is_superseded = not as_run and any(error is each for each in by_passes)
         failure = first_failure(None if is_superseded else error, log, trace, stacks, lambda _: False)

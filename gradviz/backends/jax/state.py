@@ -1,8 +1,10 @@
-"""The mutable state that JAX programs have: Flax NNX variables and JAX's references. A check puts it back."""
+"""The mutable state that JAX programs have: variables of Flax NNX and Keras, and references. A check puts it back."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,28 +16,32 @@ from gradviz.backends.jax.ops import IDENTITY, Op
 from gradviz.backends.patches import Patches
 from gradviz.trace.roles import Role
 
-Moment = dict[int, tuple[Any, Any]]  # by id: a variable or reference, and its value
+Moment = dict[int, tuple[Any, str, Any]]  # by id: a variable and its attribute, or a reference; and the value
 
 
 class State:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self.first_values: Moment = {}  # of all that the run wrote to
-        self._contents: Moment = {}  # of the references, as arrays that the log knows
+        self._contents: dict[int, tuple[Any, Any]] = {}  # of the references, as arrays that the log knows
 
     def install(self, patches: Patches) -> None:
         patches.callback(lambda: go_back_to(self.first_values))
         patches.callback(self._contents.clear)
         patches.wrap(*internals.TRACE_IDENTITY, self._trace_identity)
-        patches.enter_context(
-            once_imported(internals.NNX, lambda: patches.wrap(internals.nnx_variable(), "__setattr__", self._assign))
-        )
+        for module, slot in internals.VARIABLE_SLOTS.items():
+            patches.enter_context(once_imported(module, partial(self._watch_variables, patches, module, slot)))
 
-    def save(self, holder: Any) -> None:
+    def save(self, holder: Any, slot: str = "") -> None:
         if id(holder) not in self.first_values:
             with internals.unrecorded():
-                value = holder[...] if isinstance(holder, jax.Ref) else getattr(holder, internals.NNX_VALUE)
-            self.first_values[id(holder)] = (holder, value)
+                value = getattr(holder, slot) if slot else holder[...]
+            self.first_values[id(holder)] = (holder, slot, value)
+
+    def paths(self) -> list[tuple[str, Any]]:
+        """Keras hands its weights to JAX as a plain list, and only its variables know their names."""
+        saved = ((getattr(holder, "path", None), value) for holder, _, value in self.first_values.values())
+        return [(path, value) for path, value in saved if isinstance(path, str)]
 
     def is_about_references(self, primitive: Any, args: Sequence[Any]) -> bool:
         return bool(primitive.ref_primitive or (args and isinstance(args[0], jax.Ref)))
@@ -61,7 +67,7 @@ class State:
         with internals.unrecorded():
             if id(reference) not in self._contents:
                 self.save(reference)
-                self._contents[id(reference)] = self.first_values[id(reference)]
+                self._contents[id(reference)] = (reference, self.first_values[id(reference)][2])
             contents = self._contents[id(reference)][1]
             bind(*args)
         if primitive.ref_primitive:  # freeze
@@ -75,16 +81,19 @@ class State:
         is_ours = identity is internals.identity_of(self._capture.trace)
         original(state, internals.identity_of(internals.EVAL_TRACE) if is_ours else identity)
 
-    def _assign(self, original: Any, variable: Any, name: str, value: Any) -> None:
-        if name == internals.NNX_VALUE and self._capture.levels() == [] and hasattr(variable, name):
-            self.save(variable)
-        original(variable, name, value)
+    def _watch_variables(self, patches: Patches, module: str, slot: str) -> None:
+        def assign(original: Any, variable: Any, name: str, value: Any) -> None:
+            if name == slot and self._capture.levels() == [] and getattr(variable, slot, None) is not None:
+                self.save(variable, slot)
+            original(variable, name, value)
+
+        patches.wrap(sys.modules[module].Variable, "__setattr__", assign)
 
 
 def go_back_to(moment: Moment) -> None:
     with internals.unrecorded():
-        for holder, value in moment.values():
-            if isinstance(holder, jax.Ref):
-                holder[...] = value
+        for holder, slot, value in moment.values():
+            if slot:
+                object.__setattr__(holder, slot, value)
             else:
-                object.__setattr__(holder, internals.NNX_VALUE, value)
+                holder[...] = value

@@ -175,7 +175,7 @@ class _Backward:
         if journal is not None:
             journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
         try:
-            return jax.block_until_ready(rule()) if journal or step.role is Role.CUSTOM else rule()  # type: ignore[no-any-return]
+            return jax.block_until_ready(rule()) if journal or step.role is Role.CUSTOM else rule()
         except Exception as error:
             has_no_rule = step.op in _HINTS or isinstance(error, NotImplementedError)
             kind = FailureKind.NO_RULE if has_no_rule and step.role is not Role.CUSTOM else FailureKind.BACKWARD

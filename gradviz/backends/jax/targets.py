@@ -15,7 +15,7 @@ import jax
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.capture import Capture, copy_of
 from gradviz.backends.jax.control_flow import as_array
-from gradviz.backends.jax.places import is_module_class
+from gradviz.backends.jax.places import is_module
 from gradviz.backends.jax.trees import first_parameter_name, parameter_leaves, replace_leaves
 from gradviz.backends.names import names_seen_by
 from gradviz.backends.protocol import Options
@@ -64,7 +64,7 @@ class WithParameters:
 def with_parameters(target: object, args: tuple[object, ...], options: Options) -> WithParameters | None:
     if not callable(target) or not _is_jax_code(target, args):
         return None
-    if is_module_class(type(target)) and hasattr(target, "apply") and hasattr(target, "init"):
+    if is_module(target) and hasattr(target, "apply") and hasattr(target, "init"):
         raise WrongTypeError("This module holds no parameters: call check(model.apply, variables, x), or check a loss.")
     if options.wrt is not None:
         wrt_leaves(options.wrt)

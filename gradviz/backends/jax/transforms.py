@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -16,11 +17,12 @@ from gradviz.backends.jax.calls import wrap_body
 from gradviz.backends.jax.capture import OWN_TAPE, Capture
 from gradviz.backends.jax.control_flow import as_array
 from gradviz.backends.jax.lineage import Parameter
-from gradviz.backends.jax.measure import carries_gradient
+from gradviz.backends.jax.measure import any_may_vary, carries_gradient, is_array
 from gradviz.backends.jax.ops import IDENTITY
 from gradviz.backends.jax.sweeps import Activity, Sweeper
 from gradviz.backends.jax.trees import first_parameter_name, leaves_by_path
 from gradviz.backends.log import Holder, PassRecord, Step, Value
+from gradviz.backends.loops import stopped_after
 from gradviz.backends.patches import Patches
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
@@ -50,11 +52,28 @@ class Transforms:
         self._capture = capture
         self._sweeper = sweeper
         self._tapes = count(OWN_TAPE + 1)
+        self._batches: Counter[Stack] = Counter()
+        self._refusal: TypeError | None = None
         self.runs: dict[PassRecord, Differentiated] = {}
 
     def install(self, patches: Patches) -> None:
         wrap_body(patches, internals.VJP_BODY, self._vjp)
         wrap_body(patches, internals.JVP_BODY, self._jvp)
+        patches.wrap(*internals.CHECK_SOURCE, self._check_source)
+        patches.wrap(*internals.MAY_VARY, lambda original, array: original(array) or self._may_vary(array))
+
+    def _may_vary(self, constant: object) -> bool:
+        """`closure_convert`, as in `odeint`, makes arguments only of what it thinks may be differentiated."""
+        return self._capture.levels() is not None and any_may_vary([constant])
+
+    def _check_source(self, original: Any, holomorphic: bool, allow_int: bool, leaf: Any) -> None:
+        """`grad` refuses integers before it runs the function. Raised afterwards, the graph shows where they go."""
+        try:
+            original(holomorphic, allow_int, leaf)
+        except TypeError as error:
+            if holomorphic or self._capture.levels() != [] or not is_array(as_array(leaf)):
+                raise
+            self._refusal = error
 
     def _observable_levels(self, primals: Any) -> list[Any] | None:
         """Under `vmap` a differentiation can be observed. Under another one JAX runs it, and its ops are recorded."""
@@ -113,10 +132,11 @@ class Transforms:
     def _run(
         self, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, levels: list[Any], forward_mode: bool
     ) -> tuple[Differentiated, Any, tuple[Any, ...]]:
-        capture = self._capture
+        capture, refusal, self._refusal = self._capture, self._refusal, None
         stack, names, tape = capture.places.stack(), capture.run.stacks.user_locals(), next(self._tapes)
         if not capture.is_differentiating:
             capture.run.loops.note_pass(stack)
+            self._limit_fit(stack)
         sources, parameters, arguments = self._sources(function, primals, levels, stack, names)
         start = len(capture.log.steps)
         with capture.on_tape(tape):
@@ -131,10 +151,19 @@ class Transforms:
         steps = capture.log.steps[start:]
         with internals.unrecorded():
             activity = self._sweeper.activity(steps, (holder.versions[0] for holder in sources), forward_mode)
+        activity.refused[:0] = [(refusal, sources[0].versions[0].step)] if refusal else []
         values = [capture.values[id(array)] for array in batched]
         end = len(capture.log.steps)
         run = Differentiated(stack, tape, levels, sources, parameters, values, steps, roots, end, names, activity)
         return run, output, tuple(aux)
+
+    def _limit_fit(self, stack: Stack) -> None:
+        """A library's training loop has no frame of the user's to watch."""
+        run = self._capture.run
+        if any(frame._function == "fit" and not frame._is_user for frame in stack.frames):
+            self._batches[stack] += 1
+            if self._batches[stack] > run.options.steps:
+                run.halt(stopped_after("`fit`", run.options.steps, "batch"))
 
     def _sources(
         self, function: Any, primals: Sequence[Any], levels: list[Any], stack: Stack, names: dict[str, object]
