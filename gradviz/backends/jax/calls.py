@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -14,12 +14,11 @@ import jax.numpy as jnp
 
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.capture import Capture
-from gradviz.backends.jax.control_flow import ControlFlow, as_array
+from gradviz.backends.jax.control_flow import as_arrays
 from gradviz.backends.jax.measure import any_may_vary
 from gradviz.backends.jax.ops import Op, primitive_op
 from gradviz.backends.jax.vocabulary import plain_name, role_of
 from gradviz.backends.log import Raised, Value
-from gradviz.backends.loops import stopped_after
 from gradviz.backends.patches import Patches
 from gradviz.backends.run import HostRandomness
 from gradviz.trace.model import FailureKind
@@ -47,17 +46,11 @@ class _Opened:
     options: Any
 
 
-class _TrainsInside(BaseException):
-    """A scan's body takes gradients, which can be observed only if it runs as Python."""
-
-
 class Calls:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self._control_flow = ControlFlow(capture)
         self._seen: set[object] = set()
         self._depth = 0
-        self._scan_is_waiting = False
         self._opened: list[tuple[int, Any]] = []  # the running jitted functions: where each began, and its arguments
         self.compiled: list[CompiledCall] = []  # the first outermost call at each place
         self.tracing_error: Exception | None = None
@@ -66,8 +59,7 @@ class Calls:
         patches.wrap(*internals.TRACE_JIT, self._trace_jit)
         patches.wrap(*internals.RUN_JIT, self._run_jit)
         patches.wrap(*internals.SOFTMAX, self._softmax)
-        wrap_body(patches, internals.SCAN_BODY, self._scan)
-        wrap_body(patches, internals.FORI_BODY, self._fori_loop)
+        internals.wrap_body(patches, "fori_loop", self._fori_loop)
 
     def jit_op(self, params: Mapping[str, Any]) -> Op:
         """Nothing is donated: the log still needs its arrays, and so does the user after the check."""
@@ -91,11 +83,6 @@ class Calls:
             call = self._begin(f"`{primitive.name}`", stack, Op(primitive_op(primitive, params).run), args, jaxprs)
         with self._running(call, outputs):
             yield outputs
-
-    def before_scan(self, jaxpr: Any) -> None:
-        is_waiting, self._scan_is_waiting = self._scan_is_waiting, False
-        if is_waiting and internals.takes_gradient(jaxpr):
-            raise _TrainsInside
 
     def _is_first_at(self, place: object) -> bool:
         is_first = not self._depth and place not in self._seen
@@ -141,14 +128,14 @@ class Calls:
             return original(staged, flat, function, args, kwargs)
         options, stack, outputs = staged.options, self._capture.places.stack(), list[Any]()
         static = {position % len(args) for position in options.static_argnums if -len(args) <= position < len(args)}
-        args = tuple(arg if position in static else _as_arrays(arg) for position, arg in enumerate(args))
-        kwargs = {name: arg if name in options.static_argnames else _as_arrays(arg) for name, arg in kwargs.items()}
+        args = tuple(arg if position in static else as_arrays(arg) for position, arg in enumerate(args))
+        kwargs = {name: arg if name in options.static_argnames else as_arrays(arg) for name, arg in kwargs.items()}
         is_compared = not self._capture.levels() and self._is_first_at((options.fun_sourceinfo, stack))
         call = self._stage(function, options, args, kwargs, stack) if is_compared else None
         self._opened.append((len(self._capture.log.steps), (args, kwargs)))
         try:
             with self._running(call, outputs):
-                result = _as_arrays(function(*args, **kwargs))
+                result = as_arrays(function(*args, **kwargs))
                 outputs += jax.tree_util.tree_leaves(result)
         finally:
             self._opened.pop()
@@ -191,47 +178,8 @@ class Calls:
         is_computed = value is not None and bool(value.step.inputs) and value.step.position >= self._opened[0][0]
         return is_computed or any(leaf is array for leaf in jax.tree_util.tree_leaves(self._opened))
 
-    def _scan(self, original: Any, body: Any, init: Any, xs: Any = None, *args: Any, **kwargs: Any) -> Any:
-        capture = self._capture
-        if capture.levels() != [] or capture.is_differentiating:
-            return original(body, init, xs, *args, **kwargs)
-        self._scan_is_waiting = True
-        try:
-            return original(body, init, xs, *args, **kwargs)
-        except _TrainsInside:
-            pass
-        finally:
-            self._scan_is_waiting = False
-        return self._scan_in_python(body, init, xs, *args, **kwargs)
-
-    def _scan_in_python(
-        self, body: Any, init: Any, xs: Any, length: int | None = None, reverse: bool = False, *_: Any, **__: Any
-    ) -> Any:
-        run, updates, tree = self._capture.run, self._capture.log.updates, jax.tree_util
-        carry, xs, rows, trained = _as_arrays(init), _as_arrays(xs), [], 0
-        length = len(tree.tree_leaves(xs)[0]) if length is None else length
-        for index in reversed(range(length)) if reverse else range(length):
-            if trained >= run.options.steps:
-                run.halt(stopped_after("The training loop in `scan`", trained, "iteration"))
-            before = len(updates)
-            carry, row = _as_arrays(body(carry, tree.tree_map(lambda x, at=index: self._control_flow.row(x, at), xs)))
-            rows.append(row)
-            trained += len(updates) > before
-        return carry, tree.tree_map(lambda *each: self._control_flow.stacked(each), *(rows[::-1] if reverse else rows))
-
 
 _jitted_softmax = jax.jit(getattr(*internals.SOFTMAX), static_argnums=1)
-
-
-def wrap_body(patches: Patches, cell: Any, hook: Callable[..., Any]) -> None:
-    original = cell.cell_contents
-    patches.callback(setattr, cell, "cell_contents", original)
-    cell.cell_contents = patches.guard(original, hook)
-
-
-def _as_arrays(tree: Any) -> Any:
-    """Also a copy of the containers, which a staged function cannot change for its caller."""
-    return jax.tree_util.tree_map(as_array, tree)
 
 
 def _is_users(function: Any) -> bool:

@@ -30,6 +30,11 @@ def as_array(leaf: Any) -> Any:
     return jnp.asarray(leaf) if isinstance(leaf, int | float | complex | np.ndarray | np.generic) else leaf
 
 
+def as_arrays(tree: Any) -> Any:
+    """Also a copy of the containers, which a staged function cannot change for its caller."""
+    return jax.tree_util.tree_map(as_array, tree)
+
+
 def _row(array: Any, index: Any) -> list[Any]:
     return [lax.dynamic_index_in_dim(array, index, keepdims=False)]
 
@@ -76,7 +81,7 @@ class ControlFlow:
     ) -> list[Any]:
         of_test, of_body = args[:cond_nconsts], args[cond_nconsts : cond_nconsts + body_nconsts]
         carry = list(args[cond_nconsts + body_nconsts :])
-        while np.any(_read(goes_on := evaluate(cond_jaxpr, [*of_test, *carry])[0])):
+        while np.any(read(goes_on := evaluate(cond_jaxpr, [*of_test, *carry])[0])):
             with jax.named_scope(WHILE):
                 new = evaluate(body_jaxpr, [*of_body, *carry])
                 # Under vmap each element has its own test.
@@ -88,7 +93,7 @@ class ControlFlow:
 
     def run_cond(self, args: Sequence[Any], *, branches: Sequence[Any], **_: Any) -> list[Any]:
         index, *operands = args
-        taken = branches[min(max(int(_read(index)), 0), len(branches) - 1)]
+        taken = branches[min(max(int(read(index)), 0), len(branches) - 1)]
         with jax.named_scope("cond"):
             results = evaluate(taken, operands)
         used = {id(operands[slot]) for slot in _used_inputs(taken.jaxpr)}
@@ -116,7 +121,7 @@ class ControlFlow:
         return blocks[0]
 
 
-def _read(array: Any) -> Any:
+def read(array: Any) -> Any:
     with internals.unrecorded():
         return np.asarray(array)
 

@@ -16,6 +16,7 @@ from gradviz.backends.jax.control_flow import ControlFlow, evaluate
 from gradviz.backends.jax.measure import any_may_vary
 from gradviz.backends.jax.ops import IDENTITY, Op, primitive_op
 from gradviz.backends.jax.state import State
+from gradviz.backends.jax.training_loops import TrainingLoops
 from gradviz.backends.jax.vocabulary import OPAQUE, OPENED, plain_name, role_of
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
@@ -24,10 +25,11 @@ _ONLY_FORWARDS = re.compile(r"stop_gradient|^<")
 
 
 class RecordingTrace(internals.Trace):  # type: ignore[misc]
-    def __init__(self, capture: Capture, calls: Calls, state: State) -> None:
+    def __init__(self, capture: Capture, calls: Calls, loops: TrainingLoops, state: State) -> None:
         super().__init__()
         self._capture = capture
         self._calls = calls
+        self._loops = loops
         self._state = state
         self.control_flow = ControlFlow(capture)
 
@@ -104,10 +106,9 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc]
 
     def _control_flow(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
         bodies = [params[name] for name in ("jaxpr", "body_jaxpr") if name in params] or params["branches"]
-        if primitive is internals.SCAN:
-            self._calls.before_scan(bodies[0].jaxpr)
         run: Callable[..., Sequence[Any]] = getattr(self.control_flow, f"run_{primitive.name}")
         jaxprs = [body.jaxpr for body in bodies]
+        self._loops.before_running(jaxprs)
         with self._calls.compiled_primitive(primitive, args, params, jaxprs) as outputs, self._opened(*jaxprs):
             outputs += run(args, **params)
         return outputs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from traceback import walk_stack
 from types import CellType, CodeType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +15,8 @@ from jax._src import ad_checkpoint, ad_util, api, array, core, custom_derivative
 from jax._src.interpreters import ad, batching
 from jax._src.lax.control_flow import conditionals, loops
 from jax._src.nn import functions as nn_functions
+
+from gradviz.backends.patches import Patches
 
 Trace = core.Trace
 Tracer = core.Tracer
@@ -44,6 +47,7 @@ _PLUMBING = tuple(
 )
 _NESTED_CONSTANTS: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 _FOLDER = os.path.dirname(jax.__file__) + os.sep
+_BACKENDS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def _existing(owner: object, name: str) -> tuple[object, str]:
@@ -63,8 +67,9 @@ SOFTMAX = _existing(nn_functions, "_softmax_deprecated")
 TRACE_IDENTITY = _existing(core.OpaqueTraceState, "__init__")
 _EXITS = ("__array__", "__float__", "__complex__", "__int__", "item", "tolist")
 TO_HOST = [_existing(ConcreteArray, name) for name in _EXITS]
-VJP_BODY, JVP_BODY, SCAN_BODY = _body_of(jax.vjp), _body_of(jax.jvp), _body_of(jax.lax.scan)
-FORI_BODY = _body_of(jax.lax.fori_loop)
+_BODIES = {name: _body_of(getattr(jax.lax, name)) for name in ("scan", "fori_loop", "while_loop", "cond", "switch")}
+_BODIES["vjp"] = _body_of(jax.vjp)
+JVP = _existing(api, "_jvp")
 MAY_VARY = _existing(custom_derivatives, "_maybe_perturbed")
 CHECK_SOURCE = _existing(api, "_check_input_dtype_grad")
 JIT_CALLER = "cache_miss"  # the other callers of TRACE_JIT only lower or ask for shapes
@@ -72,6 +77,28 @@ trace_jit = pjit._infer_params
 NNX = "flax.nnx.variablelib"
 # The modules whose `Variable` holds an array that the code may replace, and the attribute that it is in.
 VARIABLE_SLOTS = {NNX: "_raw_value", "keras.src.backend.jax.core": "_value"}
+
+
+def wrap_body(patches: Patches, name: str, hook: Callable[..., Any]) -> None:
+    """Hook a public function of `jax` or `jax.lax`, under whatever name the code has imported it."""
+    cell = _BODIES[name]
+    original = cell.cell_contents
+    patches.callback(setattr, cell, "cell_contents", original)
+    cell.cell_contents = patches.guard(original, hook)
+
+
+def caller_outside_jax() -> str:
+    """The file of the code that called the hooked function."""
+    files = (frame.f_code.co_filename for frame, _ in walk_stack(sys._getframe()))
+    return next(file for file in files if not file.startswith((_FOLDER, _BACKENDS)))
+
+
+def behind_argnums(function: Any) -> tuple[Any, Sequence[int]] | None:
+    """If `grad`, `jacfwd` or `jacrev` made this function: the user's own, and the positions that are differentiated."""
+    if getattr(function, "__qualname__", "") != "argnums_partial2.<locals>.f_wrapped":
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+    return cells["f"].cell_contents, cells["dyn_argnums"].cell_contents
 
 
 def nnx_variable(kind: str = "Variable") -> Any:

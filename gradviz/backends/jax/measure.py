@@ -12,6 +12,7 @@ import numpy as np
 
 from gradviz.backends.assemble import Attributes, Measures
 from gradviz.backends.log import PassRecord, Step, Value
+from gradviz.backends.passes import projection
 from gradviz.trace.model import Tensor
 from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
 from gradviz.trace.stats import Array, Stats, condition_number
@@ -54,6 +55,11 @@ def is_array(candidate: object) -> bool:
 def any_may_vary(constants: Iterable[object]) -> bool:
     """Whether a gradient could be wanted for any of them. Under `jax.grad` such a constant would be a tracer."""
     return any(is_array(constant) and carries_gradient(constant) for constant in constants)
+
+
+def direction_like(array: Any) -> Any:
+    """The fixed random direction that stands for all of an array's elements at once; None for integers."""
+    return jnp.asarray(projection(array.shape), array.dtype) if carries_gradient(array) else None
 
 
 def array_of(array: Any) -> Array | None:

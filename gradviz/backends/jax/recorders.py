@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from gradviz.backends import assemble
@@ -17,19 +16,20 @@ from gradviz.backends.jax.capture import OWN_TAPE, Capture
 from gradviz.backends.jax.compiled import compare_compiled_calls
 from gradviz.backends.jax.exits import watch_exits
 from gradviz.backends.jax.interception import RecordingTrace
-from gradviz.backends.jax.measure import MEASURES, carries_gradient, is_array, shape_of, value_stats
+from gradviz.backends.jax.measure import MEASURES, direction_like, is_array, shape_of, value_stats
 from gradviz.backends.jax.parameters import Leaves, Naming
 from gradviz.backends.jax.probes import verify_ops
 from gradviz.backends.jax.recording import JaxRecording
 from gradviz.backends.jax.state import State, go_back_to
 from gradviz.backends.jax.sweeps import Sweeper
 from gradviz.backends.jax.targets import WithParameters, wrt_leaves
+from gradviz.backends.jax.training_loops import TrainingLoops
 from gradviz.backends.jax.transforms import Transforms
 from gradviz.backends.jax.vocabulary import FRAMEWORK, SPELLING
 from gradviz.backends.links import link_reentries
 from gradviz.backends.log import PassRecord, Step, Value, ancestry
 from gradviz.backends.outcome import refuse_nothing_to_check
-from gradviz.backends.passes import outer_passes, pick_loss, projection
+from gradviz.backends.passes import outer_passes, pick_loss
 from gradviz.backends.patches import Patches
 from gradviz.backends.protocol import evaluated
 from gradviz.errors import UsageError, WrongValueError
@@ -40,10 +40,7 @@ from gradviz.trace.source import NO_STACK
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
 
-_UNSEEN = (
-    "A gradient that is taken under jacfwd, jacrev, cond, while_loop, remat or a mapped scan counts as ordinary ops, "
-    "and was not checked as a pass of its own."
-)
+_UNSEEN = "under remat, linearize, a library's while loop, or a cond or while loop under vmap"
 
 
 class JaxRecorder:
@@ -54,9 +51,9 @@ class JaxRecorder:
         self._patches = Patches()
         self._recording = Patches()  # what ends with the checked code; the state is put back later
         self.capture = capture = Capture(run)
-        self.calls, self.state = Calls(capture), State(capture)
+        self.calls, self._loops, self.state = Calls(capture), TrainingLoops(capture), State(capture)
         self.transforms = Transforms(capture, Sweeper(capture, self._edits))
-        capture.trace = RecordingTrace(capture, self.calls, self.state)
+        capture.trace = RecordingTrace(capture, self.calls, self._loops, self.state)
         self._target = run.target.call if isinstance(run.target.call, WithParameters) else None
 
     def __enter__(self) -> None:
@@ -70,6 +67,7 @@ class JaxRecorder:
             go_back_to(self._earlier.first_values)
             self._earlier.run.randomness.restore()
         self.calls.install(self._recording)
+        self._loops.install(self._recording)
         self.transforms.install(self._recording)
         watch_exits(capture, self._recording)
         if self._target is not None:
@@ -142,6 +140,8 @@ class JaxRecorder:
         log, wrt = self.capture.log, self._wrt(error, naming)
         given = (self._target.name, self._target.leaves) if self._target is not None else None
         leaves = wrt if wrt is not None else naming.guess(returned, given) if returned else given[1] if given else []
+        if not log.passes and (returned is None or not leaves or self._may_be_a_jacobian(returned, wrt)):
+            log.passes += self.transforms.jacobians
         if returned is not None and leaves and self._is_a_loss(returned, result, leaves):
             log.updates.clear()  # those of an inner loop
             own = PassRecord([returned], [], returned.step.stack, OWN_TAPE, len(log.steps), by_user=False)
@@ -153,15 +153,15 @@ class JaxRecorder:
             if wrt is not None or not records:
                 naming.hold([(p or "params", x) for p, x in (others if records else leaves)], wrt is not None)
             if self.capture.has_unseen_gradients:
-                self._run.note_unchecked(_UNSEEN)
+                self._run.note_unchecked(f"A gradient that is taken {_UNSEEN} was not checked as a pass of its own.")
         for record in records:
-            roots = [root.live for root in record.roots]
-            if record.forward_mode or (not record.by_user and roots[0].size != 1):
-                record.projected = True
-                record.seeds = [
-                    jnp.asarray(projection(x.shape), x.dtype) if carries_gradient(x) else None for x in roots
-                ]
+            if record.forward_mode or (not record.by_user and record.roots[0].live.size != 1):
+                record.projected, record.seeds = True, [direction_like(root.live) for root in record.roots]
         return records
+
+    def _may_be_a_jacobian(self, returned: Value, wrt: Leaves | None) -> bool:
+        named = (self.capture.values.get(id(leaf)) for _, leaf in wrt or ())
+        return returned.live.size != 1 and (wrt is None or not self.capture.lineage.versions.keys().isdisjoint(named))
 
     def _is_a_loss(self, returned: Value, result: object, leaves: Leaves) -> bool:
         """Whether the returned value is for gradviz to differentiate, though the code may have taken gradients too."""
@@ -170,24 +170,30 @@ class JaxRecorder:
             shapes = {shape_of(leaf) for _, leaf in leaves}
             looks_like_weights = returned.live.ndim and shape_of(returned.live) in shapes
             return not (capture.has_unseen_gradients and looks_like_weights)
+        if passes == self.transforms.jacobians:
+            return False
         given = {value for _, leaf in leaves if (value := capture.values.get(id(leaf))) is not None}
         kin = {parameter for value in given for parameter in lineage.versions.get(value, ())}
         results = {value for record in passes for value in record.results if value is not None}
         beside = set(ancestry([returned], set(results)))
         uses_gradients = returned in results or any(not results.isdisjoint(value.step.inputs) for value in beside)
+        is_root = any(returned in record.roots for record in passes)
         if not kin:  # the code differentiates by something else, as for forces or a gradient penalty
-            return not given.isdisjoint(ancestry([returned])) and (uses_gradients or not capture.log.updates)
+            if lineage.is_updated(returned) or (self._run.options.wrt is None and (is_root or returned in results)):
+                return False
+            # A derivative that is zero everywhere has no history, so what its function read counts too.
+            ends = [returned, *(root for record in passes for root in record.roots if uses_gradients)]
+            return not given.isdisjoint(ancestry(ends)) and (uses_gradients or not capture.log.updates)
         handed_back = (capture.values.get(id(leaf)) for leaf in jax.tree_util.tree_leaves(result))
         trains = any(map(lineage.is_updated, [*handed_back, *given])) or bool(self.state.first_values)
-        is_root = any(returned in record.roots for record in passes)
         # An inner loop feeds its gradients, with the weights, to a new loss. A gradient's norm has gradients alone.
         return uses_gradients and returned.live.size == 1 and not (trains or is_root or given.isdisjoint(beside))
 
     def _refuse_misuse(self, records: Sequence[PassRecord], result: object) -> None:
         if not records and self.capture.has_unseen_gradients:
             raise WrongValueError(
-                "The code takes its gradient under jacfwd, jacrev, cond, while_loop, remat or a mapped scan, where "
-                "gradviz cannot follow it: check the loss function itself, as in check(loss, params, batch)."
+                f"The code takes its gradient {_UNSEEN}, where gradviz cannot follow it: "
+                "check the loss function itself, as in check(loss, params, batch)."
             )
         if not records and is_array(pick_loss(result)):
             raise WrongValueError(

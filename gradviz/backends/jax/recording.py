@@ -14,6 +14,7 @@ from gradviz.backends.again import NOT_COMPARED, NOT_REPEATED, needs_code, run_a
 from gradviz.backends.edits import Edits
 from gradviz.backends.failures import describe
 from gradviz.backends.jax import internals
+from gradviz.backends.jax.advice import advised
 from gradviz.backends.jax.measure import MEASURES, carries_gradient, value_stats
 from gradviz.backends.jax.sweeps import Activity, Sweeper
 from gradviz.backends.log import Gradients, PassRecord, Step, ancestry
@@ -74,7 +75,10 @@ class JaxRecording:
             trace.passes.append(assemble.backward_pass(log, record, seen, (), self._steps, MEASURES))
             refused += [each for each in activity.refused if record.by_user or _is_in_a_function(each[1])]
             refused += [] if record.by_user else _integer_refusals(record)
-        trace.failure = self._failure(trace, refused, as_run)
+        for backward in trace.passes:
+            backward.failures = [advised(failure, trace) for failure in backward.failures]
+        failure = self._failure(trace, refused, as_run)
+        trace.failure = failure and advised(failure, trace)
 
     def _look_closer(self, sweeper: Sweeper, record: PassRecord, seen: Gradients) -> None:
         """The gradient that arrives at a cut, and that of the parameters which the pass did not ask for."""

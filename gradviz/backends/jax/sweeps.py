@@ -24,7 +24,7 @@ from gradviz.trace.stats import Stats
 # Only these may lack a rule, or have one that says "zero"; asking every op would double the tracing.
 _WORTH_ASKING = frozenset({Role.OTHER, Role.ROUND, Role.SIGN, Role.COMPARE, Role.ONE_HOT, Role.RANDOM, Role.SPECTRAL})
 _HINTS = {
-    WHILE: "Reverse mode must know the number of steps: use `jax.lax.scan`, or `fori_loop` with constant bounds.",
+    WHILE: "Reverse mode must know the number of steps in advance.",
     **dict.fromkeys(CALLBACKS, "A callback runs outside of JAX: write it with `jax.numpy`, or supply its derivative."),
 }
 

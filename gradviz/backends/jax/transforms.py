@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradviz.backends.jax import internals
-from gradviz.backends.jax.calls import wrap_body
+from gradviz.backends.jax.batching import lifted, lowered, rebatched, unbatched
 from gradviz.backends.jax.capture import OWN_TAPE, Capture
 from gradviz.backends.jax.control_flow import as_array
 from gradviz.backends.jax.lineage import Parameter
-from gradviz.backends.jax.measure import any_may_vary, carries_gradient, is_array
+from gradviz.backends.jax.measure import any_may_vary, carries_gradient, direction_like, is_array
 from gradviz.backends.jax.ops import IDENTITY
 from gradviz.backends.jax.sweeps import Activity, Sweeper
 from gradviz.backends.jax.trees import first_parameter_name, leaves_by_path
@@ -55,10 +55,11 @@ class Transforms:
         self._batches: Counter[Stack] = Counter()
         self._refusal: TypeError | None = None
         self.runs: dict[PassRecord, Differentiated] = {}
+        self.jacobians: list[PassRecord] = []  # reported only if the code has no other pass, and no loss
 
     def install(self, patches: Patches) -> None:
-        wrap_body(patches, internals.VJP_BODY, self._vjp)
-        wrap_body(patches, internals.JVP_BODY, self._jvp)
+        internals.wrap_body(patches, "vjp", self._vjp)
+        patches.wrap(*internals.JVP, self._jvp)
         patches.wrap(*internals.CHECK_SOURCE, self._check_source)
         patches.wrap(*internals.MAY_VARY, lambda original, array: original(array) or self._may_vary(array))
 
@@ -80,7 +81,7 @@ class Transforms:
         levels = self._capture.levels()
         if levels is None:
             return None
-        leaves = (_unbatched(as_array(leaf), levels) for leaf in tree.tree_leaves(primals))
+        leaves = (unbatched(as_array(leaf), levels) for leaf in tree.tree_leaves(primals))
         is_plain = all(isinstance(leaf, jax.Array) and not isinstance(leaf, internals.Tracer) for leaf in leaves)
         if is_plain and all(type(level) is internals.BatchTrace for level in levels):
             return levels
@@ -100,9 +101,13 @@ class Transforms:
             seeds = [as_array(leaf) for leaf in tree.tree_leaves(cotangent)]
             fits = [jax.typeof(x).shape for x in seeds] == [jax.typeof(x).shape for x in tree.tree_leaves(output)]
             if self._capture.levels() != levels or not fits:  # jacrev maps it; and JAX has the words for a misfit
-                self._note_unseen()
-                return original(function, *primals, has_aux=has_aux)[1](cotangent)
-            record = self._record(run, [_lowered(seed, levels) if carries_gradient(seed) else None for seed in seeds])
+                if levels:
+                    self._note_unseen()
+                elif self._capture.levels():
+                    self._as_jacobian(lambda: self._backward(run, self._record(run, _directions(output))))
+                with self._capture.on_tape(next(self._tapes)):
+                    return original(function, *primals, has_aux=has_aux)[1](cotangent)
+            record = self._record(run, [lowered(seed, levels) if carries_gradient(seed) else None for seed in seeds])
             return tree.tree_unflatten(tree.tree_structure(primals), self._backward(run, record))
 
         return (output, tree.Partial(pullback), *aux)
@@ -114,12 +119,16 @@ class Transforms:
             return original(function, primals, tangents, has_aux)
         original(lambda *_: None, primals, tangents)  # for JAX's checks of shapes and dtypes
         pairs = zip(tree.tree_leaves(primals), tree.tree_leaves(tangents), strict=True)
-        if levels and not any(isinstance(primal, internals.Tracer) for primal, _ in pairs):  # jacfwd
-            self._note_unseen()
-            return original(function, primals, tangents, has_aux)
+        if levels and not any(isinstance(primal, internals.Tracer) for primal, _ in pairs):
+            if len(levels) == 1 and internals.behind_argnums(function):  # jacfwd
+                self._as_jacobian(lambda: self._jvp(original, function, primals, _tangents(primals), has_aux))
+            else:
+                self._note_unseen()
+            with self._capture.on_tape(next(self._tapes)):
+                return original(function, primals, tangents, has_aux)
         run, output, aux = self._run(function, tuple(primals), has_aux, levels, forward_mode=True)
         given = zip(run.batched, map(as_array, tree.tree_leaves(tangents)), strict=True)
-        known = {value: _lowered(tangent, levels) for value, tangent in given if value in run.activity.values}
+        known = {value: lowered(tangent, levels) for value, tangent in given if value in run.activity.values}
         record = self._record(run, None)
         record.forward_mode = True
         with internals.unrecorded():
@@ -128,6 +137,15 @@ class Transforms:
         record.gradients.raised = run.activity.raised
         results = self._results(run, record, run.roots, known)
         return (output, tree.tree_unflatten(tree.tree_structure(output), results), *aux)
+
+    def _as_jacobian(self, differentiate: Callable[[], object]) -> None:
+        """JAX maps a pass over all directions, and runs that itself. One in a random direction is observed for them."""
+        capture = self._capture
+        if not capture.is_differentiating:
+            with internals.under_trace(capture.trace):
+                differentiate()
+            self.jacobians.append(capture.log.passes.pop())
+            self.jacobians[-1].projected = True
 
     def _run(
         self, function: Callable[..., Any], primals: Sequence[Any], has_aux: bool, levels: list[Any], forward_mode: bool
@@ -140,14 +158,14 @@ class Transforms:
         sources, parameters, arguments = self._sources(function, primals, levels, stack, names)
         start = len(capture.log.steps)
         with capture.on_tape(tape):
-            batched = [_lowered(argument, levels) for argument in arguments]
-            inputs = [_lifted(array, levels) for array in batched]
+            batched = [lowered(argument, levels) for argument in arguments]
+            inputs = [lifted(array, levels) for array in batched]
             output = function(*tree.tree_unflatten(tree.tree_structure(primals), inputs))
             if has_aux and not (isinstance(output, list | tuple) and len(output) == 2):
                 raise TypeError(f"expected function with aux output to return a two-element tuple, but got {output!r}")
             output, *aux = output if has_aux else (output,)
             output = tree.tree_map(as_array, output)
-            roots = [capture.value_of(_lowered(leaf, levels), stack) for leaf in tree.tree_leaves(output)]
+            roots = [capture.value_of(lowered(leaf, levels), stack) for leaf in tree.tree_leaves(output)]
         steps = capture.log.steps[start:]
         with internals.unrecorded():
             activity = self._sweeper.activity(steps, (holder.versions[0] for holder in sources), forward_mode)
@@ -176,7 +194,7 @@ class Transforms:
             whole = whole or first_parameter_name(function, position)
             for path, leaf in leaves_by_path(primal):
                 leaf = as_array(leaf)
-                step = capture.add("argument", Role.MOVE, [_unbatched(leaf, levels)])
+                step = capture.add("argument", Role.MOVE, [unbatched(leaf, levels)])
                 step.call = IDENTITY
                 path = "/".join(filter(None, [whole if len(primals) > 1 or not path else "", path]))
                 parameter = capture.lineage.parameter_at(stack, step.inputs[0], path, whole, taken)
@@ -188,7 +206,7 @@ class Transforms:
                 parameter.holders.append(source.holder)
                 holders.append(source.holder)
                 parameters.append(parameter)
-                arguments.append(_rebatched(leaf, array, levels))
+                arguments.append(rebatched(leaf, array, levels))
         return holders, parameters, arguments
 
     def _record(self, run: Differentiated, seeds: list[Any] | None) -> PassRecord:
@@ -224,38 +242,17 @@ class Transforms:
                 derivative = known[value] if value in known else jnp.zeros_like(value.live)
             step = capture.add("Gradient", Role.MOVE, [derivative])
             step.call, step.during = IDENTITY, record
-            results.append(_lifted(capture.produce(step, [derivative])[0], run.levels))
+            results.append(lifted(capture.produce(step, [derivative])[0], run.levels))
             record.results.append(step.outputs[0])
             capture.lineage.from_gradients.add(step.outputs[0])
         return results
 
 
-def _unbatched(leaf: Any, levels: Sequence[Any]) -> Any:
-    for level in levels:
-        leaf = level.to_batch_info(leaf)[0] if type(level) is internals.BatchTrace else leaf
-    return leaf
+def _directions(pytree: Any) -> list[Any]:
+    return [direction_like(as_array(leaf)) for leaf in tree.tree_leaves(pytree)]
 
 
-def _rebatched(leaf: Any, array: Any, levels: Sequence[Any]) -> Any:
-    """`array`, batched along the axes that `leaf` is."""
-    axes = []
-    for level in levels:
-        leaf, axis = level.to_batch_info(leaf)
-        axes.append((level, axis))
-    for level, axis in reversed(axes):
-        array = array if axis is None else internals.BatchTracer(level, array, axis)
-    return array
-
-
-def _lowered(leaf: Any, levels: Sequence[Any]) -> Any:
-    """The plain array behind a batched value, with one leading axis for each vmap."""
-    for level in levels:
-        with internals.under_trace(level.parent_trace):
-            leaf = internals.batch_axis_to_front(*level.to_batch_info(leaf), level.axis_data.size)
-    return leaf
-
-
-def _lifted(array: Any, levels: Sequence[Any]) -> Any:
-    for level in reversed(levels):
-        array = internals.BatchTracer(level, array, 0)
-    return array
+def _tangents(primals: Any) -> Any:
+    pairs = zip(tree.tree_leaves(primals), _directions(primals), strict=True)
+    tangents = [np.zeros(np.shape(primal), jax.dtypes.float0) if along is None else along for primal, along in pairs]
+    return tree.tree_unflatten(tree.tree_structure(primals), tangents)

@@ -71,6 +71,8 @@ def replace_leaves(pytree: Any, replace: Callable[[Any], Any]) -> Any:
 
 def first_parameter_name(function: Any, position: int = 0) -> str:
     """What a function calls its argument, as far as that can be told."""
+    if behind := internals.behind_argnums(function):
+        function, position = behind[0], behind[1][position]
     try:
         names = list(inspect.signature(function).parameters)
     except (TypeError, ValueError):

@@ -104,5 +104,7 @@ with_gradient.defvjp(lambda x: (op(x), x), lambda x, upstream: ({x},))""",
 def with_gradient(x, y):
     return x - y * jax.lax.stop_gradient(jnp.trunc(x / y))""",
     "modulo": "jnp.remainder({x})",
+    "never read": "Compute the loss from the argument that is differentiated, not from a global, a closure or an "
+    "attribute that holds the same values. Or leave it out of the parameters; `ignore=` silences this.",
     "not_compiled": "with jax.disable_jit():",
 }

@@ -1,0 +1,106 @@
+"""Control flow that trains. A gradient inside a staged body cannot be observed, so such a body runs as Python."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradviz.backends.frames import is_user_file
+from gradviz.backends.jax import internals
+from gradviz.backends.jax.capture import Capture
+from gradviz.backends.jax.control_flow import ControlFlow, as_arrays, read
+from gradviz.backends.loops import stopped_after
+from gradviz.backends.patches import Patches
+
+tree = jax.tree_util
+
+
+class _TrainsInside(BaseException):
+    """Raised where the staged body arrives, and caught where it was still a Python function."""
+
+
+class TrainingLoops:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._control_flow = ControlFlow(capture)
+        self._is_waiting = False
+
+    def install(self, patches: Patches) -> None:
+        in_python: dict[str, Callable[..., Any]] = {
+            "scan": self._scan,
+            "while_loop": self._while_loop,
+            "cond": _cond,
+            "switch": _switch,
+        }
+        for name, run in in_python.items():
+            internals.wrap_body(patches, name, partial(self._staged_unless_it_trains, name, run))
+
+    def before_running(self, jaxprs: Sequence[Any]) -> None:
+        is_waiting, self._is_waiting = self._is_waiting, False
+        if is_waiting and any(map(internals.takes_gradient, jaxprs)):
+            raise _TrainsInside
+
+    def _staged_unless_it_trains(self, name: str, in_python: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._may_run_in_python(name):
+            return original(*args, **kwargs)
+        self._is_waiting = True
+        try:
+            return original(*args, **kwargs)
+        except _TrainsInside:
+            pass
+        finally:
+            self._is_waiting = False
+        return in_python(*args, **kwargs)
+
+    def _may_run_in_python(self, name: str) -> bool:
+        levels = self._capture.levels()
+        if levels is None or self._capture.is_differentiating:
+            return False
+        if name == "scan":  # under vmap the others may go another way for each element
+            return all(type(level) is internals.BatchTrace for level in levels)
+        # A library's while loop is a line search, whose trial steps may be NaN.
+        return not levels and (name != "while_loop" or is_user_file(internals.caller_outside_jax()))
+
+    def _scan(
+        self, f: Any, init: Any, xs: Any = None, length: int | None = None, reverse: bool = False, *_: Any, **__: Any
+    ) -> Any:
+        carry, xs, rows, trained = as_arrays(init), as_arrays(xs), [], 0
+        is_mapped = bool(self._capture.levels())
+        row_of, stacked = (_row, jnp.stack) if is_mapped else (self._control_flow.row, self._control_flow.stacked)
+        length = len(tree.tree_leaves(xs)[0]) if length is None else length
+        for index in reversed(range(length)) if reverse else range(length):
+            row = tree.tree_map(partial(row_of, index=index), xs)
+            (carry, row), trained = self._iteration("scan", trained, f, carry, row)
+            rows.append(row)
+        return carry, tree.tree_map(lambda *each: stacked(each), *(rows[::-1] if reverse else rows))
+
+    def _while_loop(self, cond_fun: Any, body_fun: Any, init_val: Any) -> Any:
+        carry, trained = as_arrays(init_val), 0
+        while read(cond_fun(carry)):
+            carry, trained = self._iteration("while_loop", trained, body_fun, carry)
+        return carry
+
+    def _iteration(self, name: str, trained: int, body: Any, *args: Any) -> tuple[Any, int]:
+        """The body's result, and how many iterations have made an update."""
+        run, updates = self._capture.run, self._capture.log.updates
+        if trained >= run.options.steps:
+            run.halt(stopped_after(f"The training loop in `{name}`", trained, "iteration"))
+        before = len(updates)
+        return as_arrays(body(*args)), trained + (len(updates) > before)
+
+
+def _row(array: Any, index: int) -> Any:
+    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False)
+
+
+def _cond(pred: Any, true_fun: Any, false_fun: Any, *operands: Any, **keyword: Any) -> Any:
+    return _switch(bool(read(pred)), [false_fun, true_fun], *operands, **keyword)
+
+
+def _switch(index: Any, branches: Sequence[Any], *operands: Any, **keyword: Any) -> Any:
+    taken = branches[min(max(int(read(index)), 0), len(branches) - 1)]
+    return as_arrays(taken(*as_arrays((*operands, *keyword.values()))))
