@@ -87,13 +87,16 @@ class Observer:
         """For a step that autograd does not know of: what arrives at its result goes on to its first input."""
         node, number = tensor.grad_fn, tensor.output_nr
         if node is not None:
-            self._handles.append(node.register_prehook(lambda arriving: self._note(step, *[arriving[number]] * 2)))
+            self._handles.append(node.register_prehook(lambda arriving: self._note(step, arriving[number])))
 
     def watched_hook(self, step: Step, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def watched(gradient: Any) -> Any:
             self.running = step, None
+            self._note(step, gradient)
+            self.meter.flush_batches()
             changed = hook(gradient)
-            self._note(step, gradient, gradient if changed is None else changed)
+            if self._seen is not None and gradient is not None:
+                self._note_left(self._seen, (step, 0), gradient if changed is None else changed)
             return changed
 
         return watched
@@ -129,6 +132,8 @@ class Observer:
             if arriving[number] is not None and (stats := self.meter.measure(arriving[number])) is not None:
                 self._seen.arrived[value] = stats
         self.running = step, node
+        if step.role is Role.CUSTOM:
+            self.meter.flush_batches()
         if self._journal is not None:
             self._journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
 
@@ -157,10 +162,9 @@ class Observer:
             fits = total is not None and total.shape == gradient.shape
             self._sums[step, slot] = gradient + total if fits and not gradient.is_sparse else gradient
 
-    def _note(self, step: Step, arriving: Any, leaving: Any) -> None:
-        if self._seen is not None and arriving is not None and (stats := self.meter.measure(arriving)) is not None:
-            self._seen.arrived[step.outputs[0]] = stats
-            self._note_left(self._seen, (step, 0), leaving)
+    def _note(self, step: Step, gradient: Any) -> None:
+        if self._seen is not None and gradient is not None and (stats := self.meter.measure(gradient)) is not None:
+            self._seen.arrived[step.outputs[0]] = self._seen.left[step, 0] = stats
 
     def _note_left(self, seen: Gradients, edge: tuple[Step, int], gradient: Any) -> None:
         if (stats := self.meter.measure(gradient)) is not None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -33,7 +35,7 @@ Kwargs = dict[str, Any]
 # Library functions whose ops are no part of the model's graph.
 _HOUSEKEEPING = frozenset(
     {"<module>", "reset_parameters", "_reset_parameters", "_init_weights", "from_pretrained", "post_init"}
-    | {"load_state_dict", "state_dict", "add_weight", "compute_output_spec", "_symbolic_build"}
+    | {"load_state_dict", "_infer_parameters", "add_weight", "compute_output_spec", "_symbolic_build"}
     | {"zero_grad", "clip_grad_norm_", "clip_grad_value_", "unscale_", "_maybe_opt_step"}
 )
 _BUILDS_LAYERS = ("torch/nn/", "transformers/models/", "torch/optim/")
@@ -78,6 +80,8 @@ class Capture:
         if kwargs.get("generator") is not None:
             self.state.keep_stream(kwargs["generator"])
         stack = self.here()
+        if stack is None and self.quiet is None and kind.name == "copy_" and self._is_activation(args[-1]):
+            stack = self.run.stacks.capture()  # load_state_dict, given weights that the step has computed
         if stack is None:
             return self._unrecorded(function, kind, args, kwargs)
         self.run.count_op()
@@ -111,6 +115,9 @@ class Capture:
                 if carries_gradient(value.live.tensor):
                     value.live.requires_grad = region is None and step.role is not Role.STOP
                     value.live.hidden_by = region
+
+    def _is_activation(self, tensor: Any) -> bool:
+        return self.values.known(tensor) is not None and tensor.grad_fn is not None
 
     def _unrecorded(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> Any:
         memories = self.state.memories
@@ -151,7 +158,7 @@ class Capture:
 
     def _recorded(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs, stack: Stack) -> Any:
         values, region, is_wrapped = self.values, self.regions.current, internals.in_transform()
-        call, given = _take_apart(function, kind, args, kwargs, self._is_operand, stack)
+        call, given = _take_apart(function, kind, args, kwargs, self._is_operand)
         slots = [slot for slot, item in enumerate(given) if isinstance(item, torch.Tensor)]
         targets = _targets(kind, args, kwargs)
         if targets:
@@ -177,7 +184,9 @@ class Capture:
 
         def add() -> Step:
             role = _role(kind, call, inputs) if inputs else Role.CONSTANT
-            edit.step = step = values.add(kind.name, role, inputs, stack)
+            edit.step = step = values.add(
+                _stop_name(kind, stack) if role is Role.STOP else kind.name, role, inputs, stack
+            )
             step.call = None if is_wrapped and any(map(internals.is_batched, tensors)) else call
             step.label = _ASSIGN_LABELS.get(kind.name, "") if role is Role.ASSIGN else ""
             return step
@@ -206,14 +215,14 @@ class Capture:
             self.on_result(step, result)
         return result
 
-    def _is_operand(self, number: Any, stack: Stack) -> bool:
+    def _is_operand(self, number: Any) -> bool:
         """Whether a number deserves a node: it may explain a zero or an Inf, or have come out of the graph."""
         if isinstance(number, np.ndarray):
             return number.dtype.kind in "fiu"
         if isinstance(number, float | np.floating):
             has_exits = self.values.older_than_exits is not None
             is_special = number == 0 or not math.isfinite(number)
-            return is_special or (has_exits and not self.run.stacks.is_literal(stack, float(number)))
+            return is_special or (has_exits and not _is_literal(number))
         return False
 
     def _number(self, number: Any, stack: Stack) -> Value:
@@ -221,7 +230,8 @@ class Capture:
             tensor = torch.tensor(np.array(number), device="cpu")
             tensor = tensor.float() if tensor.ndim == 0 and abs(number) < torch.finfo().max else tensor
         self.state.memories.of(tensor, is_result=True)
-        return self.values.leaf(tensor, Role.CONSTANT, stack, number)
+        is_computed = type(number) is float and not _is_literal(number)
+        return self.values.leaf(tensor, Role.CONSTANT, stack, np.float64(number) if is_computed else number)
 
     def _made_from_host(self, step: Step, args: Sequence[Any]) -> None:
         if args and step.op in ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor"):
@@ -269,6 +279,18 @@ def _only_reshapes(call: Call) -> bool:
     return getattr(call.function, "__name__", "") in _RESHAPES_IN_PLACE
 
 
+def _stop_name(kind: OpKind, stack: Stack) -> str:
+    return "state_dict" if any(frame._function == "state_dict" for frame in stack.library_frames) else kind.name
+
+
+def _is_literal(number: object) -> bool:
+    """By identity, since `math.exp(log_scale)` starts out equal to any 1.0 nearby."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not any(constant is number for constant in frame.f_code.co_consts):
+        frame = frame.f_back
+    return frame is not None
+
+
 def _is_set_up(frame: Any) -> bool:
     file = frame.file.replace("\\", "/")
     is_constructor = frame._function in ("__init__", "_apply") and file.startswith(_BUILDS_LAYERS)
@@ -295,12 +317,7 @@ def _statistics(kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> list[Any]:
 
 
 def _take_apart(
-    function: Any,
-    kind: OpKind,
-    args: Sequence[Any],
-    kwargs: Kwargs,
-    is_operand: Callable[[Any, Stack], bool],
-    stack: Stack,
+    function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs, is_operand: Callable[[Any], bool]
 ) -> tuple[Call, list[Any]]:
     """The call with slots for its tensors, and its inputs: tensors, and the numbers that count as operands."""
     given: list[Any] = []
@@ -312,7 +329,7 @@ def _take_apart(
     def part(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return slot(item)
-        if kind.takes_numbers and is_operand(item, stack):
+        if kind.takes_numbers and is_operand(item):
             given.append(item)
         return map_tensors(item, slot)
 
@@ -366,6 +383,8 @@ def _role(kind: OpKind, call: Call, inputs: list[Value]) -> Role:
         return Role.ROUND
     if kind.name in ("max", "min") and len(inputs) == 2:
         return Role.CLIP
+    if kind.name in ("max", "min") and (len(call.args) > 1 or "dim" in call.kwargs):
+        return Role.ARGMAX
     if kind.name in ("as_tensor", "asarray") and type(call.args[0] if call.args else None) in (list, tuple):
         return Role.ASSIGN
     return kind.role

@@ -26,12 +26,16 @@ _ADVICE = {
         "To update a parameter, do it inside `with torch.no_grad():`. To compute with it, edit a `.clone()`."
     ),
     r"Can't call numpy\(\) on Tensor that requires grad": (
-        "If the loss depends on this, use `torch` ops in place of NumPy. If it is only for a log, call `.detach()` first."
+        "If the loss depends on this, use `torch` ops in place of NumPy. For a log, call `.detach()` first."
     ),
-    r"Inference tensors cannot be saved": "Make that tensor under `torch.no_grad()`, not `inference_mode`, or clone it.",
+    r"Inference tensors cannot be saved": "Make that tensor under `torch.no_grad()` instead, or clone it.",
     r"grad can be implicitly created only for scalar": "Reduce the loss to one number first: `loss.mean().backward()`.",
-    r"can't optimize a non-leaf": "Wrap the finished initial value in `nn.Parameter(...)`, after any scaling or `.to()`.",
+    r"can't optimize a non-leaf": "Wrap the value in `nn.Parameter(...)` last, after any scaling or `.to()`.",
     r"is a view and is being modified inplace": "Edit a `.clone()` of the view, or write the op out of place.",
+    r"appears to not have been used in the graph": (
+        "Differentiate by the very tensor that the result was computed from, and slice the gradient, not the input."
+    ),
+    r"differentiated Tensors? .*does not require grad": "Call `.requires_grad_()` on that input before it is used.",
     r"incompatible with .grad\(\)": "Pass `use_reentrant=False` to `checkpoint`.",
 }
 

@@ -137,6 +137,17 @@ def layers_of(tensor: Any) -> list[Any]:
     return layers
 
 
+def is_plain_float32(tensor: Any) -> bool:
+    """Dense, on the CPU, and neither a subclass nor a wrapper."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.dtype is torch.float32
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+    )
+
+
 def is_batched(tensor: Any) -> bool:
     return any(map(torch._C._functorch.is_batchedtensor, layers_of(tensor)))
 

@@ -7,6 +7,7 @@ import weakref
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 import torch
 
 from gradviz.backends.torch import internals
@@ -15,7 +16,8 @@ from gradviz.trace.stats import SAMPLE_SIZE, Array, Stats, norm_of
 _READ_DIRECTLY = frozenset({torch.float32, torch.float64})
 _TRUSTED_NORMS = (1e-12, 1e18)  # outside, a sum of squares in float32 may have under- or overflowed
 _MOST_WAITING_BYTES = 2**28
-_WORTH_REMEMBERING = 4096  # elements
+_SMALL = 4096  # elements: up to here, a call costs more than the arithmetic
+_MOST_BATCHED = 512
 
 
 def carries_gradient(tensor: Any) -> bool:
@@ -64,14 +66,42 @@ class _DeviceStats(Stats):
             self.norm = norm_of(self._elements)
 
 
+class _BatchedStats(Stats):
+    """Of a small tensor on the CPU, which is measured together with all others of its shape."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def complete_all(batch: list[tuple[_BatchedStats, Any]], is_lasting: bool) -> None:
+        arrays = torch.stack([tensor for _, tensor in batch]).numpy(force=True)
+        rows = arrays.reshape(len(batch), -1)
+        wide = rows.astype(np.float64)  # no square of a float32 under- or overflows here
+        norms = np.sqrt(np.einsum("ij,ij->i", wide, wide))
+        is_whole = is_lasting or rows.shape[1] <= SAMPLE_SIZE or not np.isfinite(norms).all()
+        kept = arrays if is_whole else rows[:, :: _stride(rows.shape[1])].copy()
+        for position, ((stats, _), norm) in enumerate(zip(batch, norms.tolist(), strict=True)):
+            stats.norm, stats._elements = norm, kept[position, ...]
+
+
 class Meter:
     def __init__(self) -> None:
+        self._batches: dict[tuple[Any, bool], list[tuple[_BatchedStats, Any]]] = defaultdict(list)
+        self._batched: dict[int, Stats] = {}  # by the tensor's id: a gradient comes by again at the edge's other end
         self._waiting: dict[object, list[tuple[_DeviceStats, Any, Any, bool]]] = defaultdict(list)
         self._waiting_bytes = 0
         self._norms: dict[tuple[int, int], tuple[weakref.ref[Any], int | None, float]] = {}
 
     def measure(self, tensor: Any, is_lasting: bool = False) -> Stats | None:
-        """Complete only after `flush`. A lasting tensor stays referenced, for exact details. None if it has no numbers."""
+        """Complete only after `flush`. A lasting tensor stays referenced, for details. None without numbers."""
+        if (known := self._batched.get(id(tensor))) is not None:
+            return known
+        if internals.is_plain_float32(tensor) and tensor.numel() <= _SMALL:
+            if len(self._batched) >= _MOST_BATCHED:
+                self.flush_batches()
+            shape = tuple(tensor.shape)
+            stats = self._batched[id(tensor)] = _BatchedStats(shape, math.nan)
+            self._batches[shape, is_lasting].append((stats, tensor))
+            return stats
         with internals.unseen():
             try:
                 return self._measure(internals.layers_of(tensor)[-1], is_lasting)
@@ -80,6 +110,7 @@ class Meter:
 
     def flush(self) -> None:
         """Two transfers for each device and dtype."""
+        self.flush_batches()
         waiting, self._waiting, self._waiting_bytes = self._waiting, defaultdict(list), 0
         with internals.unseen():
             for entries in waiting.values():
@@ -90,6 +121,13 @@ class Meter:
                     start += len(sample)
                     if not is_lasting:
                         stats.shrink()
+
+    def flush_batches(self) -> None:
+        """Also before the user's code gets a gradient, which it may edit in place."""
+        batches, self._batches, self._batched = self._batches, defaultdict(list), {}
+        with internals.unseen(), torch.set_grad_enabled(False):
+            for (_, is_lasting), batch in batches.items():
+                _BatchedStats.complete_all(batch, is_lasting)
 
     def _measure(self, tensor: Any, is_lasting: bool) -> Stats:
         shape = tuple(tensor.shape)
@@ -115,7 +153,7 @@ class Meter:
 
     def _norm(self, tensor: Any, array: Array, flat: Array) -> float:
         """The same elements come by again as a view, and at the other end of an edge."""
-        if flat.size < _WORTH_REMEMBERING or flat.base is None or array.dtype.kind != "f":
+        if flat.size < _SMALL or flat.base is None or array.dtype.kind != "f":
             return norm_of(flat)
         key, version = (tensor.data_ptr(), flat.nbytes), internals.version_of(tensor)
         known = self._norms.get(key)

@@ -1,4 +1,4 @@
-"""Tensors change in place. This keeps what each recorded value was, and what the user's storages held before the run."""
+"""Tensors change in place. This keeps what each recorded value was, and what the user's storages held at first."""
 
 from __future__ import annotations
 

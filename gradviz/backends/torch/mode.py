@@ -73,7 +73,12 @@ class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if gradient is not None and stack is not None:
             self._training.inspected.add(id(tensor))
             if self._values.known(gradient) is None and gradient.grad_fn is None:
-                self._values.leaf(gradient, Role.GRADIENT, stack).derived = True
+                value = self._values.leaf(gradient, Role.GRADIENT, stack)
+                value.derived = True
+                if self._training.accumulating:
+                    self._training.read_gradients[value] = id(tensor), self._training.accumulating[-1]
+        elif stack is not None and not tensor.is_leaf:
+            self._training.has_missed_gradient = True
         return gradient
 
     def _set_grad(self, function: Any, tensor: Any, *gradient: Any) -> Any:

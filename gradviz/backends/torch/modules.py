@@ -79,6 +79,8 @@ class Modules:
         if not self._running and capture.here() is not None:
             self.note_called(module)
             self.fed.update(map(id, tensors_in(args)))
+        elif capture.quiet is None and not keras_support.is_layer(module):
+            self._find(module)  # one that its caller does not own
         outer = log.scope
         if capture.quiet is None and internals.wrapped_by_compile(module) is None:
             log.scope = Scope(self._name(module), type(module).__name__, outer)

@@ -14,7 +14,7 @@ from gradviz.backends.torch import keras_support
 from gradviz.backends.torch.errors import dtype_name
 from gradviz.backends.torch.modules import Modules, Place, is_module, named_parameters
 from gradviz.backends.torch.training import Training, parameters_of
-from gradviz.backends.torch.values import Values
+from gradviz.backends.torch.values import EARLIER, Values
 from gradviz.errors import WrongValueError
 from gradviz.trace.model import Weight
 from gradviz.trace.roles import Role
@@ -60,8 +60,11 @@ class Naming:
                 self._models_in_sight.append((name, found))
             elif issubclass(type(found), torch.optim.Optimizer):
                 self._optimizers.append(found)
-        for name, model in (*models.values(), *self._models_in_sight):
-            for path, tensor in (*named_parameters(model), *model.named_buffers()):
+        whole = [
+            (name, model, list(named_parameters(model))) for name, model in (*models.values(), *self._models_in_sight)
+        ]
+        for name, model, parameters in sorted(whole, key=lambda each: -len(each[2])):  # `model[:2]` is only a part
+            for path, tensor in (*parameters, *model.named_buffers()):
                 self._places.setdefault(id(tensor), Place(model, name, path))
         self._needs_prefix = False
 
@@ -231,5 +234,5 @@ def _is_trainable(holder: Holder) -> bool:
 
 def _is_rewrapped(holder: Holder) -> bool:
     """Whether the run made this leaf out of other parameters."""
-    inputs = holder.versions[0].step.inputs if holder.versions else []
+    inputs = holder.versions[0].step.inputs if holder.versions and holder.versions[0].step.label != EARLIER else []
     return any(value.holder is not None and value.holder is not holder for value in ancestry(inputs))

@@ -14,7 +14,7 @@ from gradviz.backends.edits import Edits
 from gradviz.backends.links import link_earlier, link_reentries
 from gradviz.backends.log import PassRecord, Value
 from gradviz.backends.outcome import first_failure, refuse_nothing_to_check
-from gradviz.backends.passes import is_a_loss, outer_passes, pick_loss, projection
+from gradviz.backends.passes import is_a_loss, pick_loss, projection
 from gradviz.backends.patches import Patches
 from gradviz.backends.protocol import evaluated
 from gradviz.backends.torch import internals
@@ -27,7 +27,7 @@ from gradviz.backends.torch.parameters import Leaves, Naming, wrt_leaves
 from gradviz.backends.torch.probes import verify_ops
 from gradviz.backends.torch.recording import TorchRecording
 from gradviz.backends.torch.values import TAPE
-from gradviz.backends.torch.vocabulary import SPELLING
+from gradviz.backends.torch.vocabulary import AFTER_CLEARING, SPELLING
 from gradviz.errors import UsageError
 from gradviz.trace.model import Trace
 from gradviz.trace.roles import Role
@@ -88,7 +88,8 @@ class TorchRecorder:
                 self._hooks.differentiation.run_own(record)
         self._let_go()
         with internals.unseen():
-            trace = Trace(FRAMEWORK, unchecked=run.unchecked, toggles=self._edits.toggles, spelling=SPELLING)
+            spelling = SPELLING | AFTER_CLEARING if self._hooks.training.has_cleared_gradients else SPELLING
+            trace = Trace(FRAMEWORK, unchecked=run.unchecked, toggles=self._edits.toggles, spelling=spelling)
             steps = assemble.forward_steps(log, records)
             reader.add_nodes(trace, steps)
             assemble.name_parameters(trace, log.holders)
@@ -148,9 +149,7 @@ class TorchRecorder:
         own = None
         if returned is not None and self._is_a_loss(returned, leaves):
             own = PassRecord([returned], [], returned.step.stack, TAPE, len(log.steps), by_user=False)
-        candidates = [*log.passes, *filter(None, [own])]
-        self._hooks.training.mark_applied()
-        records = outer_passes(candidates)
+        records = self._hooks.training.reported([*log.passes, *filter(None, [own])])
         naming.choose(leaves, records)
         naming.assign_sources()
         weighted = [holder for holder in log.holders if holder.weight is not None]

@@ -82,6 +82,8 @@ class TorchRecording:
         victim = None if failure.node is None else self._steps[failure.node]
         if failure.kind is FailureKind.FREED:
             return replace(failure, hint=self._first_pass_through(victim), advice=_COMPUTE_AGAIN)
+        if "NoneType" in failure.exception and self.hooks.training.has_missed_gradient:
+            return replace(failure, advice=_NO_LEAF)
         if failure.kind is not FailureKind.OVERWRITTEN or victim is None:
             return with_advice(failure)
         if victim not in self.hooks.differentiation.overwritten:
@@ -99,6 +101,9 @@ class TorchRecording:
             record.gradients, of_sources=dict(record.gradients.of_sources), raised=list(record.gradients.raised)
         )
         is_finished = record in differentiation.finished
+        for holder in (*record.sources, *others):  # `backward` hands nothing to a tensor that is no leaf
+            if holder.versions and holder.versions[-1] in seen.arrived:
+                seen.of_sources.setdefault(holder, seen.arrived[holder.versions[-1]])
         if is_finished:
             seen.of_sources = dict.fromkeys(record.sources) | seen.of_sources
         is_full = (
@@ -154,6 +159,8 @@ class TorchRecording:
                 seen.arrived, seen.left = lit.arrived | seen.arrived, lit.left | seen.left
 
     def _backward_pass(self, record: PassRecord, seen: Gradients) -> BackwardPass:
+        # An applied pass's results stand in the trace as leaves, also where a later pass went through them.
+        seen.left = {(step, slot): stats for (step, slot), stats in seen.left.items() if step.inputs}
         consumed = {step.inputs[slot] for step, slot in seen.left}.union(record.roots)
         for holder, stats in seen.of_sources.items():
             if stats is not None:
@@ -200,6 +207,10 @@ class TorchRecording:
 
 
 _OUT_OF_PLACE = "Write it out of place (`x = x + y` for `x += y`, `inplace=False`), or edit a `.clone()`."
+_NO_LEAF = (
+    "Autograd fills `.grad` only for leaves. Call `.requires_grad_()` last, after any scaling or `.to()`; "
+    "for an activation, call `.retain_grad()` before the backward pass."
+)
 _STEP_LAST = (
     "Call every `backward()` that needs these weights before they are updated, or run the forward pass again after it."
 )

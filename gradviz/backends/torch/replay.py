@@ -1,4 +1,4 @@
-"""Building a pass's graph again from the recorded values, with toggles applied. None of the user's code runs but rules."""
+"""Building a pass's graph again from the recorded values, with toggles. Of the user's code only rules run."""
 
 from __future__ import annotations
 

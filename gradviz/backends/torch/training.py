@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradviz.backends.log import Holder, PassRecord, UpdateRecord, Value
+from gradviz.backends.log import Holder, PassRecord, UpdateRecord, Value, ancestry
+from gradviz.backends.passes import outer_passes
 from gradviz.backends.patches import Patches
 from gradviz.backends.torch import internals
-from gradviz.backends.torch.calls import tensors_in
+from gradviz.backends.torch.calls import Call, tensors_in
 from gradviz.backends.torch.capture import Capture
 from gradviz.backends.torch.memory import Edit
+from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 
 
@@ -35,6 +37,9 @@ class Training:
         self.optimizers: dict[int, Any] = {}  # those that the run used
         self.heirs: dict[Holder, Holder] = {}  # a tensor that a hand-written update made, and the one that it replaces
         self.inspected: set[int] = set()  # the ids of tensors whose `.grad` the code read
+        self.read_gradients: dict[Value, tuple[int, PassRecord]] = {}  # for each, that id and the last pass
+        self.has_cleared_gradients = False  # between a pass and its update
+        self.has_missed_gradient = False  # it read the `.grad` of a tensor that is no leaf
         self._fresh: list[PassRecord] = []  # since the last update
         self._group: list[PassRecord] = []  # those that the current updates apply
         self._zeroed: dict[int, Any] = {}  # since the last update
@@ -67,14 +72,18 @@ class Training:
         self.prepared[record] = list(self._zeroed.values())
 
     def note_gradients(self, record: PassRecord, sources: Sequence[Value], is_inner: bool) -> None:
+        if is_inner:
+            return
         self._fresh.append(record)
-        if not is_inner and any(value.live.from_gradient for value in sources) and not self._has_model():
+        if any(value.live.from_gradient for value in sources) and not self._has_model():
             self._capture.run.loops.note_update()  # `w = w - rate * g`, with nothing else to train
 
     def note_written(self, holder: Holder, value: Value, stack: Stack) -> None:
         """An edit of a leaf that depends on a gradient."""
         is_attack = not holder.is_variable and self._has_model() and self._is_input(holder)
-        if not is_attack:
+        # Weights that were adapted with a graph, and are loaded into a copy of the model, are meant to go on to a loss.
+        is_loaded = not (self.accumulating or holder.is_source) and value.step.op == "copy_"
+        if not is_attack and not (is_loaded and value.step.inputs[-1].live.requires_grad):
             for record in self._passes_to_apply(0):
                 self.by_hand[record].append(holder)
             self._note_update([holder], stack, [value])
@@ -90,10 +99,30 @@ class Training:
             self.for_optimizer[record] += [h for h in holders if h.live.requires_grad] or holders
         self._note_update([self._values.holder_of(parameter) for parameter in updated], stack, [])
 
-    def mark_applied(self) -> None:
+    def _mark_applied(self) -> None:
         for record in self._capture.log.passes:
             meant = {*self.for_optimizer.get(record, ()), *self.by_hand.get(record, ())}
             record.applied = bool(meant) and (not record.sources or not meant.isdisjoint(record.sources))
+
+    def reported(self, records: list[PassRecord]) -> list[PassRecord]:
+        """Leave out the inner passes: those whose results enter a later loss, or the root of another inner pass."""
+        self._mark_applied()
+        self._link_read_gradients(records)
+        outer = set(outer_passes(records))
+        behind = ancestry(root for record in records if record not in outer for root in record.roots)
+        inner = {value.step.during for value in behind}
+        return [record for record in records if record in outer and (record.applied or record not in inner)]
+
+    def _link_read_gradients(self, records: list[PassRecord]) -> None:
+        """A `.grad` that goes into a loss is an inner gradient, without a graph."""
+        unapplied = {value: origin for value, origin in self.read_gradients.items() if not origin[1].applied}
+        leaves = {value for holder in self._capture.log.holders for value in holder.versions}
+        for value in list(ancestry((root for each in records for root in each.roots), leaves)) if unapplied else ():
+            if value in unapplied:
+                (key, record), step = unapplied[value], value.step
+                self.inspected.discard(key)
+                step.op, step.role, step.inputs, step.call = ".grad", Role.OTHER, list(record.roots), Call(None, (), {})
+                step.during, step.derivative_of = record, record.roots[0].step
 
     def _passes_to_apply(self, since: int) -> list[PassRecord]:
         if self._fresh:
@@ -153,7 +182,12 @@ class Training:
     def _note_optimizer(self, optimizer: Any, stack: Stack, updated: list[Any]) -> None:
         with internals.unseen():
             since = self._zeroed_at.get(id(optimizer), 0)
-            self.note_step(parameters_of(optimizer), updated or _with_gradients(optimizer), stack, since)
+            updated = updated or _with_gradients(optimizer)
+            passes = self._capture.log.passes
+            if passes and passes[-1].end == since:  # zeroed after the last pass, unless the code filled them again
+                updated = [parameter for parameter in updated if parameter.grad is None or parameter.grad.any()]
+                self.has_cleared_gradients |= not updated
+            self.note_step(parameters_of(optimizer), updated, stack, since)
 
     def _schedule(self, original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         if not internals.is_first_scheduler_step(scheduler):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 TAPE = 0  # autograd is one tape around everything
 RECORDED = frozenset({TAPE})
 UNSEEN_EDIT = "edit outside autograd"
+EARLIER = "computed before the check"
 _NEARBY = 64
 
 
@@ -177,7 +178,7 @@ class Values:
             is_old = internals.node_number(node) < self._first_node
             op = node.name().rpartition(":")[2].rstrip("0123456789").removesuffix("Backward")
             step = self.adopt(op.lower() if op[1:].islower() else op, [tensor], stack)
-            step.label = "computed before the check" if is_old else ""
+            step.label = EARLIER if is_old else ""
             return step.outputs[0]
         if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
             return self.hold(tensor, self.leaf(tensor, Role.STATE, stack))

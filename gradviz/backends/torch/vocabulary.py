@@ -16,7 +16,7 @@ _OPS = {
     Role.RANDOM: "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout "
     "native_dropout rrelu bernoulli multinomial normal poisson binomial uniform exponential geometric cauchy "
     "log_normal random standard_gamma sample_dirichlet fractional_max_pool2d fractional_max_pool3d",
-    Role.ARGMAX: "argmax argmin argsort",
+    Role.ARGMAX: "argmax argmin argsort topk",
     Role.COMPARE: "gt ge lt le eq ne greater greater_equal less less_equal not_equal isnan isinf isfinite isclose",
     Role.ROUND: "round floor ceil trunc fix floor_divide",
     Role.SIGN: "sign sgn heaviside",
@@ -181,6 +181,7 @@ def _written(function: Any, name: str) -> tuple[int, ...]:
 
 
 _OUT_OF_BLOCK = "Move what must be trained out of the `{}` block. If it is meant to stay fixed, freeze it instead."
+AFTER_CLEARING = {"optimize": "Call `zero_grad()` before `backward()`, not between it and `step()`."}
 SPELLING = {
     "stop": "{x}.detach()",
     "freeze": "{x}.requires_grad_(False)",
@@ -229,8 +230,24 @@ with_gradient = WithGradient.apply""",
     "not_compiled": 'torch.compiler.set_stance("force_eager")',
     "leaf": "leaf tensor",
     "unwatched": "`{x}` did not require a gradient when this op used it, so autograd did not follow it.",
-    "inner gradient": "Pass `create_graph=True` to `torch.autograd.grad`.",
-    "lift no_grad": _OUT_OF_BLOCK.format("no_grad"),
+    "inner gradient": "Take it with `torch.autograd.grad(..., create_graph=True)`.",
+    "optimize": "Hand it to the optimizer. `model.parameters()` lists only what the model held when the optimizer was "
+    "made, as an `nn.Parameter`, a submodule or in an `nn.ModuleList`.",
+    **{
+        f"nonfinite {op}": "it divides by n - 1, and there is only one value.\n"
+        "Pass `correction=0` and add a small constant under the root, or skip batches of one."
+        for op in ("std", "var", "std_mean", "var_mean")
+    },
+    **{
+        f"nonfinite {op}": "every label is ignored or has weight 0, so the mean divides 0 by 0.\n"
+        'Pass `reduction="sum"`, and divide by a count that is at least 1.'
+        for op in ("cross_entropy", "nll_loss")
+    },
+    "nonfinite ctc_loss": "a target is too long to be aligned with its input.\n"
+    "Leave out such pairs, or pass `zero_infinity=True`.",
+    "nonfinite kl_div": "a target is negative.\nPass probabilities as the target, or `log_target=True`.",
+    "lift state_dict": "`state_dict()` detaches its tensors: use `dict(model.named_parameters())`.",
+    "lift no_grad": _OUT_OF_BLOCK.format("no_grad") + " Update weights there only in place: `w -= step`.",
     "lift inference_mode": _OUT_OF_BLOCK.format("inference_mode"),
     "lift set_grad_enabled": "Switch autograd on again before this part runs: `torch.set_grad_enabled(True)`.",
     "lift checkpoint": "A reentrant checkpoint records nothing unless one of its inputs requires a gradient: "

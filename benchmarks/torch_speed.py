@@ -1,0 +1,87 @@
+"""The whole of a check, a toggle and peak memory, against a plain step and against `detect_anomaly`."""
+
+import resource
+import subprocess
+import sys
+import warnings
+
+import torch
+import transformers
+from _timing import ratios
+
+import gradviz
+
+
+def gpt2():
+    config = transformers.GPT2Config(
+        n_layer=4, n_embd=256, n_head=4, n_positions=64, vocab_size=1000, bos_token_id=0, eos_token_id=0
+    )
+    model, tokens = transformers.GPT2LMHeadModel(config).train(), torch.randint(1000, (8, 64))
+    return lambda: model(tokens, labels=tokens).loss, list(model.parameters())
+
+
+def unrolled_rnn():
+    weights = [torch.nn.Parameter(0.15 * torch.randn(32, 32)) for _ in range(2)]
+    sequence = torch.randn(200, 8, 32).unbind()
+
+    def loss():
+        state = torch.zeros(8, 32)
+        for x in sequence:
+            state = torch.tanh(x @ weights[0] + state @ weights[1])
+        return (state * state).mean()
+
+    return loss, weights
+
+
+def times(loss, weights):
+    def plain():
+        torch.autograd.grad(loss(), weights)
+
+    def peer():
+        with torch.autograd.detect_anomaly():
+            plain()
+
+    def toggle():
+        report.rerun(stop=[middle])
+
+    def check():
+        nonlocal report
+        report = gradviz.check(loss)
+
+    report = gradviz.check(loss)
+    assert report.ok, str(report)
+    activations = [node.id for node in report.nodes.values() if node.op == "tanh"]
+    middle = activations[len(activations) // 2]
+    return ratios(plain, {"check": check, "toggle": toggle, "close": lambda: report.close(), "peer": peer}, rounds=15)
+
+
+def peak_memory(build, way):
+    """In a process of its own: the peak resident size before the step and after it."""
+    command = [sys.executable, __file__, build.__name__, way]
+    return [int(size) for size in subprocess.run(command, capture_output=True, check=True).stdout.split()]
+
+
+def print_peak_memory(build, way):
+    gradviz.check(lambda: torch.ones(2, requires_grad=True).sum()).close()  # imports the backend
+    loss, weights = build()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    gradviz.check(loss) if way == "check" else torch.autograd.grad(loss(), weights)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+
+
+def main():
+    builds = (gpt2, unrolled_rnn)
+    # First, since a child starts from its parent's peak.
+    (idle, plain), (_, checked) = (peak_memory(gpt2, way) for way in ("plain", "check"))
+    print(f"{'':14}{'plain step':>12}{'check':>8}{'toggle':>8}{'detect_anomaly':>16}")
+    for build in builds:
+        base, of = times(*build())
+        print(f"{build.__name__:14}{base * 1e3:9.1f} ms{of['check']:7.2f}×{of['toggle']:7.2f}×{of['peer']:15.2f}×")
+    print(f"peak memory of gpt2: {checked / plain:.2f}×; of the step alone, {(checked - idle) / (plain - idle):.2f}×")
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Anomaly Detection")
+    transformers.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    print_peak_memory(globals()[sys.argv[1]], sys.argv[2]) if sys.argv[1:] else main()
