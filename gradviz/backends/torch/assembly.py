@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from gradviz.backends import assemble
 from gradviz.backends.assemble import Attributes, Measures
 from gradviz.backends.log import PassRecord, Step, Value
-from gradviz.backends.torch.calls import Slot
+from gradviz.backends.torch.calls import FIRST_SLOTS, Slot
 from gradviz.backends.torch.errors import dtype_name
 from gradviz.backends.torch.measure import Meter, carries_gradient, on_host
 from gradviz.trace.model import Tensor, Trace
@@ -23,6 +24,7 @@ _SETTINGS = (int, float, str, tuple, list, slice, torch.dtype)
 class Reader:
     def __init__(self) -> None:
         self._meter = Meter()
+        self._dtypes: dict[Any, tuple[str, bool]] = {}
         self.measures = Measures(self._tensor, _attributes, _condition, _scalar)
 
     def stats(self, value: Value) -> Stats | None:
@@ -45,14 +47,21 @@ class Reader:
 
     def _tensor(self, value: Value, producer: int) -> Tensor:
         data = value.live.elements()
-        shape = () if data.is_nested else tuple(data.shape)
-        is_differentiable = carries_gradient(data) and not value.on_host
-        return Tensor(producer, shape, dtype_name(data), is_differentiable, self._pending_stats(value))
+        stats, (name, is_float) = self._pending_stats(value), self._dtypes.get(data.dtype) or self._dtype_of(data)
+        shape = stats.shape if stats is not None else () if data.is_nested else tuple(data.shape)
+        return Tensor(producer, shape, name, is_float and not value.on_host, stats)
+
+    def _dtype_of(self, data: Any) -> tuple[str, bool]:
+        return self._dtypes.setdefault(data.dtype, (dtype_name(data), carries_gradient(data)))
 
 
 def _attributes(step: Step) -> Attributes:
     call = step.call
-    if call is None or step.origin is not None:
+    if (
+        call is None
+        or step.origin is not None
+        or (call.args is FIRST_SLOTS[min(len(call.args), 2)] and not call.kwargs)
+    ):
         return ()
     pairs = [*((f"argument {position + 1}", item) for position, item in enumerate(call.args)), *call.kwargs.items()]
     return tuple([(name, str(item)[:_LONGEST_ATTRIBUTE]) for name, item in pairs if _is_setting(item)])

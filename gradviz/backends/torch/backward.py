@@ -62,6 +62,24 @@ class Observer:
         self.tap(step, taps, is_single and len(nodes) == 1)
         return {slot for _, _, slot in taps}
 
+    def attach_directly(self, step: Step, inputs: Sequence[Any], value: Value, node: Any) -> bool:
+        """For an op with one result. False unless it made one node, with an edge for each input in order."""
+        edges, taps = node.next_functions, []
+        if len(edges) != len(inputs):
+            return False
+        for slot, tensor in enumerate(inputs):
+            child, number = edges[slot]
+            if child is None and not tensor.requires_grad:
+                continue
+            is_its_own = number == tensor.output_nr if child is tensor.grad_fn else internals.leaf_of(child) is tensor
+            if child is None or not is_its_own:
+                return False
+            taps.append((slot, slot, False))
+        results = self._results[node] = [(0, value)]
+        self._handles.append(node.register_prehook(partial(self._arrive, step, node, results)))
+        self._handles.append(node.register_hook(partial(self._leave, step, taps, True)))
+        return True
+
     def watch_results(self, step: Step, outputs: Iterable[tuple[Value, Any]]) -> list[Any]:
         by_node: dict[Any, list[tuple[int, Value]]] = {}
         for value, tensor in outputs:

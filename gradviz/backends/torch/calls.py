@@ -20,6 +20,9 @@ class Slot(int):
     __slots__ = ()
 
 
+FIRST_SLOTS = ((), (Slot(0),), (Slot(0), Slot(1)))
+
+
 def tensors_in(item: Any) -> list[Any]:
     """Those in a result or an argument, in order, however it is nested."""
     if isinstance(item, torch.Tensor):

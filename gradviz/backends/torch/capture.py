@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,9 +12,10 @@ import torch
 
 from gradviz.backends.log import Holder, Raised, Step, Value
 from gradviz.backends.names import named_objects
-from gradviz.backends.torch import internals
-from gradviz.backends.torch.backward import FRAMEWORK, Observer, edges_of
-from gradviz.backends.torch.calls import Call, Slot, Window, autocast_for, map_tensors, tensors_in
+from gradviz.backends.torch import arguments, internals
+from gradviz.backends.torch.arguments import Kwargs
+from gradviz.backends.torch.backward import FRAMEWORK, Edges, Observer, edges_of
+from gradviz.backends.torch.calls import FIRST_SLOTS, Call, Window, autocast_for, tensors_in
 from gradviz.backends.torch.errors import classify_forward
 from gradviz.backends.torch.measure import carries_gradient
 from gradviz.backends.torch.memory import Edit, Live, Region
@@ -31,7 +30,6 @@ from gradviz.trace.source import NO_STACK, Stack
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
 
-Kwargs = dict[str, Any]
 # Library functions whose ops are no part of the model's graph.
 _HOUSEKEEPING = frozenset(
     {"<module>", "reset_parameters", "_reset_parameters", "_init_weights", "from_pretrained", "post_init"}
@@ -89,6 +87,8 @@ class Capture:
         try:
             if kind.role is Role.EXIT:
                 return self._exit(function, kind, args, kwargs, stack)
+            if kind.is_arithmetic and not kwargs and self.run.journal is None and arguments.are_ordinary(args):
+                return self._arithmetic(function, kind, args, stack)
             return self._recorded(function, kind, args, kwargs, stack)
         finally:
             self.quiet = None
@@ -100,9 +100,7 @@ class Capture:
         try:
             return action()
         except Exception as error:
-            step = failed()
-            kind, hint = classify_forward(error, [value.live.tensor for value in step.inputs])
-            self.log.raised.append(Raised(kind, error, step, hint))
+            self._note_raised(failed(), error)
             raise
         finally:
             if journal is not None:
@@ -116,12 +114,16 @@ class Capture:
                     value.live.requires_grad = region is None and step.role is not Role.STOP
                     value.live.hidden_by = region
 
+    def _note_raised(self, step: Step, error: Exception) -> None:
+        kind, hint = classify_forward(error, [value.live.tensor for value in step.inputs])
+        self.log.raised.append(Raised(kind, error, step, hint))
+
     def _is_activation(self, tensor: Any) -> bool:
         return self.values.known(tensor) is not None and tensor.grad_fn is not None
 
     def _unrecorded(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> Any:
         memories = self.state.memories
-        for target in (*_targets(kind, args, kwargs), *_statistics(kind, args, kwargs)):
+        for target in (*arguments.targets_of(kind, args, kwargs), *arguments.statistics_of(kind, args, kwargs)):
             tensor = internals.layers_of(target)[-1]
             self.state.keep_if_old(tensor)
             memories.before_write(tensor, self.quiet or _UNRECORDED)
@@ -156,11 +158,32 @@ class Capture:
         held = tensors_in([vars(module) for module in modules])
         return {id(item) for item in (*found, *held) if issubclass(type(item), torch.Tensor)}
 
+    def _arithmetic(self, function: Any, kind: OpKind, args: Sequence[Any], stack: Stack) -> Any:
+        """The short way for the commonest ops: one or two tensors in, a new one out, and nothing else to note."""
+        values = self.values
+        inputs, first_node = [values.of(tensor, stack, True) for tensor in args], internals.next_node_number()
+        step = values.add(kind.name, kind.role, inputs, stack)
+        step.call = Call(function, FIRST_SLOTS[len(args)], {})
+        try:
+            result = function(*args)
+        except Exception as error:
+            self._note_raised(step, error)
+            raise
+        value, node = values.produce(step, result), result.grad_fn
+        if node is None or not self.observer.attach_directly(step, args, value, node):
+            self._attach(step, edges_of(enumerate(args)), [(value, result)], first_node)
+        return result
+
+    def _attach(self, step: Step, edges: Edges, outputs: Iterable[tuple[Value, Any]], first_node: int) -> None:
+        reached = self.observer.attach(step, edges, outputs, first_node) if edges else set()
+        if len(reached) < len(edges) and step.role is not Role.STOP and step.call is not None:
+            step.call.blocked = tuple(slot for slot in edges.values() if slot not in reached)
+
     def _recorded(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs, stack: Stack) -> Any:
         values, region, is_wrapped = self.values, self.regions.current, internals.in_transform()
-        call, given = _take_apart(function, kind, args, kwargs, self._is_operand)
+        call, given = arguments.take_apart(function, kind, args, kwargs, self._is_operand)
         slots = [slot for slot, item in enumerate(given) if isinstance(item, torch.Tensor)]
-        targets = _targets(kind, args, kwargs)
+        targets = arguments.targets_of(kind, args, kwargs)
         if targets:
             self._aim_at_bases(call, given, targets)
         inputs = [
@@ -171,29 +194,29 @@ class Capture:
         ]
         first_node = internals.next_node_number()
         if region is None and len(set(inputs)) < len(inputs) and not targets:
-            args, kwargs = _told_apart(call, given, slots)
+            args, kwargs = arguments.told_apart(call, given, slots)
         tensors = [given[slot] for slot in slots]
-        edges = edges_of(_layered(slots, tensors) if is_wrapped else zip(slots, tensors, strict=True))
+        edges = edges_of(arguments.layered(slots, tensors) if is_wrapped else zip(slots, tensors, strict=True))
         call.autocast = autocast_for(tensors)
         if kind.draws and tensors:
             self.state.keep_stream(tensors[0].device)
             call.draw = Draw(kwargs.get("generator") or tensors[0].device)
         edit = Edit(kind.name, stack)
         if targets or kind.keeps_statistics:
-            self._before_writes(call, given, _statistics(kind, args, kwargs), edit)
+            self._before_writes(call, given, arguments.statistics_of(kind, args, kwargs), edit)
 
         def add() -> Step:
-            role = _role(kind, call, inputs) if inputs else Role.CONSTANT
+            role = arguments.role_of(kind, call, inputs) if inputs else Role.CONSTANT
             edit.step = step = values.add(
-                _stop_name(kind, stack) if role is Role.STOP else kind.name, role, inputs, stack
+                arguments.stop_name(kind, stack) if role is Role.STOP else kind.name, role, inputs, stack
             )
             step.call = None if is_wrapped and any(map(internals.is_batched, tensors)) else call
-            step.label = _ASSIGN_LABELS.get(kind.name, "") if role is Role.ASSIGN else ""
+            step.label = arguments.ASSIGN_LABELS.get(kind.name, "") if role is Role.ASSIGN else ""
             return step
 
         result = self.attempt(kind.name, stack, lambda: function(*args, **kwargs), add)
         shown = result[0] if kind.name == "_unpack_dual" else result  # the tangent gets a step of its own
-        outputs = [given[slot] for slot in call.written] or _new_tensors(call, shown, tensors)
+        outputs = [given[slot] for slot in call.written] or arguments.new_tensors(call, shown, tensors)
         if not outputs:
             return result
         step = add()
@@ -205,10 +228,8 @@ class Capture:
         elif not torch.is_grad_enabled():
             self.note_tracking(step, region)
         elif edges:
-            pairs = _layered(step.outputs, outputs) if is_wrapped else zip(step.outputs, outputs, strict=True)
-            reached = self.observer.attach(step, edges, pairs, first_node)
-            if len(reached) < len(edges) and step.role is not Role.STOP:
-                call.blocked = tuple(slot for slot in edges.values() if slot not in reached)
+            pairs = arguments.layered(step.outputs, outputs) if is_wrapped else zip(step.outputs, outputs, strict=True)
+            self._attach(step, edges, pairs, first_node)
         if targets:
             self._after_writes(step)
         elif kind.role is Role.ASSIGN or "requires_grad" in kwargs or kind.name.endswith("_dual"):
@@ -222,7 +243,7 @@ class Capture:
         if isinstance(number, float | np.floating):
             has_exits = self.values.older_than_exits is not None
             is_special = number == 0 or not math.isfinite(number)
-            return is_special or (has_exits and not _is_literal(number))
+            return is_special or (has_exits and not arguments.is_literal(number))
         return False
 
     def _number(self, number: Any, stack: Stack) -> Value:
@@ -230,7 +251,7 @@ class Capture:
             tensor = torch.tensor(np.array(number), device="cpu")
             tensor = tensor.float() if tensor.ndim == 0 and abs(number) < torch.finfo().max else tensor
         self.state.memories.of(tensor, is_result=True)
-        is_computed = type(number) is float and not _is_literal(number)
+        is_computed = type(number) is float and not arguments.is_literal(number)
         return self.values.leaf(tensor, Role.CONSTANT, stack, np.float64(number) if is_computed else number)
 
     def _made_from_host(self, step: Step, args: Sequence[Any]) -> None:
@@ -244,14 +265,14 @@ class Capture:
         call.written = tuple(first[id(target)] for target in targets if id(target) in first)
         if len(call.written) == 1:
             whole = self.values.whole_of(targets[0])
-            if whole is not targets[0] and whole.dtype == targets[0].dtype and not _only_reshapes(call):
+            if whole is not targets[0] and whole.dtype == targets[0].dtype and not arguments.only_reshapes(call):
                 call.window, given[call.written[0]] = Window.of(targets[0], whole), whole
 
     def _before_writes(self, call: Call, given: list[Any], statistics: list[Any], edit: Edit) -> None:
         call.scratch = tuple(slot for slot, item in enumerate(given) if any(item is other for other in statistics))
         for slot in (*call.written, *call.scratch):
             tensor = internals.layers_of(given[slot])[-1]
-            if _only_reshapes(call):
+            if arguments.only_reshapes(call):
                 self.values.mark_changed(tensor)
             else:
                 self.state.keep_if_old(tensor)
@@ -271,120 +292,7 @@ class Capture:
                 self.on_written(memory.holder, value, step.stack)
 
 
-_ASSIGN_LABELS = {"tensor": "torch.tensor", "new_tensor": "new_tensor", "deepcopy": "copy.deepcopy"}
-_RESHAPES_IN_PLACE = frozenset({"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "detach_"})
-
-
-def _only_reshapes(call: Call) -> bool:
-    return getattr(call.function, "__name__", "") in _RESHAPES_IN_PLACE
-
-
-def _stop_name(kind: OpKind, stack: Stack) -> str:
-    return "state_dict" if any(frame._function == "state_dict" for frame in stack.library_frames) else kind.name
-
-
-def _is_literal(number: object) -> bool:
-    """By identity, since `math.exp(log_scale)` starts out equal to any 1.0 nearby."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not any(constant is number for constant in frame.f_code.co_consts):
-        frame = frame.f_back
-    return frame is not None
-
-
 def _is_set_up(frame: Any) -> bool:
     file = frame.file.replace("\\", "/")
     is_constructor = frame._function in ("__init__", "_apply") and file.startswith(_BUILDS_LAYERS)
     return is_constructor or frame._function in _HOUSEKEEPING or file == "torch/nn/init.py"
-
-
-def _targets(kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> list[Any]:
-    """The tensors that the op overwrites."""
-    if kind.writes:
-        return tensors_in([args[p] for p in kind.writes if p < len(args)] if args else list(kwargs.values())[:1])
-    if not kwargs:
-        return []
-    return tensors_in(args[:1] if kwargs.get("inplace") and kwargs.get("training", True) else kwargs.get("out"))
-
-
-def _statistics(kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> list[Any]:
-    """The tensors that the op changes on the side."""
-    if kind.keeps_statistics and kwargs.get("training", True):
-        others = tensors_in([args[1:], kwargs])
-        return [
-            t for t in others if not t.requires_grad and t is not kwargs.get("weight") and t is not kwargs.get("bias")
-        ]
-    return []
-
-
-def _take_apart(
-    function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs, is_operand: Callable[[Any], bool]
-) -> tuple[Call, list[Any]]:
-    """The call with slots for its tensors, and its inputs: tensors, and the numbers that count as operands."""
-    given: list[Any] = []
-
-    def slot(tensor: Any) -> Slot:
-        given.append(tensor)
-        return Slot(len(given) - 1)
-
-    def part(item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            return slot(item)
-        if kind.takes_numbers and is_operand(item):
-            given.append(item)
-        return map_tensors(item, slot)
-
-    if kind.is_reflected:
-        template = [part(item) for item in args[::-1]][::-1]
-    elif kind.counted is not None:
-        counted = range(len(args))[kind.counted]
-        template = [
-            part(item) if position in counted else map_tensors(item, _form) for position, item in enumerate(args)
-        ]
-    else:
-        template = [part(item) for item in args]
-    call = Call(function, template, {name: part(item) for name, item in kwargs.items()})
-    if kind.bias is not None:
-        bias = template[kind.bias] if kind.bias < len(template) else call.kwargs.get("bias")
-        call.bias = int(bias) if isinstance(bias, Slot) else None
-    return call, given
-
-
-def _form(tensor: Any) -> Any:
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
-def _told_apart(call: Call, given: list[Any], slots: list[int]) -> tuple[list[Any], Kwargs]:
-    """In `x * x` both edges lead to the same node. A view for each further use gives it a node of its own."""
-    met: set[int] = set()
-    for slot in slots:
-        tensor = given[slot]
-        if id(tensor) in met and tensor.requires_grad and tensor.layout is torch.strided:
-            given[slot] = tensor.view_as(tensor)
-        met.add(id(tensor))
-    return map_tensors((call.args, call.kwargs), given.__getitem__, Slot)  # type: ignore[no-any-return]
-
-
-def _layered(keys: Sequence[Any], tensors: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """Each torch.func transform builds a graph of its own, on its own wrapper of the tensor."""
-    return [(key, layer) for key, tensor in zip(keys, tensors, strict=True) for layer in internals.layers_of(tensor)]
-
-
-def _new_tensors(call: Call, result: Any, inputs: list[Any]) -> list[Any]:
-    """An op that has nothing to do, such as `contiguous`, returns its input."""
-    results, old = tensors_in(result), set(map(id, inputs))
-    kept = tuple(position for position, tensor in enumerate(results) if id(tensor) not in old)
-    if len(kept) < len(results):
-        call.kept = kept
-    return [results[position] for position in kept]
-
-
-def _role(kind: OpKind, call: Call, inputs: list[Value]) -> Role:
-    if kind.role is Role.DIVIDE and call.kwargs.get("rounding_mode"):
-        return Role.ROUND
-    if kind.name in ("max", "min") and len(inputs) == 2:
-        return Role.CLIP
-    if kind.name in ("max", "min") and (len(call.args) > 1 or "dim" in call.kwargs):
-        return Role.ARGMAX
-    if kind.name in ("as_tensor", "asarray") and type(call.args[0] if call.args else None) in (list, tuple):
-        return Role.ASSIGN
-    return kind.role

@@ -23,7 +23,7 @@ _NAMES = """
     _C._len_torch_function_stack _C._pop_torch_function_stack _C._push_on_torch_function_stack
     Tensor._base Tensor._version Tensor._backward_hooks autograd._engine_run_backward
     autograd.function._SingleLevelFunction nn.modules.module._has_any_global_hook overrides.redispatch_function
-    utils.data.dataloader._BaseDataLoaderIter
+    utils.data.dataloader._BaseDataLoaderIter _C._is_any_autocast_enabled
 """
 DYNAMO = "torch._dynamo"
 ENGINE = (torch.autograd, "_engine_run_backward")
@@ -127,6 +127,10 @@ def saves_its_result(node: Any) -> bool:
 
 def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()  # type: ignore[no-any-return]
+
+
+def is_any_autocast_on() -> bool:
+    return torch._C._is_any_autocast_enabled()  # type: ignore[no-any-return]
 
 
 def layers_of(tensor: Any) -> list[Any]:

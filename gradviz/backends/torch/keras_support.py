@@ -58,7 +58,7 @@ class KerasHooks:
         patches.wrap(keras.optimizers.LossScaleOptimizer, "scale_loss", self._scale_loss)
         patches.wrap(keras.Model, "fit", self._fit)
         patches.wrap(keras.callbacks.CallbackList, "on_train_batch_begin", self._count_batch)
-        self._capture.state.keep(_global_seed, keras)
+        self._capture.state.keep(global_seed_state, keras)
 
     def _fit(self, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._batches_left, history = self._capture.run.options.steps, getattr(model, "history", None)
@@ -104,6 +104,6 @@ class KerasHooks:
         return scaled
 
 
-def _global_seed(keras: Any) -> Callable[[], None]:
+def global_seed_state(keras: Any) -> Callable[[], None]:
     generator = getattr(internals.keras_state(), "global_seed_generator", None)
     return lambda: setattr(internals.keras_state(), "global_seed_generator", generator)

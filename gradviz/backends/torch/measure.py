@@ -79,7 +79,8 @@ class _BatchedStats(Stats):
         norms = np.sqrt(np.einsum("ij,ij->i", wide, wide))
         is_whole = is_lasting or rows.shape[1] <= SAMPLE_SIZE or not np.isfinite(norms).all()
         kept = arrays if is_whole else rows[:, :: _stride(rows.shape[1])].copy()
-        for position, ((stats, _), norm) in enumerate(zip(batch, norms.tolist(), strict=True)):
+        for position, norm in enumerate(norms.tolist()):
+            stats = batch[position][0]
             stats.norm, stats._elements = norm, kept[position, ...]
 
 

@@ -11,8 +11,9 @@ import torch
 from gradviz.backends.log import Step, Value
 from gradviz.backends.patches import Patches
 from gradviz.backends.torch import internals
+from gradviz.backends.torch.arguments import Kwargs
 from gradviz.backends.torch.calls import Call, Slot
-from gradviz.backends.torch.capture import Capture, Kwargs
+from gradviz.backends.torch.capture import Capture
 from gradviz.backends.torch.differentiation import Differentiation
 from gradviz.backends.torch.training import Training
 from gradviz.backends.torch.values import holders_near

@@ -135,7 +135,8 @@ class Naming:
             late = (values.holder_of(parameter) for _, parameter in named_parameters(module))
             owned += [holder for holder in late if not _is_rewrapped(holder)]
         read = {value.holder for step in self._log.steps if step.role is not Role.STOP for value in step.inputs}
-        read.update(value.holder for value in ancestry(root for record in records for root in record.roots))
+        if any(holder not in read for holder in self._log.holders):  # only a stop read it
+            read.update(value.holder for value in ancestry(root for record in records for root in record.roots))
         asked = {holder for record in records for holder in record.sources}
         asked.update(holder for update in self._log.updates for holder in update.holders if holder in read)
         others = (

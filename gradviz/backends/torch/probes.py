@@ -52,8 +52,10 @@ def _can_run(step: Step) -> bool:
 
 
 def _is_altered(call: Call) -> bool:
-    """An embedding's derivative differs from the true one on request."""
+    """An embedding's derivative differs from the true one on request, and fake quantisation's by design."""
     options = call.kwargs
+    if "fake_quant" in getattr(call.function, "__name__", ""):
+        return True
     return options.get("padding_idx") is not None or bool(options.get("scale_grad_by_freq") or options.get("max_norm"))
 
 

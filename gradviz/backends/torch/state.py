@@ -39,16 +39,13 @@ class State:
 
     def keep_tensor(self, tensor: Any) -> None:
         """Its contents, and for a leaf also its `.grad`, `.data` and `requires_grad`."""
-        if not torch.nn.parameter.is_lazy(tensor) and tensor.is_leaf and self.keep(_leaf, tensor):
+        if not torch.nn.parameter.is_lazy(tensor) and tensor.is_leaf and self.keep(leaf_state, tensor):
             self.memories.keep(self.memories.of(tensor), tensor)
 
     def keep_if_old(self, tensor: Any) -> None:
         """What the code does to a tensor that it has just made, before using it, is set-up, and stays."""
         if not self.memories.is_new(tensor):
             self.keep_tensor(tensor)
-
-    def forget_tensor(self, tensor: Any) -> None:
-        self._kept.pop((_leaf, id(tensor)), None)
 
     def keep_module(self, module: Any) -> None:
         for tensor in (*module.parameters(), *module.buffers()):
@@ -61,12 +58,12 @@ class State:
                 self.keep(_entry, (table, name), (id(table), name))
 
     def keep_optimizer(self, optimizer: Any) -> None:
-        if self.keep(_optimizer, optimizer):
+        if self.keep(optimizer_state, optimizer):
             for tensor in tensors_in([optimizer.param_groups, optimizer.state]):
                 self.keep_tensor(tensor)
 
     def keep_attributes(self, owner: Any) -> None:
-        if self.keep(_attributes, owner):
+        if self.keep(attributes_state, owner):
             for tensor in tensors_in(vars(owner)):
                 self.keep_tensor(tensor)
 
@@ -90,7 +87,7 @@ class State:
         self.memories.clear()
 
 
-def _leaf(tensor: Any) -> Restore:
+def leaf_state(tensor: Any) -> Restore:
     data, gradient, requires_grad = tensor.data, tensor.grad, tensor.requires_grad
     version = internals.version_of(tensor)
 
@@ -120,7 +117,7 @@ def _entry(place: tuple[Any, str]) -> Restore:
     return partial(table.__setitem__, name, table[name])
 
 
-def _attributes(owner: Any) -> Restore:
+def attributes_state(owner: Any) -> Restore:
     contents = _copied(vars(owner))
     return lambda: _refill(vars(owner), _copied(contents))
 
@@ -130,7 +127,7 @@ def _copied(table: dict[Any, Any]) -> dict[Any, Any]:
     return {key: item.copy() if isinstance(item, list | dict) else item for key, item in table.items()}
 
 
-def _optimizer(optimizer: Any) -> Restore:
+def optimizer_state(optimizer: Any) -> Restore:
     groups = [(group, dict(group)) for group in optimizer.param_groups]
     state = {key: _copied(slots) if isinstance(slots, dict) else slots for key, slots in optimizer.state.items()}
 

@@ -107,6 +107,8 @@ class Training:
     def reported(self, records: list[PassRecord]) -> list[PassRecord]:
         """Leave out the inner passes: those whose results enter a later loss, or the root of another inner pass."""
         self._mark_applied()
+        if len(records) == 1:
+            return records
         self._link_read_gradients(records)
         outer = set(outer_passes(records))
         behind = ancestry(root for record in records if record not in outer for root in record.roots)

@@ -90,6 +90,10 @@ _ONLY_FIRST_COUNTS = frozenset({"to", "type_as", "view_as", "expand_as", "reshap
 _TAKES_NUMBERS = frozenset(
     {Role.ADD, Role.SUBTRACT, Role.MULTIPLY, Role.DIVIDE, Role.POWER, Role.SELECT, Role.CLIP, Role.MOVE}
 )
+_ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "div", "neg", "matmul", "mm", "bmm", "sum", "mean", "abs", "square", "sqrt", "exp", "log"}
+    | {"tanh", "sigmoid", "relu", "gelu", "sin", "cos"}
+)
 _IN_PLACE_OPERATORS = frozenset({"__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"})
 _BIAS_POSITION = {"linear": 2, "bilinear": 3, "addmm": 0, "layer_norm": 3, "group_norm": 3, "batch_norm": 4}
 
@@ -130,6 +134,7 @@ class OpKind:
     draws: bool = False
     keeps_statistics: bool = False  # it may write to running statistics, which no name or version shows
     bias: int | None = None  # the position of an argument that is only added
+    is_arithmetic: bool = False  # it always gives one new tensor, and does nothing else
 
 
 class Kinds(dict[Any, OpKind]):
@@ -168,6 +173,7 @@ def _kind_of(function: Any) -> OpKind:
         takes_numbers=role in _TAKES_NUMBERS or stem in ("fill", "full", "full_like"),
         draws=role is Role.RANDOM or stem in _DRAWS_INSIDE,
         keeps_statistics=stem.endswith(("batch_norm", "instance_norm", "fake_quant")),
+        is_arithmetic=raw in _ARITHMETIC and not hasattr(function, "overloads"),
         bias=2 if stem.startswith("conv") and role is Role.LINEAR else _BIAS_POSITION.get(stem),
     )
 
