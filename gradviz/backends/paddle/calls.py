@@ -1,0 +1,86 @@
+"""An op's call with its tensors taken out, so that it can run again on others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+
+from gradviz.backends.assemble import Attributes
+from gradviz.backends.log import Value
+from gradviz.backends.paddle import internals
+
+_LONGEST_SETTING = 80
+_NESTS = (list, tuple, dict, slice)
+
+
+class Slot(int):
+    """Stands for one of a step's inputs."""
+
+
+@dataclass(frozen=True, slots=True)
+class InnerPass:
+    """Stands in a call for `paddle.grad(..., create_graph=True)`."""
+
+    roots: list[Value]
+    seeds: list[Value | None]
+    sources: list[Value]
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    function: Any  # None if it cannot run again
+    arguments: Any = ((), {})  # positional and named
+    written: tuple[int, ...] = ()  # the slots that it overwrites
+    kept: tuple[int, ...] | None = None  # which of the tensors that it returns are the step's outputs; None for all
+    streams: Any = None  # the random generators before it
+    precision: Any = None
+    blocked: tuple[int, ...] = ()
+    bias: int | None = None
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        given = [tensor.clone() if slot in self.written else tensor for slot, tensor in enumerate(inputs)]
+        args, kwargs = swapped(self.arguments, given.__getitem__, Slot)
+        if self.streams is not None:
+            paddle.set_rng_state(self.streams)
+        with internals.under_precision(self.precision):
+            results = tensors_in(self.function(*args, **kwargs))
+        if self.kept is None:
+            return results or [given[slot] for slot in self.written]
+        return [results[position] for position in self.kept] or [given[slot] for slot in self.written]
+
+    def settings(self) -> Attributes:
+        args, kwargs = self.arguments
+        pairs = [*((f"argument {position + 1}", item) for position, item in enumerate(args)), *kwargs.items()]
+        return tuple([(name, str(item)[:_LONGEST_SETTING]) for name, item in pairs if _is_setting(item)])
+
+
+def _is_setting(item: object) -> bool:
+    if isinstance(item, list | tuple):
+        return 0 < len(item) <= _LONGEST_SETTING and all(map(_is_setting, item))
+    return isinstance(item, int | float | str | slice) and item is not False and not isinstance(item, Slot)
+
+
+def swapped(nest: Any, change: Callable[[Any], Any], kind: type = paddle.Tensor) -> Any:
+    """The nest with each item of this kind changed. Other containers than the plain ones stay as they are."""
+    nest_type = type(nest)
+    if nest_type not in _NESTS:
+        return change(nest) if issubclass(nest_type, kind) else nest
+    if nest_type is dict:
+        return {key: swapped(item, change, kind) for key, item in nest.items()}
+    if nest_type is slice:
+        return slice(*swapped((nest.start, nest.stop, nest.step), change, kind))
+    return nest_type([swapped(item, change, kind) for item in nest])
+
+
+def tensors_in(nest: Any) -> list[Any]:
+    found, todo = [], [nest]
+    while todo:
+        item = todo.pop()
+        if issubclass(type(item), paddle.Tensor):
+            found.append(item)
+        elif issubclass(type(item), list | tuple | dict):
+            todo += reversed(item.values() if isinstance(item, dict) else item)
+    return found

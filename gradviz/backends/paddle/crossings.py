@@ -1,0 +1,220 @@
+"""The ways out of the graph and into it that are no ops: NumPy, new tensors, `set_value`, flags, `.grad` and hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import paddle
+
+from gradviz.backends.log import Step, Value
+from gradviz.backends.paddle import internals
+from gradviz.backends.paddle.calls import Call, Slot, tensors_in
+from gradviz.backends.paddle.capture import Capture
+from gradviz.backends.paddle.elements import Boundary, carries_gradient, is_tensor
+from gradviz.backends.paddle.training import Training
+from gradviz.backends.paddle.vocabulary import OpKind
+from gradviz.backends.patches import Patches
+from gradviz.trace.roles import Role
+from gradviz.trace.source import Stack
+
+# What the user typed, by the outermost of Paddle's functions that led to the exit.
+_EXITS = {"item": ".item()", "tolist": ".tolist()", "_float_": "float()", "_int_": "int()", "__array__": "np.asarray"}
+_DATA = OpKind(".data", Role.STOP)
+
+
+class Crossings:
+    def __init__(self, capture: Capture, training: Training) -> None:
+        self._capture = capture
+        self._values = capture.values
+        self._training = training
+
+    def install(self, patches: Patches) -> None:
+        tensor = paddle.Tensor
+        patches.wrap(tensor, "numpy", self._exit)
+        patches.wrap(*internals.place_of(internals.READ_ELEMENT), self._exit)
+        patches.wrap(*internals.place_of(internals.TO_TENSOR), self._to_tensor)
+        patches.wrap(*internals.place_of(internals.NEW_PARAMETER), self._new_parameter)
+        patches.wrap(tensor, "__init__", self._new_tensor)
+        patches.wrap(tensor, "__deepcopy__", partial(self._made_from, "copy.deepcopy"))
+        patches.wrap(tensor, "detach_", self._detach_in_place)
+        patches.wrap(tensor, "register_hook", self._add_hook)
+        for name in ("set_value", "copy_"):
+            patches.wrap(tensor, name, partial(self._write, name))
+        self._wrap_attribute(patches, "stop_gradient", None, self._set_flag)
+        self._wrap_attribute(patches, "grad", self._get_gradient, self._set_gradient)
+        self._wrap_attribute(patches, "data", partial(self._capture.op, _DATA), partial(self._write, ".data ="))
+
+    def _wrap_attribute(self, patches: Patches, name: str, on_get: Any, on_set: Any) -> None:
+        plain = vars(paddle.Tensor)[name]
+        getter = plain.__get__ if on_get is None else patches.guard(plain.__get__, on_get)
+        patches.replace(paddle.Tensor, name, property(getter, patches.guard(plain.__set__, on_set)))
+
+    def _source(self, tensor: Any, stack: Stack) -> Value | None:
+        """Its value, if it may depend on a parameter."""
+        if id(tensor) in self._values.unused or (tensor.stop_gradient and not self._values.known(tensor)):
+            return None
+        value = self._values.of(tensor, stack)
+        return value if value.derived else None
+
+    def _exit(self, original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        capture, stack = self._capture, self._capture.here()
+        result = original(tensor, *args, **kwargs)
+        with capture.busy():
+            if stack is not None and (value := self._source(tensor, stack)) is not None:
+                names = (_EXITS.get(frame._function) for frame in stack.library_frames)
+                step = self._values.add(next(filter(None, names), ".numpy()"), Role.EXIT, [value], stack)
+                step.outputs.append(Value(step, replace(value.live, requires_grad=False), True, on_host=True))
+                self._values.has_exits = True
+        return result
+
+    def _to_tensor(self, original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._made_from("paddle.to_tensor", original, data, *args, **kwargs)
+
+    def _made_from(self, name: str, original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
+        stack = self._capture.here()
+        with self._capture.busy():
+            tensor = original(data, *args, **kwargs)
+            if stack is not None:
+                self._note_made(name, tensor, data, stack)
+        return tensor
+
+    def _new_tensor(self, original: Any, tensor: Any, *args: Any, **kwargs: Any) -> None:
+        stack, data = self._capture.here(), args[0] if args else kwargs.get("value", kwargs.get("data"))
+        with self._capture.busy():
+            original(tensor, *args, **kwargs)
+            if stack is not None and data is not None and internals.has_elements(tensor):
+                self._note_made("paddle.Tensor", tensor, data, stack)
+
+    def _new_parameter(self, original: Any, parameter: Any, *args: Any, **kwargs: Any) -> None:
+        stack, data = self._capture.here(), args[0] if args else kwargs.get("data")
+        self._capture.has_run_ops = True
+        with self._capture.busy():
+            original(parameter, *args, **kwargs)
+            self._values.born.add(id(parameter))
+            if stack is not None and is_tensor(data) and self._source(data, stack) is not None:
+                self._note_made("nn.Parameter", parameter, data, stack)
+            else:
+                self._values.unused[id(parameter)] = parameter
+
+    def _note_made(self, name: str, tensor: Any, data: Any, stack: Stack) -> None:
+        values = self._values
+        is_numbers = isinstance(data, list | tuple) and bool(data) and type(data[0]) in (int, bool)
+        sources = [value for each in ([] if is_numbers else tensors_in(data)) if (value := self._source(each, stack))]
+        if sources:
+            value = values.assign(tensor, sources, stack, name.rpartition(".")[2], name)
+        else:
+            value = values.leaf(tensor, Role.CONSTANT, stack, None if is_tensor(data) else data)
+        if not tensor.stop_gradient:
+            self._training.become_leaf(tensor, value, stack)
+
+    def _write(self, name: str, original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        capture, values, stack = self._capture, self._values, self._capture.here()
+        action = partial(original, tensor, *args, **kwargs)
+        data: Any = next(iter((*args, *kwargs.values())), None)
+        if capture.is_busy or data is tensor:
+            return action()
+        if stack is None or isinstance(data, dict | str):
+            return capture.unrecorded(action, [tensor])
+        with capture.busy():
+            is_set_up = id(tensor) in values.unused and not (is_tensor(data) and not data.is_leaf)
+            if is_set_up or not (is_tensor(data) or hasattr(data, "dtype")):
+                return action()
+            values.keep(tensor)
+            source = values.of(data, stack) if is_tensor(data) else capture.number(data, stack)
+            if internals.is_parameter(tensor) or not tensor.stop_gradient:
+                values.of(tensor, stack)
+
+            def add() -> Step:
+                return values.add(name, Role.ASSIGN, [source], stack)
+
+            result, step = capture.attempt(name, stack, action, add), add()
+            step.label = "assign"
+            is_plain = tensor.stop_gradient and id(tensor) not in values.holders
+            capture.note_written(tensor, values.produce(step, tensor, is_bound=is_plain))
+        return result
+
+    def _set_flag(self, original: Any, tensor: Any, flag: Any) -> None:
+        capture = self._capture
+        if capture.is_busy or not isinstance(flag, bool) or flag == tensor.stop_gradient:
+            original(tensor, flag)
+            return
+        stack = capture.here()
+        with capture.busy():
+            self._values.keep(tensor)
+            if stack is None or not carries_gradient(tensor):
+                original(tensor, flag)
+            elif flag:
+                self._stop(
+                    tensor, capture.boundaries.here("stop_gradient", stack), stack, partial(original, tensor, True)
+                )
+            else:
+                self._release(tensor, stack, partial(original, tensor, False))
+
+    def _detach_in_place(self, original: Any, tensor: Any) -> Any:
+        stack = self._capture.here()
+        if stack is None or tensor.stop_gradient:
+            return original(tensor)
+        with self._capture.busy():
+            step = self._values.add("detach_", Role.STOP, [self._values.of(tensor, stack)], stack)
+            result = original(tensor)
+            self._values.produce(step, tensor)
+        return result
+
+    def _stop(self, tensor: Any, boundary: Boundary, stack: Stack, action: Callable[[], None]) -> None:
+        if not tensor.is_leaf:
+            self._values.of(tensor, stack)
+        action()
+        self._values.flags[id(tensor)] = tensor, boundary
+
+    def _release(self, tensor: Any, stack: Stack, action: Callable[[], None]) -> None:
+        values = self._values
+        flag, known = values.flags.pop(id(tensor), None), values.known(tensor)
+        if flag is not None:  # Paddle has kept the graph, which now is whole again
+            if known is not None and known.step.origin is flag[1]:
+                values.bind(tensor, known.step.inputs[0])
+            action()
+            return
+        value = None if known is None else values.of(tensor, stack, is_tracked=True)
+        action()
+        if value is not None and id(tensor) in values.holders:
+            values.hold(tensor, values.leaf(tensor, Role.STATE, stack))
+        elif value is not None:
+            self._training.become_leaf(tensor, value, stack)
+
+    def _get_gradient(self, original: Any, tensor: Any) -> Any:
+        gradient = original(tensor)
+        stack = self._capture.here() if self._capture.log.passes else None
+        if stack is not None:
+            self._training.inspected.add(id(tensor))
+            if gradient is not None and internals.has_elements(gradient):
+                with self._capture.busy():
+                    self._values.leaf(gradient, Role.GRADIENT, stack)
+        return gradient
+
+    def _set_gradient(self, original: Any, tensor: Any, gradient: Any) -> None:
+        if not self._capture.is_busy:
+            with self._capture.busy():
+                self._values.keep(tensor)
+        original(tensor, gradient)
+
+    def _add_hook(self, original: Any, tensor: Any, hook: Any) -> Any:
+        """A hook on a result is a rule of the user's own for the identity."""
+        values, stack = self._values, self._capture.here()
+        if stack is None or tensor.is_leaf or tensor.stop_gradient:
+            return original(tensor, hook)
+        with self._capture.busy():
+            step = values.add("register_hook", Role.CUSTOM, [values.of(tensor, stack)], stack)
+            step.call = Call(_with_hook, ((Slot(0), hook), {}))
+            values.produce(step, tensor)
+            return original(tensor, self._capture.observer.watched_hook(step, hook))
+
+
+def _with_hook(tensor: Any, hook: Any) -> Any:
+    """The hook sits between two nodes, so that the gradient can be seen before it and after it."""
+    inner = tensor.clone()
+    if not inner.stop_gradient:
+        inner.register_hook(hook)
+    return inner.clone()

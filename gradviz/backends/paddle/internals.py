@@ -1,0 +1,174 @@
+"""Every private name of Paddle that gradviz uses."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, reduce
+from types import BuiltinFunctionType
+from typing import Any
+
+import paddle
+
+from gradviz.errors import WrongStateError
+
+# What is hooked, as dotted paths below `paddle`.
+BACKWARD = "base.core.eager.run_backward"
+PARTIAL_BACKWARD = "base.core.eager.run_partial_grad"
+SWITCH_AUTOGRAD = "base.core._set_has_grad"
+TO_TENSOR = "tensor.creation._to_tensor_non_static"
+NEW_PARAMETER = "base.framework.EagerParamBase.__init__"
+CALL_RULE = "autograd.py_layer.PyLayerBackward.backward"
+CALL_STATIC_FUNCTION = "jit.dy2static.program_translator.StaticFunction.__call__"
+READ_ELEMENT = "Tensor._getitem_from_offset"
+TENSOR_OPS = {
+    "_getitem_dygraph": "getitem",
+    "_setitem_dygraph": "setitem_",
+    "_new_shared_tensor": "share",
+    "_copy_to": "copy_to",
+}
+OPTIMIZER_NAMES = "_opti_name_list"  # those that an optimizer has drawn for its state
+_TENSOR_METHODS = "_register_grad_hook _remove_grad_hook _share_underline_tensor_to _is_initialized _unset_fake_empty"
+_REQUIRED = (
+    *(BACKWARD, PARTIAL_BACKWARD, SWITCH_AUTOGRAD, TO_TENSOR, NEW_PARAMETER, CALL_RULE, CALL_STATIC_FUNCTION),
+    *(READ_ELEMENT, "_C_ops", "_legacy_C_ops", "base.core._get_amp_attrs", "base.unique_name.generator"),
+    *("autograd.ir_backward.grad", "pir.Program._prune", "pir.IrMapping"),
+    *(f"Tensor.{name}" for name in (*TENSOR_OPS, *_TENSOR_METHODS.split(), "_offset", "grad_")),
+)
+
+
+def place_of(path: str) -> tuple[Any, str]:
+    """The owner and the name of a dotted path."""
+    *owners, name = path.split(".")
+    return reduce(getattr, owners, paddle), name
+
+
+@cache
+def unsupported() -> str | None:
+    """The first name that this Paddle lacks."""
+    for path in _REQUIRED:
+        try:
+            getattr(*place_of(path))
+        except AttributeError:
+            return path
+    return None
+
+
+def require() -> None:
+    if (missing := unsupported()) is not None:
+        raise WrongStateError(
+            f"gradviz cannot record Paddle {paddle.__version__}, which lacks `paddle.{missing}`: use Paddle 3.3."
+        )
+
+
+@cache
+def op_bindings() -> list[tuple[Any, str, str]]:
+    """Each module that holds a C++ op, with its name there and its own. Some import theirs by name."""
+    names = {
+        id(op): name
+        for table in (paddle._legacy_C_ops, paddle._C_ops)
+        for name, op in vars(table).items()
+        if isinstance(op, BuiltinFunctionType) and not name.rstrip("_").endswith("_grad")
+    }
+    modules = [
+        module
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] == "paddle" and "libpaddle" not in name
+    ]
+    return [
+        (module, alias, names[id(op)])
+        for module in {id(module): module for module in modules}.values()
+        for alias, op in vars(module).items()
+        if id(op) in names
+    ]
+
+
+def run_backward(roots: list[Any], seeds: list[Any], retain_graph: bool) -> None:
+    paddle.base.core.eager.run_backward(roots, seeds, retain_graph, None)
+
+
+def is_parameter(tensor: object) -> bool:
+    return issubclass(type(tensor), paddle.base.framework.EagerParamBase)
+
+
+def has_elements(tensor: Any) -> bool:
+    return bool(tensor._is_initialized())
+
+
+def storage_of(tensor: Any) -> int:
+    """What a tensor and its views have in common."""
+    return int(tensor.data_ptr() - tensor._offset()) if tensor.is_dense() and tensor._is_initialized() else id(tensor)
+
+
+def share_memory(source: Any, target: Any) -> None:
+    """The target keeps its place in the graph, and takes the source's elements and in-place version."""
+    source._share_underline_tensor_to(target)
+
+
+def add_gradient_hook(tensor: Any, hook: Callable[[Any], None]) -> int:
+    return int(tensor._register_grad_hook(hook))
+
+
+def remove_gradient_hook(tensor: Any, number: int) -> None:
+    tensor._remove_grad_hook(number)
+
+
+def set_gradient(tensor: Any, gradient: Any) -> None:
+    tensor.grad_ = gradient
+    tensor._unset_fake_empty()
+
+
+def take_back_name(name: str) -> None:
+    """A checkpoint finds an optimizer's state by name, so the next one must be called the same."""
+    stem, _, number = name.rpartition("_")
+    counts = paddle.base.unique_name.generator.ids
+    if number.isdigit() and counts.get(stem) == int(number) + 1:
+        counts[stem] -= 1
+
+
+def optimizer_parameters(optimizer: Any) -> list[Any]:
+    listed = getattr(optimizer, "_parameter_list", None) or []
+    return [p for item in listed for p in (item["params"] if isinstance(item, dict) else [item])]
+
+
+def buffers_of(layer: Any) -> Any:
+    return layer._buffers
+
+
+def loss_scale(scaler: Any) -> float | None:
+    return float(scaler._scale) if scaler.is_enable() else None
+
+
+def mixed_precision() -> tuple[Any, str] | None:
+    settings = paddle.base.core._get_amp_attrs()
+    return (settings._amp_level, settings._amp_dtype) if int(settings._amp_level) else None
+
+
+@contextmanager
+def under_precision(precision: tuple[Any, str] | None) -> Iterator[None]:
+    settings = paddle.base.core._get_amp_attrs()
+    outer = settings._amp_level, settings._amp_dtype
+    settings._amp_level, settings._amp_dtype = precision or (paddle.base.core.AmpLevel.O0, "float32")
+    try:
+        yield
+    finally:
+        settings._amp_level, settings._amp_dtype = outer
+
+
+@contextmanager
+def dynamic_mode() -> Iterator[None]:
+    """With autograd on and mixed precision off, whatever the user's process is in."""
+    was_static = not paddle.in_dynamic_mode()
+    if was_static:
+        paddle.disable_static()
+    try:
+        with paddle.enable_grad(), under_precision(None):
+            yield
+    finally:
+        if was_static:
+            paddle.enable_static()
+
+
+def is_compiling_on(function: Any) -> bool:
+    return bool(function._program_trans.enable_to_static)

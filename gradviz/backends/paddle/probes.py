@@ -1,0 +1,87 @@
+"""`verify=True`: each recorded op as a probe for finite differences."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradviz.backends.log import Step
+from gradviz.backends.paddle import internals
+from gradviz.backends.paddle.calls import InnerPass
+from gradviz.backends.paddle.elements import Live, carries_gradient, dtype_name, on_host, to_tensor
+from gradviz.backends.paddle.values import UNSEEN_EDIT
+from gradviz.backends.verify import Probe, verify
+from gradviz.trace.model import Node, Trace
+from gradviz.trace.stats import Array
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+# These read one triangle of a symmetric matrix, and their rules assume that both triangles move together.
+_TAKES_SYMMETRIC = frozenset({"cholesky", "eigh", "eigvalsh"})
+# Their other results are statistics, to which no gradient is ever sent.
+_FIRST_RESULT_ONLY = ("norm", "norm_", "nll_loss", "huber_loss", "rnn", "rrelu")
+
+
+def verify_ops(steps: Sequence[Step], trace: Trace, run: Run) -> None:
+    run.options.progress("Comparing derivatives with finite differences…")
+
+    def probe_of(node: Node) -> Probe | None:
+        step = steps[node.index]
+        if step.op in ("register_hook", UNSEEN_EDIT):
+            return None
+        if step.call is None or step.call.function is None or isinstance(step.call.function, InnerPass):
+            run.note_unchecked(f"`{step.op}` cannot be run by itself, so it was not compared with finite differences.")
+            return None
+        try:  # in float64 where the op can, since rounding then hides nothing
+            probe = _probe(step, is_wide=True)
+            probe.backward(probe.forward(probe.inputs))
+        except Exception:
+            return _probe(step, is_wide=False)
+        return probe
+
+    with internals.dynamic_mode():
+        verify(trace, probe_of)
+
+
+def _as_stored(tensor: Any) -> Array:
+    """The array's width tells the comparison how much rounding to expect."""
+    array = np.asarray(on_host(tensor))
+    return array.astype(np.float16) if dtype_name(tensor) == "bfloat16" else array
+
+
+def _probe(step: Step, is_wide: bool) -> Probe:
+    call = replace(step.call, precision=None) if is_wide else step.call
+    lives: list[Live] = [value.live for value in step.inputs if value.step.rule is not step]
+    if is_wide:
+        wide = {"f": "float64", "b": "float64", "c": "complex128"}
+        lives = [replace(live, dtype=wide[live.dtype[0]]) if live.is_float else live for live in lives]
+    real = [slot for slot, live in enumerate(lives) if live.is_float]
+    followed = [slot for slot in real if lives[slot].requires_grad] or real
+
+    def run(tensors: list[Any]) -> list[Any]:
+        if step.op in _TAKES_SYMMETRIC:
+            tensors = [(tensors[0] + tensors[0].mT.conj()) / 2, *tensors[1:]]
+        outputs = [output for output in call.run(tensors) if carries_gradient(output)]
+        if step.op == "cross_entropy_with_softmax":
+            return outputs[1:]
+        return outputs[:1] if step.op.endswith(_FIRST_RESULT_ONLY) else outputs
+
+    def forward(arrays: dict[int, Array]) -> list[Array]:
+        moved = [replace(live, array=arrays.get(slot, live.array)) for slot, live in enumerate(lives)]
+        return [_as_stored(output) for output in run([live.fresh_tensor() for live in moved])]
+
+    def backward(weights: list[Array]) -> dict[int, Array | None]:
+        leaves = [live.fresh_tensor() for live in lives]
+        for slot in followed:
+            leaves[slot].stop_gradient = False
+        pairs = [(y, to_tensor(w, dtype_name(y))) for y, w in zip(run(leaves), weights, strict=True)]
+        pairs = [pair for pair in pairs if not pair[0].stop_gradient]
+        internals.run_backward([y for y, _ in pairs], [seed for _, seed in pairs], False)
+        gradients = ((slot, leaves[slot].grad) for slot in followed)
+        return {slot: _as_stored(g) if g is not None and g.is_dense() else None for slot, g in gradients}
+
+    return Probe({slot: _as_stored(lives[slot].fresh_tensor()) for slot in followed}, forward, backward)

@@ -1,0 +1,205 @@
+"""One run under Paddle's hooks, from the patching to the trace."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradviz.backends import assemble
+from gradviz.backends.edits import Edits
+from gradviz.backends.links import link_earlier, link_reentries
+from gradviz.backends.log import PassRecord, Value
+from gradviz.backends.outcome import first_failure, refuse_nothing_to_check
+from gradviz.backends.paddle import internals
+from gradviz.backends.paddle.capture import Capture
+from gradviz.backends.paddle.compiled import CompiledCalls
+from gradviz.backends.paddle.crossings import Crossings
+from gradviz.backends.paddle.custom import CustomRules
+from gradviz.backends.paddle.differentiation import Differentiation
+from gradviz.backends.paddle.elements import FRAMEWORK, MEASURES, TAPE, is_tensor, note_call_facts, size_of, stats_of
+from gradviz.backends.paddle.errors import is_about_missing_gradients
+from gradviz.backends.paddle.layers import Layers
+from gradviz.backends.paddle.parameters import Leaves, Naming, wrt_leaves
+from gradviz.backends.paddle.probes import verify_ops
+from gradviz.backends.paddle.recording import DynamicRecording
+from gradviz.backends.paddle.training import Training
+from gradviz.backends.paddle.vocabulary import SPELLING
+from gradviz.backends.passes import is_a_loss, outer_passes, pick_loss, projection
+from gradviz.backends.patches import Patches
+from gradviz.backends.protocol import Recording, evaluated
+from gradviz.errors import UsageError
+from gradviz.trace.model import Trace
+from gradviz.trace.roles import Role
+from gradviz.trace.source import NO_STACK
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+
+class Hooks:
+    """All the hooks of dynamic mode."""
+
+    def __init__(self, run: Run, edits: Edits) -> None:
+        self.capture = Capture(run)
+        self.training = Training(self.capture)
+        self.differentiation = Differentiation(self.capture, self.training, edits)
+        self.layers = Layers(self.capture)
+        self.compiled = CompiledCalls(self.capture)
+        self.listed_wrt: list[Any] = []
+
+    def install(self, patches: Patches) -> None:
+        others = Crossings(self.capture, self.training), CustomRules(self.capture)
+        for part in (self.capture, self.training, self.differentiation, self.layers, self.compiled, *others):
+            part.install(patches)
+
+    def free(self) -> None:
+        self.capture.state.clear()
+        for table in (self.compiled.calls, self.layers.called, self.layers.places, self.training.optimizers):
+            table.clear()
+
+
+class PaddleRecorder:
+    def __init__(self, run: Run, edits: Edits | None = None, earlier: DynamicRecording | None = None) -> None:
+        self._run = run
+        self._edits = edits or Edits()
+        self._earlier = earlier
+        self._patches = Patches()
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        if internals.unsupported():  # which must not stand in the way of checking another framework's code
+            return
+        self._hooks = Hooks(self._run, self._edits)
+        self._capture = self._hooks.capture
+        for step in (self._restore, self._let_go, self._patches.close):
+            self._undo.callback(step)
+        self._capture.state.keep_streams()
+        if self._earlier is not None:
+            self._hooks.listed_wrt = self._earlier.hooks.listed_wrt
+            self._capture.state.go_back_to(self._earlier.hooks.capture.state)
+            self._earlier.run.randomness.restore()
+        self._hooks.install(self._patches)
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo.close()
+
+    def interest(self, result: object) -> int:
+        is_ours = is_tensor(pick_loss(result))
+        return int(is_ours) if internals.unsupported() else len(self._capture.log.steps) + is_ours
+
+    def finish(self, result: object, error: BaseException | None) -> Recording:
+        internals.require()
+        self._capture.settle()
+        self._patches.close()
+        with internals.dynamic_mode():
+            return self._finish_dynamic(result, error)
+
+    def _finish_dynamic(self, result: object, error: BaseException | None) -> DynamicRecording:
+        run, hooks, log = self._run, self._hooks, self._capture.log
+        namespaces = [run.target.names(), *(record.names for record in log.passes if record.names)]
+        naming = Naming(self._capture.values, hooks.layers, hooks.training, namespaces)
+        log.scope, returned = None, self._returned(pick_loss(result))
+        link_reentries(log.steps, run.stacks, stats_of, log.passes)
+        records = self._choose_passes(returned, self._wrt(error), naming)
+        if error is None and not run.was_halted and not log.raised:
+            refuse_nothing_to_check(log, records, result)
+        naming.label_leaves()
+        self._link_earlier(records, naming)
+        for record in records:
+            if not record.by_user and not self._edits.toggles:
+                hooks.differentiation.run_own(record)
+        self._let_go()
+        trace = Trace(FRAMEWORK, unchecked=run.unchecked, toggles=self._edits.toggles, spelling=SPELLING)
+        steps = assemble.forward_steps(log, records)
+        assemble.add_nodes(trace, steps, MEASURES)
+        note_call_facts(steps, trace.nodes)
+        assemble.name_parameters(trace, log.holders)
+        trace.cut_off, trace.updates = run.cut_off, assemble.updates_of(log)
+        recording = DynamicRecording(run, hooks, trace, steps, records, type(self))
+        recording.add_passes(trace, self._edits, as_run=True)
+        failure = first_failure(error, log, trace, run.stacks, is_about_missing_gradients)
+        trace.failure = recording.explained(failure) if failure is not None and error is not None else failure
+        if self._earlier is None:
+            if run.options.verify:
+                verify_ops(steps, trace, run)
+            hooks.compiled.compare(trace)
+        return recording
+
+    def _let_go(self) -> None:
+        self._capture.values.release()
+        self._capture.observer.close()
+
+    def _restore(self) -> None:
+        # Without an op of this thread's, only another thread's draws would be rewound.
+        if self._capture.has_run_ops or self._capture.log.steps or self._earlier is not None:
+            self._capture.state.restore()
+
+    def _returned(self, loss: Any) -> Value | None:
+        values, log = self._capture.values, self._capture.log
+        if is_tensor(loss):
+            known = values.known(loss)
+            return values.of(loss, known.step.stack if known else NO_STACK, is_tracked=True)
+        exits = [step for step in log.steps if step.role is Role.EXIT]
+        if isinstance(loss, float | np.ndarray | np.floating) and exits and not log.passes:
+            # Computed on the host: the finding is the place where it left.
+            return self._capture.number(np.asarray(loss), exits[-1].stack)
+        return None
+
+    def _wrt(self, error: BaseException | None) -> Leaves | None:
+        try:
+            wrt = evaluated(self._run.options.wrt)
+            if isinstance(wrt, Iterator):  # named_parameters() can be read only once, and a rerun reads it again
+                wrt = self._hooks.listed_wrt = self._hooks.listed_wrt or list(wrt)
+                wrt = dict(wrt) if all(isinstance(item, tuple) for item in wrt) else wrt
+            return None if wrt is None else wrt_leaves(wrt)
+        except UsageError:
+            if error is None:
+                raise
+            return None  # the code ended before it made the model
+
+    def _choose_passes(self, returned: Value | None, leaves: Leaves | None, naming: Naming) -> list[PassRecord]:
+        values, log, training = self._capture.values, self._capture.log, self._hooks.training
+        inspected = (value.live.tensor for step in log.steps for value in step.outputs if step.role is Role.INPUT)
+        # Reading an input's `.grad` asks for its gradient, as naming it does.
+        for leaf in (
+            [leaf for _, leaf, _ in leaves] if leaves else [t for t in inspected if id(t) in training.inspected]
+        ):
+            if id(leaf) not in values.holders and (value := values.known(leaf)) is not None:
+                values.hold(leaf, value)
+        naming.sort_plain_tensors()
+        own = None
+        if returned is not None and self._is_a_loss(returned, leaves):
+            own = PassRecord([returned], [], returned.step.stack, TAPE, 0, by_user=False)
+        training.mark_applied()
+        records = outer_passes([*log.passes, *filter(None, [own])])
+        naming.choose(leaves, records)
+        naming.assign_sources()
+        weighted = [holder for holder in log.holders if holder.weight is not None]
+        for holder in weighted:
+            if not holder.versions:
+                values.hold(holder.live, values.leaf(holder.live, Role.STATE, NO_STACK))
+        if own is not None:
+            own.sources = [h for h in weighted if h.weight is not None and (h.weight.trainable or h.weight.named)]
+            own.end = len(log.steps)
+            if size_of(own.roots[0]) != 1:
+                own.projected, own.seeds = True, [projection(own.roots[0].live.shape)]
+        return records
+
+    def _is_a_loss(self, returned: Value, leaves: Leaves | None) -> bool:
+        log, accumulating = self._capture.log, self._hooks.training.accumulating
+        if accumulating and not (returned.live.requires_grad and returned.step.position >= accumulating[-1].end):
+            return False
+        trainable = {holder for holder in log.holders if holder.is_variable and not holder.live.stop_gradient}
+        has_parameters = leaves is not None or bool(trainable)
+        return (has_parameters or not log.passes) and is_a_loss(log, returned, size_of, trainable.__contains__)
+
+    def _link_earlier(self, records: Sequence[PassRecord], naming: Naming) -> None:
+        log = self._capture.log
+        named = [step for step in log.steps if step.label and step.role in (Role.INPUT, Role.STATE) and not step.link]
+        leaves = [step for step in named if step.outputs[0].holder is None and step.outputs[0].live.is_float]
+        read = {value.holder for step in log.steps for value in step.inputs}
+        if leaves and records and any(holder.weight is not None and holder not in read for holder in log.holders):
+            link_earlier(leaves, naming.aliases(), self._run.stacks)

@@ -1,0 +1,134 @@
+"""Leaving no mark: the contents, `.grad` and flags of tensors, optimizers, schedulers, scalers and random streams."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from copy import copy
+from typing import Any
+
+import numpy as np
+import paddle
+
+from gradviz.backends.paddle import internals
+from gradviz.backends.paddle.calls import tensors_in
+from gradviz.backends.paddle.elements import Live, on_host
+
+Restore = Callable[[], None]
+Snapshot = Callable[[Any], Restore]
+_DEEPEST_TABLE = 3  # an optimizer's accumulators: by name, then by parameter
+
+
+class State:
+    """For each object that the run may change, what puts it back."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Snapshot, int], tuple[Any, Restore]] = {}
+
+    def keep(self, snapshot: Snapshot, owner: Any) -> bool:
+        """True the first time."""
+        key = snapshot, id(owner)
+        if key in self._kept:
+            return False
+        self._kept[key] = owner, snapshot(owner)
+        return True
+
+    def keep_tensor(self, tensor: Any, live: Live | None = None) -> None:
+        """`live` saves a second copy, if the elements have just been read."""
+        if live is not None and (_tensor, id(tensor)) not in self._kept:
+            self._kept[_tensor, id(tensor)] = tensor, _tensor(tensor, live)
+        self.keep(_tensor, tensor)
+
+    def keep_attributes(self, owner: Any) -> None:
+        if self.keep(attributes, owner):
+            for tensor in tensors_in(vars(owner)):
+                self.keep_tensor(tensor)
+
+    def keep_streams(self) -> None:
+        self.keep(streams, None)
+
+    def restore(self) -> None:
+        with internals.dynamic_mode():
+            for _, restore in reversed(self._kept.values()):
+                restore()
+
+    def go_back_to(self, earlier: State) -> None:
+        """Put everything as it was when the earlier run began, until `restore`."""
+        for (snapshot, _), (owner, _) in earlier._kept.items():
+            self.keep(snapshot, owner)
+        earlier.restore()
+
+    def clear(self) -> None:
+        self._kept = {}
+
+
+def streams(_: None) -> Restore:
+    states = [(device, paddle.get_rng_state(device)) for device in {"cpu", paddle.get_device()}]
+
+    def restore() -> None:
+        for device, state in states:
+            paddle.set_rng_state(state, device)
+
+    return restore
+
+
+def _tensor(tensor: Any, live: Live | None = None) -> Restore:
+    before, is_leaf, memory = live or Live.of(tensor), tensor.is_leaf, tensor.detach()
+    is_stopped, gradient = tensor.stop_gradient, _copy_of_gradient(tensor) if is_leaf else None
+
+    def restore() -> None:
+        if before.array is not None and tensor.dtype == memory.dtype and tensor.is_dense():  # a cast is set-up
+            if not np.array_equal(on_host(memory), before.array, equal_nan=before.is_float):  # type: ignore[arg-type]
+                _write(memory, before.fresh_tensor())
+            if internals.storage_of(tensor) != before.storage or tensor.shape != memory.shape:
+                internals.share_memory(memory.detach(), tensor)
+        if is_leaf and not tensor.is_leaf:  # a buffer that took up a history
+            tensor.detach_()
+        if is_leaf:
+            put_gradient(tensor, None if gradient is None else gradient.clone())
+        tensor.stop_gradient = is_stopped
+
+    return restore
+
+
+def _copy_of_gradient(tensor: Any) -> Any:
+    gradient = tensor.grad
+    return gradient.detach().clone() if gradient is not None and internals.has_elements(gradient) else None
+
+
+def put_gradient(tensor: Any, gradient: Any) -> None:
+    if tensor.grad is not None:
+        tensor.clear_gradient(False)
+    if gradient is not None:
+        tensor.stop_gradient, is_stopped = False, tensor.stop_gradient
+        internals.set_gradient(tensor, gradient)
+        tensor.stop_gradient = is_stopped
+
+
+def _write(memory: Any, elements: Any) -> None:
+    if memory.is_contiguous():
+        memory.set_value(elements)
+    else:
+        paddle.assign(elements, memory)
+
+
+def attributes(owner: Any) -> Restore:
+    contents = _copied(vars(owner), _DEEPEST_TABLE)
+
+    def restore() -> None:
+        names = vars(owner).get(internals.OPTIMIZER_NAMES, [])
+        for name in reversed(names[len(contents.get(internals.OPTIMIZER_NAMES, ())) :]):
+            internals.take_back_name(name)
+        vars(owner).clear()
+        vars(owner).update(_copied(contents, _DEEPEST_TABLE))
+
+    return restore
+
+
+def _copied(table: Any, depth: int) -> Any:
+    if not isinstance(table, dict | list | set):
+        return table
+    twin = copy(table)
+    if depth and not isinstance(table, set):
+        for key, item in table.items() if isinstance(table, dict) else enumerate(table):
+            twin[key] = _copied(item, depth - 1)  # type: ignore[index]
+    return twin

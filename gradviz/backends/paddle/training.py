@@ -1,0 +1,184 @@
+"""Updates, by optimizers and by hand, and which parameters each pass was taken for."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from gradviz.backends.log import Holder, PassRecord, UpdateRecord, Value
+from gradviz.backends.loops import stopped_after
+from gradviz.backends.paddle import internals
+from gradviz.backends.paddle.capture import Capture
+from gradviz.backends.paddle.values import Write, holders_near
+from gradviz.backends.patches import Patches
+from gradviz.trace.roles import Role
+from gradviz.trace.source import Stack
+
+
+def methods_named(base: type, *names: str) -> list[tuple[type, str]]:
+    """Each definition of these methods, in the class and those derived from it."""
+    classes: list[Any] = [base]
+    for each in classes:
+        classes += [derived for derived in each.__subclasses__() if derived not in classes]
+    return [(each, name) for each in classes for name in names if name in vars(each)]
+
+
+class Training:
+    def __init__(self, capture: Capture) -> None:
+        self._capture = capture
+        self._values = capture.values
+        self.accumulating: list[PassRecord] = []  # the passes that fill `.grad`
+        self.for_optimizer: dict[PassRecord, list[Holder]] = defaultdict(list)
+        self.by_hand: dict[PassRecord, list[Holder]] = defaultdict(list)
+        self.optimizers: dict[int, Any] = {}  # those that the run used
+        self.inspected: set[int] = set()  # the ids of tensors whose `.grad` the code read
+        self._fresh: list[PassRecord] = []  # since the last update
+        self._group: list[PassRecord] = []  # those that the current updates apply
+        self._cleared_at: dict[int, int] = {}  # by the parameter's id: how many passes had run
+        self._numbers: dict[PassRecord, int] = {}
+        self._batches: int | None = None  # how many `Model.fit` has trained on
+        capture.is_update = self.note_written
+
+    def install(self, patches: Patches) -> None:
+        for owner, name in methods_named(paddle.optimizer.Optimizer, "step", "minimize"):
+            patches.wrap(owner, name, self._step)
+        for owner, name in methods_named(paddle.optimizer.lr.LRScheduler, "step"):
+            patches.wrap(owner, name, self._keeping)
+        for owner, name in methods_named(paddle.metric.Metric, "update", "reset"):
+            patches.wrap(owner, name, self._keeping)
+        for owner, name in methods_named(paddle.amp.AmpScaler, "step", "minimize", "update", "unscale_"):
+            patches.wrap(owner, name, self._keeping)
+        patches.wrap(paddle.amp.AmpScaler, "scale", self._scale)
+        patches.wrap(paddle.Tensor, "clear_gradient", self._clear)
+        patches.wrap(paddle.Model, "fit", self._fit)
+        patches.wrap(paddle.Model, "train_batch", self._train_batch)
+
+    def note_pass(self, record: PassRecord, accumulates: bool) -> None:
+        self._numbers[record] = len(self._numbers)
+        self._fresh.append(record)
+        if accumulates:
+            self.accumulating.append(record)
+
+    def note_written(self, holder: Holder, value: Value, stack: Stack) -> bool:
+        """Whether writing a value that depends on a gradient is this holder's update."""
+        passes = self._fresh or self._group
+        if not any(record.gradients.of_sources.get(holder) is not None for record in passes):
+            return False
+        is_attack = not holder.is_variable and bool(holder.versions[0].step.inputs) and self._has_model()
+        if not is_attack:
+            for record in self._passes_to_apply():
+                self.by_hand[record].append(holder)
+            self._note_update([holder], stack, [value])
+        return True
+
+    def become_leaf(self, tensor: Any, value: Value, stack: Stack) -> None:
+        """A new tensor made of `w - rate * w.grad` is the next version of `w`, and no cut."""
+        near = holders_near([value]) if value.live.from_gradient else ()
+        old = next((h for h in near if not h.is_variable and h.versions[-1].live.shape == value.live.shape), None)
+        if old is not None and self.note_written(old, value, stack):
+            self._values.holders[id(tensor)], old.live = old, tensor
+            value = self._values.leaf(tensor, Role.STATE, stack)
+        self._values.hold(tensor, value)
+
+    def mark_applied(self) -> None:
+        for record in self._capture.log.passes:
+            meant = {*self.for_optimizer.get(record, ()), *self.by_hand.get(record, ())}
+            record.applied = bool(meant) and (not record.sources or not meant.isdisjoint(record.sources))
+
+    def _has_model(self) -> bool:
+        return any(holder.is_variable for holder in self._capture.log.holders)
+
+    def _passes_to_apply(self) -> list[PassRecord]:
+        if self._fresh:
+            self._group, self._fresh = self._fresh, []
+        return self._group
+
+    def _note_update(self, holders: list[Holder], stack: Stack, values: list[Value]) -> None:
+        self._capture.log.updates.append(UpdateRecord(holders, stack, values))
+        self._capture.run.loops.note_update(holders or [None])
+
+    def _clear(self, original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._capture.is_busy:
+            with self._capture.busy():
+                self._values.keep(tensor)
+            self._cleared_at[id(tensor)] = len(self._numbers)
+        return original(tensor, *args, **kwargs)
+
+    def _step(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        capture = self._capture
+        if capture.is_quiet or not paddle.in_dynamic_mode():
+            return original(optimizer, *args, **kwargs)
+        stack, parameters = capture.run.stacks.capture(), internals.optimizer_parameters(optimizer)
+        self.optimizers[id(optimizer)] = optimizer
+        with capture.busy():
+            for each in (optimizer, *filter(_is_optimizer, vars(optimizer).values())):
+                capture.state.keep_attributes(each)
+
+        def note_writes() -> None:
+            with capture.busy():
+                for parameter in parameters:
+                    self._values.note_write(parameter, Write(stack))
+
+        def recorded(closure: Callable[[], Any]) -> Callable[[], Any]:
+            def run() -> Any:
+                note_writes()
+                with capture.quietly(False):
+                    return closure()
+
+            return run
+
+        args = tuple(recorded(item) if callable(item) else item for item in args)
+        kwargs = {name: recorded(item) if callable(item) else item for name, item in kwargs.items()}
+        with capture.busy():
+            result = original(optimizer, *args, **kwargs)
+            note_writes()
+            self._note_step(parameters, stack)
+        return result
+
+    def _note_step(self, parameters: list[Any], stack: Stack) -> None:
+        """`clear_grad` leaves zeros, so a gradient counts only if it came after that."""
+        holders = [self._values.holder_of(parameter) for parameter in parameters]
+        since = min((self._cleared_at.get(id(p), 0) for p in parameters if not p.stop_gradient), default=0)
+        passes = [record for record in self._passes_to_apply() if self._numbers[record] >= since]
+        trainable = [holder for holder in holders if not holder.live.stop_gradient]
+        for record in passes:
+            self.for_optimizer[record] += trainable or holders
+        self._note_update([h for h in trainable if passes and h.live.grad is not None], stack, [])
+
+    def _keeping(self, original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        is_being_made = not vars(owner) or any(
+            frame._function == "__init__" for frame in self._capture.run.stacks.capture().frames[-2:]
+        )
+        if not is_being_made:
+            with self._capture.busy():
+                self._capture.state.keep_attributes(owner)
+        return original(owner, *args, **kwargs)
+
+    def _scale(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        scaled = self._keeping(original, scaler, *args, **kwargs)
+        loss, result = self._values.known(next(iter((*args, *kwargs.values())))), self._values.known(scaled)
+        if loss is not None and result is not None and loss is not result:
+            with self._capture.busy():
+                self._capture.log.scaled_losses[result] = (loss, internals.loss_scale(scaler) or 1.0)
+        return scaled
+
+    def _fit(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._batches = 0
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._batches = None
+
+    def _train_batch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._batches is not None:
+            if self._batches >= self._capture.run.options.steps:
+                self._capture.run.halt(stopped_after("`fit`", self._batches, "batch"))
+            self._batches += 1
+        return original(*args, **kwargs)
+
+
+def _is_optimizer(candidate: object) -> bool:
+    return issubclass(type(candidate), paddle.optimizer.Optimizer)
