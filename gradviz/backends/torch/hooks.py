@@ -12,6 +12,7 @@ from gradviz.backends.torch.capture import Capture
 from gradviz.backends.torch.compiled import CompiledCalls
 from gradviz.backends.torch.custom import CustomFunctions
 from gradviz.backends.torch.differentiation import Differentiation
+from gradviz.backends.torch.distributed import Distributed
 from gradviz.backends.torch.keras_support import KerasHooks
 from gradviz.backends.torch.loaders import Loaders
 from gradviz.backends.torch.mode import Mode
@@ -30,6 +31,7 @@ class Hooks:
         self.differentiation = Differentiation(self.capture, self.training, edits)
         self.modules = Modules(self.capture)
         self.compiled = CompiledCalls(self.capture)
+        self.distributed = Distributed(run)
         self.listed_wrt: list[Any] = earlier.listed_wrt if earlier else []
         self.loaders: Loaders = Loaders(self.capture, earlier.loaders if earlier else None)
 
@@ -37,6 +39,7 @@ class Hooks:
         capture, differentiation = self.capture, self.differentiation
         for part in (capture.regions, self.training, differentiation, self.modules, self.loaders):
             part.install(patches)
+        self.distributed.install(patches)
         CustomFunctions(capture, differentiation).install(patches)
         keras = KerasHooks(capture, self.training)
         patches.enter_context(once_imported("keras", lambda: keras.install(patches)))
@@ -45,7 +48,7 @@ class Hooks:
 
     def compare_compiled(self, trace: Trace) -> None:
         """The hooks are off by now, so all that a compiled call may change is noted beforehand."""
-        if self.compiled.calls:
+        if self.compiled.calls and self.distributed.allows_compiled_calls():
             for module in self.modules.called.values():
                 self.capture.state.keep_module(module)
             self.compiled.compare(trace)

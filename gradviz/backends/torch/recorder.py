@@ -89,6 +89,7 @@ class TorchRecorder:
         self._let_go()
         with internals.unseen():
             spelling = SPELLING | AFTER_CLEARING if self._hooks.training.has_cleared_gradients else SPELLING
+            spelling = spelling | self._hooks.distributed.spelling
             trace = Trace(FRAMEWORK, unchecked=run.unchecked, toggles=self._edits.toggles, spelling=spelling)
             steps = assemble.forward_steps(log, records)
             reader.add_nodes(trace, steps)

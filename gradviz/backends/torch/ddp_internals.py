@@ -1,0 +1,89 @@
+"""The private names of DistributedDataParallel and its reducer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from gradviz.backends.torch import internals
+from gradviz.errors import WrongStateError
+
+_REDUCER_METHODS = """
+    _check_reducer_finalized _delay_all_reduce _remove_autograd_hooks _reset_state
+    _update_process_group get_backward_stats
+"""
+
+
+def require() -> None:
+    if missing := [name for name in _REDUCER_METHODS.split() if not hasattr(torch.distributed.Reducer, name)]:
+        raise WrongStateError(
+            f"gradviz cannot follow DistributedDataParallel in PyTorch {torch.__version__}, whose reducer has no "
+            f"{missing[0]}: install PyTorch {internals.TESTED_VERSION}."
+        )
+
+
+def allows_unused(wrapper: Any) -> bool:
+    return bool(wrapper.find_unused_parameters or wrapper.static_graph)
+
+
+def unfinished_reduction(wrapper: Any) -> RuntimeError | None:
+    """The error that the next forward pass would raise, if the last backward pass left gradients out."""
+    try:
+        wrapper.reducer._check_reducer_finalized()
+    except RuntimeError as error:
+        return error
+    return None
+
+
+@contextmanager
+def reducing_in(wrapper: Any, group: Any) -> Iterator[None]:
+    """The reducer's hooks cannot be taken off for a while, and an earlier forward pass may have armed them.
+
+    A reset makes this worker rebuild its buckets, together with the others. So it is only for a reducer that is
+    broken, or that has that still to do.
+    """
+    reducer = wrapper.reducer
+    is_fresh = not wrapper.static_graph and not any(reducer.get_backward_stats())
+    if is_fresh or unfinished_reduction(wrapper) is not None:
+        reducer._reset_state()
+    reducer._update_process_group(group)
+    try:
+        yield
+    finally:
+        reducer._update_process_group(wrapper.process_group)
+        if awaits_first_static_pass(wrapper):  # it has taken the check's passes for that one, and cannot forget them
+            _renew_reducer(wrapper)
+
+
+def awaits_first_static_pass(wrapper: Any) -> bool:
+    return bool(wrapper.static_graph and not wrapper._static_graph_delay_allreduce_enqueued)
+
+
+def end_first_static_pass(wrapper: Any) -> None:
+    """That pass reduces all gradients at its end, which it does not reach if it raises."""
+    wrapper._static_graph_delay_allreduce_enqueued = True
+    wrapper.reducer._delay_all_reduce()
+
+
+def _renew_reducer(wrapper: Any) -> None:
+    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+    wrapper.reducer._remove_autograd_hooks()
+    wrapper.__setstate__({"process_group": wrapper.process_group})
+    for hook, state in hooks:
+        wrapper.register_comm_hook(state, hook)
+
+
+def finished_work(result: object) -> Any:
+    future = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future)
+
+
+@contextmanager
+def below_autograd() -> Iterator[None]:
+    """Write as a collective does, unknown to autograd and to the version counters."""
+    with internals.unseen(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield

@@ -1,0 +1,39 @@
+"""`watch` for PyTorch, and for Keras 3 on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from gradviz.backends.guard import Guard
+from gradviz.backends.names import names_seen_by
+from gradviz.backends.torch.internals import require, unsupported
+from gradviz.backends.torch.modules import is_module
+from gradviz.backends.torch.parameters import wrt_leaves
+from gradviz.backends.torch.watching.guarding import TorchGuard
+from gradviz.errors import WrongTypeError
+
+__all__ = ["guard", "on_batches", "refuse"]
+
+
+def refuse(target: object, wrt: object) -> None:
+    if is_module(target):
+        raise WrongTypeError(
+            f"A {type(target).__name__} is a module, which has no loss: pass the function that runs one training "
+            "step, from the forward pass to optimizer.step()."
+        )
+    if unsupported() and any(map(is_module, names_seen_by(target).values())):
+        require()
+    parts = wrt.values() if isinstance(wrt, Mapping) else wrt if isinstance(wrt, list | tuple) else [wrt]
+    if any(issubclass(type(part), torch.Tensor | torch.nn.Module | torch.optim.Optimizer) for part in parts):
+        wrt_leaves(wrt)
+
+
+def guard(wrt: object, names: Callable[[], Mapping[str, object]]) -> Guard:
+    return TorchGuard(wrt, names)
+
+
+def on_batches(train_function: Callable[[Any], Any], model: Any) -> Callable[[Any], Any]:
+    return lambda batch: train_function([batch])

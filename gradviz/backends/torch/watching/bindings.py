@@ -1,0 +1,70 @@
+"""The variables, items and attributes to which a step may bind another tensor, as in `w = w - rate * gradient`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import CellType
+from typing import Any
+
+import torch
+
+from gradviz.backends.frames import is_user_file
+from gradviz.backends.names import named_objects
+from gradviz.backends.torch.randomness import Restore
+
+Binding = tuple[Any, Any]  # a dict or list and a key in it, or a cell and None
+_MOST = 1024
+
+
+def bindings_in_sight(function: Any, names: Mapping[str, object]) -> list[Binding]:
+    return list(islice((place for place in _places(function, names) if _tensor_at(place) is not None), _MOST))
+
+
+def bindings_state(bindings: list[Binding]) -> Restore:
+    before = [(place, _tensor_at(place)) for place in bindings]
+
+    def restore() -> None:
+        for (table, key), tensor in before:
+            now = _tensor_at((table, key))
+            if tensor is None or now is None or now is tensor:
+                continue
+            if isinstance(table, CellType):
+                table.cell_contents = tensor
+            else:
+                table[key] = tensor
+
+    return restore
+
+
+def _places(function: Any, names: Mapping[str, object]) -> Iterator[Binding]:
+    while isinstance(function, partial):
+        function = function.func
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    if inspect.isfunction(function) and is_user_file(function.__code__.co_filename):
+        yield from ((cell, None) for cell in function.__closure__ or ())
+        yield from ((function.__globals__, name) for name in list(function.__globals__))
+    objects = dict(named_objects([names]))
+    owners = (_owner(name, objects) for name, found in objects.items() if issubclass(type(found), torch.Tensor))
+    for owner in {id(owner): owner for owner in owners}.values():
+        table = owner if isinstance(owner, dict | list) else getattr(owner, "__dict__", {})
+        yield from ((table, key) for key in islice(range(len(table)) if isinstance(table, list) else table, _MOST))
+
+
+def _owner(name: str, objects: Mapping[str, object]) -> Any:
+    """That of `trainer.weight` or of `weights['out']`."""
+    return objects.get(name.rpartition("[" if name.endswith("]") else ".")[0])
+
+
+def _tensor_at(place: Binding) -> Any:
+    table, key = place
+    with suppress(LookupError, ValueError):
+        if isinstance(table, CellType):
+            item = table.cell_contents
+        else:
+            item = table[key] if isinstance(table, list) else table.get(key)
+        return item if issubclass(type(item), torch.Tensor) else None
+    return None

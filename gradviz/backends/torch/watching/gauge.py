@@ -1,0 +1,97 @@
+"""Losses and gradient norms: computed where the tensors are, and fetched together when a decision needs them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from gradviz.backends.torch.internals import layers_of, sparse_values
+from gradviz.backends.torch.measure import on_host
+from gradviz.backends.torch.watching import internals
+from gradviz.trace.stats import norm_of
+
+Pairs = Sequence[tuple[Any, Any]]  # a weight and its gradient
+
+
+@dataclass(frozen=True, slots=True)
+class _Measured:
+    weights: list[Any]
+    elements: list[Any]
+    norms: list[Any]
+    scale: Any
+    is_recheck: bool
+
+
+class Gauge:
+    def __init__(self, is_sampled: bool) -> None:
+        self.bad_loss = False
+        self.bad_gradient = False
+        self.bad_recheck = False  # a gradient was bad when last seen before its use, whatever the pass gave
+        self.norms: dict[int, tuple[Any, float]] = {}  # with the weight, by its id
+        self._is_sampled = is_sampled
+        self._used: set[int] = set()  # a later pass may add to these gradients, but no update will use that
+        self._losses: list[Any] = []  # whether each is finite
+        self._pending: list[_Measured] = []
+
+    def note_loss(self, loss: Any) -> None:
+        with internals.aside():
+            self._losses.append(layers_of(loss)[-1].isfinite().all())
+
+    def note_gradients(self, pairs: Pairs, scale: Any = None, is_recheck: bool = False) -> None:
+        with internals.aside():
+            pairs = [(weight, gradient) for weight, gradient in pairs if gradient is not None]
+            elements = [_elements(gradient) for _, gradient in pairs]
+            weights = [weight for weight, _ in pairs]
+            self._pending.append(_Measured(weights, elements, internals.norms_of(elements), scale, is_recheck))
+        if _are_on_host(elements):  # there is no device to wait for
+            self.read()
+
+    def read(self) -> None:
+        """The one wait for the device."""
+        losses, pending, self._losses, self._pending = self._losses, self._pending, [], []
+        with internals.aside():
+            numbers = iter(_fetched([*losses, *(norm for measured in pending for norm in measured.norms)]))
+            self.bad_loss |= sum(islice(numbers, len(losses))) < len(losses)
+            for measured in pending:
+                self._take(measured, [self._exact(next(numbers), each) for each in measured.elements])
+
+    def _exact(self, norm: float, elements: Any) -> float:
+        """Squares overflow and vanish long before the elements do."""
+        return norm_of(on_host(elements)) if math.isinf(norm) or (norm == 0 and self._is_sampled) else norm
+
+    def _take(self, measured: _Measured, norms: list[float]) -> None:
+        was_bad, is_bad = self.bad_gradient, not all(map(math.isfinite, norms))
+        self.bad_gradient |= is_bad
+        self.bad_recheck |= is_bad and measured.is_recheck
+        is_shown = measured.scale is not None and (self._is_sampled or is_bad or self.bad_loss)
+        scale = (float(measured.scale) if is_shown else 1.0) or 1.0
+        for weight, norm in zip(measured.weights, norms, strict=True):
+            key = id(weight)
+            is_settled = key in self.norms and (was_bad or measured.is_recheck or key in self._used)
+            if not is_settled or not (was_bad or math.isfinite(norm)):
+                self.norms[key] = weight, norm / scale
+        if measured.is_recheck:
+            self._used.update(map(id, measured.weights))
+
+
+def _are_on_host(tensors: list[Any]) -> bool:
+    return all(tensor.is_cpu for tensor in tensors)
+
+
+def _elements(gradient: Any) -> Any:
+    gradient = layers_of(gradient)[-1]
+    return gradient if gradient.layout is torch.strided else sparse_values(gradient)
+
+
+def _fetched(scalars: list[Any]) -> list[float]:
+    by_device: dict[Any, list[Any]] = defaultdict(list)
+    for scalar in scalars:
+        by_device[scalar.device].append(scalar)
+    numbers = {device: iter(torch.stack(group).tolist()) for device, group in by_device.items()}
+    return [next(numbers[scalar.device]) for scalar in scalars]

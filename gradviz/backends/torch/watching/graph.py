@@ -1,0 +1,66 @@
+"""What the autograd graph of a pass tells before it runs: its leaves, and the matrices that must be regular."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gradviz.backends.torch.errors import dtype_name
+from gradviz.backends.torch.internals import layers_of, leaf_of
+from gradviz.backends.torch.measure import on_host
+from gradviz.backends.torch.watching import internals
+from gradviz.trace.stats import condition_number
+
+_LARGEST_MATRICES = 2**20  # elements; the singular values of more would stall the training
+_LOOK_BACK = 64  # nodes
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    op: str
+    condition: float
+    dtype: str
+    weight: Any  # the nearest one that it comes from, or None
+    is_weight: bool
+
+
+def nodes_behind(starts: Iterable[Any]) -> Iterator[Any]:
+    """Nearest first."""
+    nodes = [node for node in starts if node is not None]
+    seen = {None, *nodes}
+    for node in nodes:
+        yield node
+        for child, _ in node.next_functions:
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+
+
+def leaves_among(nodes: Iterable[Any]) -> list[Any]:
+    return [leaf for leaf in map(leaf_of, nodes) if leaf is not None]
+
+
+def hides_leaves(nodes: Iterable[Any]) -> bool:
+    """A reentrant checkpoint makes its part of the graph only during the pass."""
+    return any(kind.__name__ == internals.REENTRANT_NODE for kind in set(map(type, nodes)))
+
+
+def matrices_among(nodes: Iterable[Any]) -> Iterator[Matrix]:
+    for node in nodes:
+        if (saved := internals.saved_matrix(node)) is None:
+            continue
+        op, matrix, power = saved[0], layers_of(saved[1])[-1], saved[2]
+        with internals.aside():
+            condition = condition_number(on_host(matrix)) if matrix.numel() <= _LARGEST_MATRICES else None
+        if condition is not None:
+            weight, is_weight = _origin(node.next_functions[0][0])
+            dtype = dtype_name(weight if is_weight else matrix)
+            yield Matrix(op, condition * condition if power == 2 else condition, dtype, weight, is_weight)
+
+
+def _origin(node: Any) -> tuple[Any, bool]:
+    while type(node).__name__ == internals.CAST_NODE:
+        node = node.next_functions[0][0]
+    near = (each for _, each in zip(range(_LOOK_BACK), nodes_behind([node]), strict=False))
+    return next(iter(leaves_among(near)), None), leaf_of(node) is not None

@@ -1,0 +1,119 @@
+"""The few places at which a watched step is looked at: its passes, its updates and the scaling of its loss.
+
+The hooks are the same objects at every step, since anything else would make `torch.compile` compile again.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any, Protocol
+
+import torch
+
+from gradviz.backends.patches import Patches
+from gradviz.backends.run import is_checking
+from gradviz.backends.torch.internals import ENGINE, keras_optimizer_base
+from gradviz.backends.torch.watching import internals
+
+_HOOK_KEY = -1  # PyTorch's own keys count up from 0
+
+
+class Listener(Protocol):
+    def run_pass(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any: ...
+
+    def before_step(self, optimizer: Any, has_closure: bool) -> None: ...
+
+    def before_keras_apply(self, optimizer: Any, gradients: Sequence[Any], variables: Any) -> None: ...
+
+    def before_scaling(self, scaler: Any, loss: Any) -> None: ...
+
+
+_lock = threading.Lock()
+_listeners: dict[int, Listener] = {}  # by thread
+_patches = Patches()
+
+
+def keras_on_torch() -> Any:
+    keras = sys.modules.get("keras")
+    return keras if keras is not None and keras.backend.backend() == "torch" else None
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """A watched step that another one calls takes over for its duration."""
+    thread = threading.get_ident()
+    outer = _listeners.get(thread)
+    try:
+        with _lock:
+            is_first, _listeners[thread] = not _listeners, listener
+            if is_first:
+                _install()
+        yield
+    finally:
+        with _lock:
+            _listeners.pop(thread, None)
+            if outer is not None:
+                _listeners[thread] = outer
+            if not _listeners:
+                _patches.close()
+
+
+def _install() -> None:
+    _patches.replace(*ENGINE, _engine(getattr(*ENGINE)))
+    _patches.callback(internals.UPDATE_HOOKS.pop, _HOOK_KEY, None)
+    internals.UPDATE_HOOKS[_HOOK_KEY] = _before_step
+    preceded: list[tuple[Any, str, Callable[..., None]]] = [(torch.amp.GradScaler, "scale", _before_scale)]
+    if (keras := keras_on_torch()) is not None:
+        scaler = keras.optimizers.LossScaleOptimizer
+        preceded += [(owner, "apply", _before_apply) for owner in (keras_optimizer_base(), scaler)]
+        preceded.append((scaler, "scale_loss", _before_scale))
+    for owner, name, hook in preceded:
+        _patches.replace(owner, name, _preceded(getattr(owner, name), hook))
+
+
+def _listener() -> Listener | None:
+    listener = _listeners.get(threading.get_ident())
+    return None if listener is None or is_checking() or internals.is_compiling() else listener
+
+
+@cache
+def _engine(original: Callable[..., Any]) -> Callable[..., Any]:
+    def run_pass(*args: Any, **kwargs: Any) -> Any:
+        listener = _listener()
+        return original(*args, **kwargs) if listener is None else listener.run_pass(original, *args, **kwargs)
+
+    return internals.never_compiled(run_pass)
+
+
+@cache
+def _preceded(original: Callable[..., Any], hook: Callable[..., None]) -> Callable[..., Any]:
+    """Only the hook stays out of a compiled graph."""
+
+    @wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        hook(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    return method
+
+
+@internals.never_compiled
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if (listener := _listener()) is not None:
+        listener.before_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+
+
+@internals.never_compiled
+def _before_apply(optimizer: Any, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    if (listener := _listener()) is not None:
+        listener.before_keras_apply(optimizer, grads, trainable_variables)
+
+
+@internals.never_compiled
+def _before_scale(scaler: Any, outputs: Any = None, loss: Any = None) -> None:
+    if (listener := _listener()) is not None:
+        listener.before_scaling(scaler, loss if outputs is None else outputs)

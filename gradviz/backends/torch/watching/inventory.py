@@ -1,0 +1,168 @@
+"""The objects that a step may change, found without any hook on a module or an op."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from gradviz.backends.names import named_objects
+from gradviz.backends.torch import internals, keras_support
+from gradviz.backends.torch.modules import is_module
+from gradviz.backends.torch.training import parameters_of
+from gradviz.backends.torch.watching.hooks import keras_on_torch
+from gradviz.backends.torch.watching.internals import keras_global_seeds
+
+_SCHEDULER = torch.optim.lr_scheduler.LRScheduler
+_OWNERS = (torch.nn.Module, torch.optim.Optimizer, _SCHEDULER)
+_MOST_SEARCHES = 4  # a step that makes new parameters each time must not cause one each time
+
+
+class Inventory:
+    def __init__(self, names: Callable[[], Mapping[str, object]]) -> None:
+        self.names: dict[int, str] = {}  # of the models and tensors in sight, by id
+        self.models: list[Any] = []  # those in sight first, and of them the largest
+        self.modules: list[Any] = []  # all that the models consist of, Keras's layers apart
+        self.keras_models: list[Any] = []
+        self.optimizers: dict[int, Any] = {}
+        self.schedulers: list[Any] = []
+        self.generators: list[Any] = []
+        self.tensors: dict[int, Any] = {}  # in sight, and in no model
+        self.strangers: set[int] = set()  # the ids of what only a search found, until a step shows what it needs
+        self.is_stale = True
+        self._get_names = names
+        self._out_of_sight: list[Any] = []
+        self._owners: dict[int, Any] = {}  # a model, by the id of its parameter
+        self._searches_due, self._searches_left = True, _MOST_SEARCHES
+
+    def refresh(self) -> None:
+        in_sight = self._look_around()
+        if self._searches_due and self._searches_left:
+            self._searches_due, self._searches_left = False, self._searches_left - 1
+            known = set(map(id, (*in_sight, *self._out_of_sight))) - self.strangers
+            self._out_of_sight = _all_alive(_OWNERS)
+            self.strangers = set(map(id, self._out_of_sight)) - known
+        found = list({id(each): each for each in (*in_sight, *self._out_of_sight)}.values())
+        self.optimizers = {id(each): each for each in found if isinstance(each, torch.optim.Optimizer)}
+        self.schedulers = [each for each in found if isinstance(each, _SCHEDULER) and hasattr(each, "optimizer")]
+        self._take_models([each for each in found if is_module(each) and hasattr(each, "training")])
+        self.is_stale = False
+
+    def owner_of(self, weight: Any) -> Any:
+        return self._owners.get(id(weight))
+
+    def note_trained(self, weights: Iterable[Any]) -> None:
+        """A parameter of no known model means that the user has made a new model."""
+        for weight in weights:
+            if id(weight) not in self._owners and id(weight) not in self.tensors:
+                is_parameter = isinstance(weight, torch.nn.Parameter)
+                self.is_stale |= is_parameter and bool(self._searches_left)
+                self._searches_due |= is_parameter
+
+    def note_optimizer(self, optimizer: Any) -> bool:
+        """True if it is new."""
+        if is_new := id(optimizer) not in self.optimizers:
+            self.optimizers[id(optimizer)] = optimizer
+            self._out_of_sight.append(optimizer)
+        return is_new
+
+    def forget_strangers(self, touched: Collection[int]) -> None:
+        """Of all that is alive, only what holds a tensor that the step has trained or changed has to do with it."""
+        owners = (*self.models, *self.optimizers.values(), *self.schedulers)
+        hidden = (each for each in owners if id(each) not in self.names)
+        self._out_of_sight = [each for each in hidden if id(each) not in self.strangers or _holds(each, touched)]
+        self.strangers = set()
+        self.refresh()
+
+    def parameters(self) -> Iterator[Any]:
+        """With the models as they are now. Strangers' are left out."""
+        for module in self.modules:
+            if id(module) not in self.strangers:
+                yield from getattr(module, internals.MODULE_TABLES[0]).values()
+        for model in self.keras_models:
+            if id(model) not in self.strangers:
+                yield from map(keras_support.as_tensor, model.trainable_variables)
+
+    def buffers(self) -> Iterator[Any]:
+        """What a forward pass changes: normalisation statistics, and Keras's seeds and metrics."""
+        for module in self.modules:
+            yield from getattr(module, internals.MODULE_TABLES[1]).values()
+        for model in self.keras_models:
+            frozen = {id(tensor) for _, tensor in keras_support.named_weights(model)}
+            tensors = map(keras_support.as_tensor, (*model.non_trainable_variables, *model.metrics_variables))
+            yield from (tensor for tensor in tensors if id(tensor) not in frozen)
+        if keras_on_torch() is not None:
+            yield from map(keras_support.as_tensor, keras_global_seeds())
+
+    def _look_around(self) -> list[Any]:
+        self.names, self.tensors, self.generators, owners = {}, {}, [], []
+        for name, found in named_objects([self._get_names()]):
+            if (tensor := keras_support.as_tensor(found)) is not None:
+                self.names.setdefault(id(tensor), name)
+                if tensor.grad_fn is None:
+                    self.tensors[id(tensor)] = tensor
+            elif issubclass(type(found), torch.Generator):
+                self.generators.append(found)
+            elif issubclass(type(found), _OWNERS):
+                owners.append(found)
+                if self.names.get(id(found), "self") == "self":
+                    self.names[id(found)] = name
+        return owners
+
+    def _take_models(self, found: list[Any]) -> None:
+        inner = {id(part) for module in found for part in _children(module)}
+        parts = {id(model): _parts(model) for model in found if id(model) in self.names or id(model) not in inner}
+        self.models = [model for model in found if id(model) in parts]
+        self.models.sort(key=lambda model: (id(model) not in self.names, -len(parts[id(model)])))
+        if self.strangers:
+            self.strangers -= {id(part) for key, each in parts.items() if key not in self.strangers for part in each}
+        everything = {id(part): part for each in parts.values() for part in each}.values()
+        self.modules = [part for part in everything if not keras_support.is_layer(part)]
+        self.keras_models = [part for part in everything if keras_support.is_layer(part)]
+        self.generators += [
+            each for module in self.modules for each in vars(module).values() if type(each) is torch.Generator
+        ]
+        self._owners = {id(weight): model for model in reversed(self.models) for weight in _tensors_of(model)}
+        self.tensors = {key: tensor for key, tensor in self.tensors.items() if key not in self._owners}
+
+
+def _all_alive(bases: tuple[type, ...]) -> list[Any]:
+    kinds, todo = set(bases), list(bases)
+    while todo:
+        subclasses: set[type] = set(type.__subclasses__(todo.pop())) - kinds
+        kinds |= subclasses
+        todo += subclasses
+    wanted = set(map(id, kinds))
+    return [each for each in gc.get_objects() if id(type(each)) in wanted]
+
+
+def _children(module: Any) -> list[Any]:
+    if keras_support.is_layer(module):
+        return [*internals.keras_sublayers(module)[1:], *module.children()] if hasattr(module, "built") else []
+    return list(module.children())
+
+
+def _parts(model: Any) -> list[Any]:
+    """A Keras layer answers for all that is inside it."""
+    parts, todo = {}, [model]
+    while todo:
+        part = todo.pop()
+        if id(part) not in parts:
+            parts[id(part)] = part
+            todo += [] if keras_support.is_layer(part) else part.children()
+    return list(parts.values())
+
+
+def _tensors_of(owner: Any) -> Iterable[Any]:
+    if keras_support.is_layer(owner):
+        return map(keras_support.as_tensor, owner.variables)
+    if is_module(owner):
+        return *owner.parameters(), *owner.buffers()
+    optimizer = getattr(owner, "optimizer", owner) if isinstance(owner, _SCHEDULER) else owner
+    return parameters_of(optimizer) if hasattr(optimizer, "param_groups") else ()
+
+
+def _holds(owner: Any, weights: Collection[int]) -> bool:
+    return any(id(weight) in weights for weight in _tensors_of(owner))

@@ -1,0 +1,95 @@
+"""A watched step under DistributedDataParallel: no worker may leave it while the others still wait for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from gradviz.backends.torch import ddp_internals
+from gradviz.backends.torch.watching import internals
+from gradviz.trace.stats import Array
+
+_MOST_NAMES = 10
+
+
+class Workers:
+    """The team of one wrapper's process group."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._group = wrapper.process_group
+        self._device = wrapper.device
+
+    @property
+    def rank(self) -> int:
+        return int(self._group.rank())
+
+    def gather(self, numbers: Array) -> Array:
+        with internals.aside():
+            own = torch.from_numpy(numbers).to(self._device)
+            rows = [torch.empty_like(own) for _ in range(self._group.size())]
+            torch.distributed.all_gather(rows, own, self._group)
+            return np.asarray(torch.stack(rows).cpu())
+
+    def anyone(self, is_bad: bool) -> bool:
+        return bool(self.gather(np.array([is_bad], np.int32)).any())
+
+
+class Reductions:
+    """Which gradients the reducers have got in one step."""
+
+    def __init__(self, modules: Sequence[Any]) -> None:
+        wrappers = [each for each in modules if isinstance(each, torch.nn.parallel.DistributedDataParallel)]
+        self._weights = {
+            wrapper: {id(weight): weight for weight in wrapper.parameters() if weight.requires_grad}
+            for wrapper in wrappers
+            if hasattr(wrapper, "reducer") and wrapper.process_group.size() > 1
+        }
+        self._reached: set[int] = set()  # in the last pass
+        self._active: list[Any] = []
+        self._delayed: list[Any] = []
+
+    def wrappers_of(self, leaves: Sequence[Any]) -> list[Any]:
+        return [each for each, weights in self._weights.items() if any(id(leaf) in weights for leaf in leaves)]
+
+    @contextmanager
+    def following(self, wrappers: list[Any]) -> Iterator[None]:
+        self._reached, self._active = set(), wrappers
+        self._delayed = list(filter(ddp_internals.awaits_first_static_pass, wrappers))
+        with ExitStack() as hooks:
+            for wrapper in wrappers:
+                for weight in self._weights[wrapper].values():
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(self._reach))
+            yield
+
+    def finish(self, leaves: Sequence[Any], engine: Callable[..., Any]) -> None:
+        """After a pass has raised, hand in zeros for what it still owed, so that the others' all-reduce ends."""
+        owed = {id(leaf): leaf for leaf in leaves}
+        for wrapper in self._active:
+            owed |= {} if ddp_internals.allows_unused(wrapper) else self._weights[wrapper]
+        parts = (part for wrapper in self._active for part in wrapper.modules())
+        sparse = {id(part.weight) for part in parts if getattr(part, "sparse", None) is True}
+        weights = tuple(weight for key, weight in owed.items() if key not in self._reached)
+        zeros = (
+            torch.zeros_like(each).to_sparse(1) if id(each) in sparse else torch.zeros_like(each) for each in weights
+        )
+        if weights:
+            engine(weights, tuple(zeros), False, False, (), allow_unreachable=True, accumulate_grad=True)
+        for wrapper in self._delayed:
+            ddp_internals.end_first_static_pass(wrapper)
+
+    def require_finished(self) -> None:
+        """DDP would raise this one step later. A vote now could get mixed up with the others' all-reduce."""
+        for wrapper in self._active:
+            if (error := ddp_internals.unfinished_reduction(wrapper)) is not None:
+                owed = self._weights[wrapper].keys() - self._reached
+                names = [f"`{name}`" for name, weight in wrapper.named_parameters() if id(weight) in owed]
+                more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+                error.add_note(f"{', '.join(names[:_MOST_NAMES])}{more} got no gradient: gradviz.check shows why.")
+                raise error
+
+    def _reach(self, weight: Any) -> None:
+        self._reached.add(id(weight))

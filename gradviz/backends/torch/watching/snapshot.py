@@ -1,0 +1,121 @@
+"""The state from before one step: copies of tensors, and what puts everything else back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from gradviz.backends.torch.internals import MODULE_TABLES, version_of
+from gradviz.backends.torch.randomness import Restore
+from gradviz.backends.torch.state import leaf_state
+from gradviz.backends.torch.watching import internals
+
+_PLAIN = (torch.Tensor, int, float, tuple, type(None))
+_PROBES = 256  # elements of a tensor that is not copied
+
+
+def has_elements(tensor: Any) -> bool:
+    return tensor is not None and not torch.nn.parameter.is_lazy(tensor) and not (tensor.is_meta or tensor.is_nested)
+
+
+class Snapshot:
+    """All methods are for use inside `aside`."""
+
+    def __init__(self, earlier: Snapshot | None) -> None:
+        self.copies: dict[int, tuple[Any, Any]] = {}  # by a tensor's id: its data, and the copy
+        self.leaves: dict[int, tuple[Any, Any]] = {}  # by id: the leaf, and the `.grad` that it had
+        self._restores: dict[object, Restore] = {}
+        self._held: list[object] = []  # so that no id in a key is used again
+        # Writing into the last step's copies is many times faster than getting new memory.
+        self._spare = {key: copy for key, (_, copy) in earlier.copies.items()} if earlier else {}
+
+    def keep(self, state: Callable[[Any], Restore], owner: Any) -> None:
+        if (state, id(owner)) not in self._restores:
+            self._restores[state, id(owner)] = state(owner)
+            self._held.append(owner)
+
+    def keep_leaves(self, tensors: Iterable[Any]) -> None:
+        """All but their elements."""
+        for tensor in tensors:
+            if id(tensor) not in self.leaves and tensor.is_leaf:
+                self.leaves[id(tensor)] = tensor, tensor.grad
+                self.keep(leaf_state, tensor)
+
+    def copy(self, tensors: Iterable[Any]) -> None:
+        targets, sources = [], []
+        for tensor in tensors:
+            if id(tensor) in self.copies:
+                continue
+            data, spare = tensor.data if tensor.layout is torch.strided else tensor, self._spare.pop(id(tensor), None)
+            if spare is not None and _form(spare) == _form(data) and data.layout is torch.strided:
+                targets.append(spare)
+                sources.append(data)
+            else:
+                spare = data.clone()
+            self.copies[id(tensor)] = data, spare
+            self._held.append(tensor)
+        internals.copy_all(targets, sources)
+
+    def restore(self) -> None:
+        for data, copy in self.copies.values():
+            if data.layout is not torch.strided or not torch.equal(data, copy):
+                with torch.inference_mode(data.is_inference()), torch.no_grad():
+                    data.copy_(copy)
+        for restore in reversed(self._restores.values()):
+            restore()
+
+    def let_go(self) -> None:
+        """Only the memory of the copies stays, for the next step."""
+        self.copies = {key: (None, copy) for key, (_, copy) in self.copies.items()}
+        self.leaves, self._restores, self._spare, self._held = {}, {}, {}, []
+
+
+class Mark:
+    """Tells, without a copy, that a tensor was written to. A write through `.data` shows only to a probe."""
+
+    __slots__ = ("_probe", "_version", "tensor")
+
+    def __init__(self, tensor: Any, is_probed: bool) -> None:
+        self.tensor = tensor
+        self._version = version_of(tensor)
+        self._probe = _probe(tensor) if is_probed and tensor.layout is torch.strided and tensor.numel() else None
+
+    def has_changed(self) -> bool:
+        if version_of(self.tensor) != self._version:
+            return True
+        return self._probe is not None and not torch.equal(self._probe, _probe(self.tensor))
+
+
+def module_state(module: Any) -> Restore:
+    """The tensors that it holds by name, and attributes such as `training`, a counter or a carried hidden state."""
+    if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
+        return lambda: None  # its first call sets it up
+    tables = [vars(module), *(getattr(module, name) for name in MODULE_TABLES)]
+    before = [dict(table) for table in tables]
+
+    def restore() -> None:
+        for table, entries in zip(tables, before, strict=True):
+            for name, old in entries.items():
+                is_plain = name in table and isinstance(old, _PLAIN) and isinstance(table[name], _PLAIN)
+                # PyTorch's own private attributes follow state that cannot be put back, such as a reducer's.
+                if is_plain and (table is not tables[0] or name[0] != "_" or not _is_pytorchs(module)):
+                    table[name] = old
+
+    return restore
+
+
+def _is_pytorchs(module: Any) -> bool:
+    return type(module).__module__.startswith("torch.") or isinstance(module, torch.nn.parallel.DistributedDataParallel)
+
+
+def _form(tensor: Any) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+
+
+def _probe(tensor: Any) -> Any:
+    """As bytes, so that a NaN equals itself."""
+    size = tensor.numel()
+    places = torch.arange(0, size, size // _PROBES | 1, device=tensor.device)
+    return tensor[torch.unravel_index(places, tensor.shape) if tensor.ndim else None].contiguous().view(torch.uint8)

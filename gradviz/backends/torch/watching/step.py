@@ -1,0 +1,203 @@
+"""One watched step, from its passes to the decision whether its update may run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from gradviz.backends.guard import Abort, Reading
+from gradviz.backends.torch import ddp_internals, keras_support
+from gradviz.backends.torch.calls import tensors_in
+from gradviz.backends.torch.internals import keras_optimized, layers_of
+from gradviz.backends.torch.state import attributes_state, optimizer_state
+from gradviz.backends.torch.training import parameters_of
+from gradviz.backends.torch.watching import graph, internals
+from gradviz.backends.torch.watching.gauge import Gauge, Pairs
+from gradviz.backends.torch.watching.hooks import keras_on_torch
+from gradviz.backends.torch.watching.inventory import Inventory
+from gradviz.backends.torch.watching.keeper import Keeper
+from gradviz.backends.torch.watching.labels import models_of
+from gradviz.backends.torch.watching.replicas import Reductions, Workers
+from gradviz.backends.torch.watching.weights import Weights
+
+
+class Step:
+    def __init__(
+        self, reading: Reading, inventory: Inventory, keeper: Keeper, weights: Weights, team: Workers | None
+    ) -> None:
+        self.team = team
+        self.gauge = Gauge(reading.is_sampled)
+        self.matrices: list[graph.Matrix] = []
+        self._reading = reading
+        self._inventory = inventory
+        self._keeper = keeper
+        self._weights = weights
+        self._reductions = Reductions(inventory.modules)
+        self._scale: Any = None
+        self._is_in_pass = False
+        self._has_update = False
+        self._accumulated: dict[int, Any] = {}
+        self._inner: list[tuple[Sequence[Any], Pairs]] = []  # passes for other sources than weights
+
+    def run_pass(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        roots, inputs = args[0], args[4]
+        if self._is_in_pass or not all(isinstance(item, torch.Tensor) for item in (*roots, *inputs)):
+            return engine(*args, **kwargs)
+        accumulates, self._reading.has_pass = kwargs["accumulate_grad"], True
+        sources = self._look_ahead(roots, inputs)
+        wrappers = self._join_team(sources)
+        leaves = [source for source in sources if source.is_leaf]
+        weights = self._weights.among(leaves)
+        self._keeper.before_pass(weights, accumulates, any(each.gradient_as_bucket_view for each in wrappers))
+        self._is_in_pass = True
+        try:
+            with self._reductions.following(wrappers if accumulates else []):
+                results = engine(*args, **kwargs)
+        except Exception as error:
+            self._reading.backward_error = self._reading.backward_error or error
+            if self.team is None:
+                raise
+            # The error waits for the vote, so that this worker still takes part in all that the others exchange.
+            if not accumulates:
+                return tuple(map(torch.zeros_like, inputs))
+            return self._reductions.finish(leaves, engine)
+        finally:
+            self._is_in_pass = False
+        if accumulates:
+            self._accumulated |= {id(weight): weight for weight in weights}
+            self._measure(roots, [(weight, weight.grad) for weight in weights])
+        else:
+            self._measure_results(roots, list(zip(sources, results, strict=True)), weights)
+        return results
+
+    def before_step(self, optimizer: Any, has_closure: bool) -> None:
+        if self._inventory.note_optimizer(optimizer):
+            self._keeper.keep(optimizer_state, optimizer, ())
+        weights = parameters_of(optimizer)
+        self._weights.note_held(weights)
+        pairs = [] if has_closure else [(weight, weight.grad) for weight in weights]
+        if self._may_update(pairs, may_skip=internals.may_skip(optimizer)):
+            is_regular = not (has_closure or self._is_in_pass)
+            self._keeper.before_update(weights, partial(tensors_in, optimizer.state), is_regular)
+
+    def before_keras_apply(self, optimizer: Any, gradients: Sequence[Any], variables: Any) -> None:
+        variables = keras_optimized(optimizer) if variables is None else variables
+        if not isinstance(variables, Sequence) or not isinstance(gradients, Sequence):
+            return  # reading an iterator would take it from the optimizer
+        weights = [keras_support.as_tensor(variable) for variable in variables]
+        self._weights.note_held(weights)
+        is_scaler = isinstance(optimizer, keras_on_torch().optimizers.LossScaleOptimizer)
+        pairs = [pair for pair in zip(weights, gradients, strict=False) if isinstance(pair[1], torch.Tensor)]
+        self._may_update(pairs, may_skip=is_scaler)
+        if not optimizer.built and pairs:  # so that what it makes can be put back to its first values
+            optimizer.build(list(variables))
+        if is_scaler:
+            self._keeper.keep(None, optimizer, _tensors_of(internals.keras_own_variables(optimizer)))
+        else:
+            self._keeper.before_update(weights, lambda: _tensors_of(optimizer.variables), is_regular=True)
+
+    def before_scaling(self, scaler: Any, loss: Any) -> None:
+        if not isinstance(scaler, torch.amp.GradScaler):
+            scale = keras_support.as_tensor(scaler.dynamic_scale) if scaler.built else scaler.initial_scale
+        elif scaler.is_enabled():
+            self._keeper.keep(attributes_state, scaler, tensors_in(vars(scaler)))
+            scale = scaler.get_scale() if internals.scale_of(scaler) is None else internals.scale_of(scaler)
+        else:
+            return
+        with internals.aside():
+            self._scale = scale.clone() if isinstance(scale, torch.Tensor) else scale
+        self._note_losses(tensors_in(loss))
+
+    def finish(self) -> None:
+        if not self._has_update and not self.gauge.norms and not self._accumulated:
+            for roots, pairs in self._inner:
+                self._note_losses(roots)
+                self.gauge.note_gradients(pairs)
+        is_by_hand = not self._has_update and self._scale is None
+        if is_by_hand and self._accumulated:
+            pairs = [(weight, weight.grad) for weight in self._accumulated.values()]
+            self.gauge.note_gradients(self._weights.counted(pairs, is_scaled=False), is_recheck=True)
+        self._read()
+        if is_by_hand and not self._must_stop():
+            self._reading.bad_gradient = self._keeper.turned_nan(weight for weight, _ in self.gauge.norms.values())
+
+    def _look_ahead(self, roots: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        """The tensors that the pass is for."""
+        is_needed = self._reading.is_sampled or not inputs
+        nodes = list(graph.nodes_behind(root.grad_fn for root in roots)) if is_needed else []
+        if self._reading.is_sampled:
+            self.matrices += graph.matrices_among(nodes)
+        if inputs:
+            return [layers_of(tensor)[-1] for tensor in inputs]
+        leaves = graph.leaves_among(reversed(nodes))  # roughly in the order of the forward pass
+        leaves += [root for root in roots if root.grad_fn is None and root.requires_grad]
+        if graph.hides_leaves(nodes):
+            kin = (weight for model in models_of(leaves, self._inventory) for weight in model.parameters())
+            leaves = list({id(each): each for each in (*leaves, *kin) if each.requires_grad}.values())
+        return leaves
+
+    def _join_team(self, sources: Sequence[Any]) -> list[Any]:
+        wrappers = self._reductions.wrappers_of(sources)
+        if wrappers and self.team is None:
+            ddp_internals.require()
+            self.team = Workers(wrappers[0])
+        return wrappers
+
+    def _measure_results(self, roots: Sequence[Any], pairs: Pairs, weights: Sequence[Any]) -> None:
+        """A gradient for an input is part of the forward pass, unless the step takes no other."""
+        if trained := {id(weight) for weight in weights if self._weights.is_surely_one(weight)}:
+            self._measure(roots, [pair for pair in pairs if id(pair[0]) in trained])
+        else:
+            self._inner = [(roots, pairs)]
+
+    def _measure(self, roots: Sequence[Any], pairs: Pairs) -> None:
+        self._inner = []
+        if self._scale is None:
+            self._note_losses(roots)
+        self.gauge.note_gradients(self._weights.counted(pairs, self._scale is not None), self._scale)
+        if self.team is None and not self._weights.are_held(weight for weight, _ in pairs):
+            self._read()  # a hand-written update gives no notice
+            if self._must_stop():
+                raise Abort
+
+    def _note_losses(self, roots: Iterable[Any]) -> None:
+        for root in roots:
+            if root.numel() == 1:
+                self.gauge.note_loss(root)
+
+    def _may_update(self, pairs: Pairs, may_skip: bool) -> bool:
+        """False if a scaler is about to skip it."""
+        self._has_update = True
+        self._reading.has_pass |= any(gradient is not None for _, gradient in pairs)
+        if not (may_skip and self._accumulated):
+            scale = self._scale if may_skip else None
+            self.gauge.note_gradients(self._weights.counted(pairs, is_scaled=False), scale, is_recheck=not may_skip)
+        if self._is_in_pass:
+            return True
+        self._read()
+        must_stop = self._must_stop()
+        if self.team is not None:
+            self._reductions.require_finished()
+            must_stop = self.team.anyone(must_stop)
+        if must_stop:
+            raise Abort
+        return not (may_skip and self.gauge.bad_gradient)
+
+    def _read(self) -> None:
+        reading, gauge = self._reading, self.gauge
+        gauge.read()
+        reading.bad_loss, reading.bad_gradient = gauge.bad_loss, gauge.bad_gradient
+        is_skipped = self._scale is not None and (gauge.bad_gradient or gauge.bad_loss) and not gauge.bad_recheck
+        reading.loss_scale = float(self._scale) if is_skipped else None
+
+    def _must_stop(self) -> bool:
+        reading = self._reading
+        is_unscaled = reading.bad_gradient and reading.loss_scale is None
+        return reading.backward_error is not None or reading.bad_loss or is_unscaled
+
+
+def _tensors_of(variables: Iterable[Any]) -> list[Any]:
+    return [keras_support.as_tensor(variable) for variable in variables]
