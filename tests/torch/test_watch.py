@@ -198,9 +198,13 @@ def test_functional_steps():
     def step(x, y):
         gradients = torch.func.grad(lambda p: (torch.func.functional_call(model, p, x) - y).square().mean())(parameters)
         for name, gradient in gradients.items():
-            parameters[name].sub_(0.01 * gradient)
+            parameters[name] = parameters[name] - 0.01 * gradient
 
-    assert stop_of(gradviz.watch(step), batches(6, poisoned=4)).step == 4
+    watcher = gradviz.watch(step)
+    assert stop_of(watcher, batches(6, poisoned=4)).step == 4
+    assert {name: steps for name, (steps, _) in watcher.history.items()} == {
+        f"parameters[{name!r}]": [0, 4] for name in parameters
+    }
     assert all(weight.isfinite().all() for weight in parameters.values())
 
 

@@ -251,6 +251,15 @@ def test_nothing_is_lost(form, bad_at, is_large, request):
     assert contents(state) == expected[-1]
 
 
+def test_a_model_that_is_new_or_lazy_at_the_bad_step_keeps_its_statistics():
+    watcher = gradviz.watch(lambda model, x: model(x).sum().backward())
+    for norm in (nn.BatchNorm1d(4), nn.LazyBatchNorm1d()):
+        watcher(nn.BatchNorm1d(4), torch.randn(8, 4))
+        with pytest.raises(gradviz.BadStep):
+            watcher(norm, torch.full((8, 4), math.nan))
+        assert contents(list(norm.buffers())) == [[0] * 4, [1] * 4, 0]
+
+
 def test_a_plain_step_of_a_large_model_copies_no_weights(large):
     model = nn.Linear(500, 500)
     optimizer = torch.optim.Adam(model.parameters())

@@ -36,6 +36,7 @@ class TorchGuard:
         if unsupported():  # which must not stand in the way of watching another framework's step
             yield
             return
+        self._inventory.note_arguments(call.args)
         if reading.is_sampled or self._inventory.is_stale:
             self._inventory.refresh()
             self._weights.begin()

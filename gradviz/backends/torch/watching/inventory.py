@@ -32,6 +32,7 @@ class Inventory:
         self.tensors: dict[int, Any] = {}  # in sight, and in no model
         self.strangers: set[int] = set()  # the ids of what only a search found, until a step shows what it needs
         self.is_stale = True
+        self._is_functional = False  # each step trains new tensors under the old names
         self._get_names = names
         self._out_of_sight: list[Any] = []
         self._owners: dict[int, Any] = {}  # a model, by the id of its parameter
@@ -48,18 +49,22 @@ class Inventory:
         self.optimizers = {id(each): each for each in found if isinstance(each, torch.optim.Optimizer)}
         self.schedulers = [each for each in found if isinstance(each, _SCHEDULER) and hasattr(each, "optimizer")]
         self._take_models([each for each in found if is_module(each) and hasattr(each, "training")])
-        self.is_stale = False
+        self.is_stale = self._is_functional
 
     def owner_of(self, weight: Any) -> Any:
         return self._owners.get(id(weight))
+
+    def note_arguments(self, arguments: Iterable[object]) -> None:
+        self.is_stale |= any(issubclass(type(each), _OWNERS) and id(each) not in self.names for each in arguments)
 
     def note_trained(self, weights: Iterable[Any]) -> None:
         """A parameter of no known model means that the user has made a new model."""
         for weight in weights:
             if id(weight) not in self._owners and id(weight) not in self.tensors:
                 is_parameter = isinstance(weight, torch.nn.Parameter)
-                self.is_stale |= is_parameter and bool(self._searches_left)
+                self.is_stale = True
                 self._searches_due |= is_parameter
+                self._is_functional |= not is_parameter
 
     def note_optimizer(self, optimizer: Any) -> bool:
         """True if it is new."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -90,8 +91,9 @@ class Mark:
 
 def module_state(module: Any) -> Restore:
     """The tensors that it holds by name, and attributes such as `training`, a counter or a carried hidden state."""
-    if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin):
-        return lambda: None  # its first call sets it up
+    if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():
+        # Its first call sets it up, and that stays.
+        return partial(_reset_statistics, module)
     tables = [vars(module), *(getattr(module, name) for name in MODULE_TABLES)]
     before = [dict(table) for table in tables]
 
@@ -104,6 +106,11 @@ def module_state(module: Any) -> Restore:
                     table[name] = old
 
     return restore
+
+
+def _reset_statistics(module: Any) -> None:
+    if hasattr(module, "reset_running_stats") and all(map(has_elements, module.buffers())):
+        module.reset_running_stats()
 
 
 def _is_pytorchs(module: Any) -> bool:
