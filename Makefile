@@ -24,7 +24,7 @@ lint: .venv/test-installed node_modules/.package-lock.json ## Style, types, impo
 	npm run check
 
 bench: .venv/test-installed ## Every benchmark; one that misses its goal does not hide the others
-	@status=0; for script in benchmarks/*.py; do echo "== $$script"; $(BIN)/python $$script || status=1; done; exit $$status
+	@status=0; for script in benchmarks/[a-z]*.py; do echo "== $$script"; $(BIN)/python $$script || status=1; done; exit $$status
 
 browser:
 	@sh .ci/need chromium rsvg-convert fonts

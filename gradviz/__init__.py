@@ -10,11 +10,14 @@ if TYPE_CHECKING:
     from gradviz.diagnose.results import Finding, Parameter
     from gradviz.loading import load
     from gradviz.report import Node, Pass, Report
+    from gradviz.training.bad_step import BadStep
+    from gradviz.training.watcher import watch
 
-__all__ = ["Finding", "Node", "Parameter", "Pass", "Report", "check", "load"]
+__all__ = ["BadStep", "Finding", "Node", "Parameter", "Pass", "Report", "check", "load", "watch"]
 
 # Loaded on first use, so that importing gradviz costs nothing.
 _HOMES = {
+    "BadStep": "gradviz.training.bad_step",
     "Finding": "gradviz.diagnose.results",
     "Node": "gradviz.report",
     "Parameter": "gradviz.diagnose.results",
@@ -22,6 +25,7 @@ _HOMES = {
     "Report": "gradviz.report",
     "check": "gradviz.checking",
     "load": "gradviz.loading",
+    "watch": "gradviz.training.watcher",
 }
 
 

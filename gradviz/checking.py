@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 from gradviz.backends import awake_backends
-from gradviz.backends.names import names_seen_by
+from gradviz.backends.names import listed, names_seen_by
 from gradviz.backends.protocol import Deferred, Options, Target
 from gradviz.backends.run import Run
+from gradviz.collector import rare_collections
 from gradviz.diagnose.policy import Policy
 from gradviz.diagnose.results import Kind
 from gradviz.errors import WrongTypeError, WrongValueError
@@ -65,7 +66,7 @@ def check(
             f"The target is a {type(target).__name__}, which cannot be called: pass a function that computes the loss, "
             "as in check(lambda: loss_fn(x, y))."
         )
-    return Report._of(Run(Target(call, names=partial(names_seen_by, target, args)), options).record(), policy)
+    return _report(Target(call, names=partial(names_seen_by, target, args)), options, policy)
 
 
 def check_target(
@@ -74,7 +75,19 @@ def check_target(
     """`check` for a cell or a script."""
     _refuse_unknown(name for name in options if name not in _OPTIONS)
     policy = _policy(ignore, allow)
-    return Report._of(Run(target, _options(**options, progress=progress)).record(), policy)
+    return _report(target, _options(**options, progress=progress), policy)
+
+
+def _report(target: Target, options: Options, policy: Policy) -> Report:
+    with rare_collections():
+        return Report._of(Run(target, options).record(), policy)
+
+
+def require_count(name: str, number: Any) -> None:
+    if isinstance(number, bool) or not hasattr(number, "__index__"):
+        raise WrongTypeError(f"{name} is {number!r}: pass a whole number.")
+    if number < 1:
+        raise WrongValueError(f"{name} is {number}: pass 1 or more.")
 
 
 def _refuse_unknown(names: Iterable[str]) -> None:
@@ -96,11 +109,8 @@ def _options(
     max_ops: int = 1_000_000,
     progress: Callable[[str], None] | None = None,
 ) -> Options:
-    for name, number in (("steps", steps), ("max_ops", max_ops)):
-        if isinstance(number, bool) or not hasattr(number, "__index__"):
-            raise WrongTypeError(f"{name} is {number!r}: pass a whole number.")
-        if number < 1:
-            raise WrongValueError(f"{name} is {number}: pass 1 or more.")
+    require_count("steps", steps)
+    require_count("max_ops", max_ops)
     for name, flag in (("verify", verify), ("compiled", compiled)):
         if flag not in (True, False):
             raise WrongTypeError(f"{name} is {flag!r}: pass True or False.")
@@ -109,7 +119,9 @@ def _options(
     if not isinstance(journal, str | os.PathLike | None):
         raise WrongTypeError(f"journal is a {type(journal).__name__}: pass the path of a file.")
     path = None if journal is None else os.fspath(journal)
-    return Options(wrt, steps, verify, compiled, inputs, session, path, max_ops, progress or (lambda message: None))
+    return Options(
+        listed(wrt), steps, verify, compiled, inputs, session, path, max_ops, progress or (lambda message: None)
+    )
 
 
 def _policy(ignore: object, allow: object) -> Policy:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
 
+from gradviz.collector import rare_collections
 from gradviz.diagnose.results import Diagnosis, Severity
 from gradviz.errors import WrongValueError
 from gradviz.trace.codec import Malformed, codec_for
@@ -26,19 +24,7 @@ _SAVE_AGAIN = "save the report again with report.save('name.json')"
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Millions of new objects, none of them garbage, would have Python search the whole heap again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@rare_collections()
 def to_json(trace: Trace, diagnosis: Diagnosis) -> str:
     at_findings = {finding.node for finding in diagnosis.findings}
     document = {
@@ -56,7 +42,7 @@ def to_json(trace: Trace, diagnosis: Diagnosis) -> str:
     return text
 
 
-@_collector_paused()
+@rare_collections()
 def from_json(data: bytes, name: str) -> tuple[Trace, Diagnosis]:
     """Read a document, or say in one sentence why the file called `name` is none."""
     document = _parse(data, name)

@@ -11,6 +11,7 @@ from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from gradviz.collector import rare_collections
 from gradviz.diagnose import diagnose
 from gradviz.diagnose.policy import Policy
 from gradviz.diagnose.results import Diagnosis, Finding, Parameter
@@ -166,8 +167,10 @@ class Report:
         if reason := self._why_no_rerun():
             raise WrongStateError(reason)
         assert self._tensors is not None and self._tensors.recording is not None
-        trace = self._tensors.recording.rerun(toggles)
-        return Report(trace, diagnose(trace, self._policy), self._policy, self._tensors)
+        with rare_collections():
+            trace = self._tensors.recording.rerun(toggles)
+            trace.incident = self._trace.incident
+            return Report(trace, diagnose(trace, self._policy), self._policy, self._tensors)
 
     def _why_no_rerun(self) -> str | None:
         if self._tensors is None:

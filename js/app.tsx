@@ -3,7 +3,7 @@ import { Graph } from "./graph";
 import { Header } from "./header";
 import { useDark, useSeconds, useSource } from "./hooks";
 import { Panel, type Tab } from "./panel";
-import type { Ask, Box, Request, Source } from "./types";
+import type { Ask, Box, Request, Source, Summary } from "./types";
 
 const RERUNS = ["toggle", "undo", "reset"];
 
@@ -89,7 +89,23 @@ export function App({ source }: { source: Source }) {
           </li>
         ))}
       </ul>
+      {view.summary.runUp && <RunUp {...view.summary.runUp} />}
     </section>
+  );
+}
+
+function RunUp({ picture, width, height }: NonNullable<Summary["runUp"]>) {
+  return (
+    <details class="gv-run-up" open>
+      <summary>Run-up</summary>
+      <svg
+        viewBox={`0 0 ${width} ${height}`}
+        width={width}
+        role="img"
+        aria-label="Gradient norm by layer and step"
+        dangerouslySetInnerHTML={{ __html: picture }}
+      />
+    </details>
   );
 }
 

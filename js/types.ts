@@ -36,6 +36,8 @@ export interface Summary {
   parameters: Parameter[];
   moreParameters: number;
   curve: Point[];
+  /** Of a watched run: SVG elements, with the user's text escaped. */
+  runUp: { picture: string; width: number; height: number } | null;
 }
 
 export interface Box {

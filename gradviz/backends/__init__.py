@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import sys
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import cast
 
+from gradviz.backends.guard import Watching
 from gradviz.backends.protocol import Backend
 
 # A framework's import name, which is also that of its backend's package, and its name for people.
-FRAMEWORKS = {"tensorflow": "TensorFlow", "torch": "PyTorch", "jax": "JAX"}
+FRAMEWORKS = {"tensorflow": "TensorFlow", "torch": "PyTorch", "jax": "JAX", "pytensor": "PyTensor", "paddle": "Paddle"}
 
 
 def backend_of(framework: str) -> Backend:
@@ -19,3 +22,16 @@ def backend_of(framework: str) -> Backend:
 def awake_backends() -> list[Backend]:
     """Those whose framework the user has imported."""
     return [backend_of(framework) for framework in FRAMEWORKS if framework in sys.modules]
+
+
+def watching_of(framework: str) -> Watching:
+    return cast(Watching, import_module(f"{__name__}.{framework}.watching"))
+
+
+def awake_watching() -> list[Watching]:
+    return [watching_of(framework) for framework in FRAMEWORKS if framework in sys.modules and _can_watch(framework)]
+
+
+@cache
+def _can_watch(framework: str) -> bool:
+    return find_spec(f"{__name__}.{framework}.watching") is not None

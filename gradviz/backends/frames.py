@@ -27,6 +27,12 @@ def is_user_file(filename: str) -> bool:
     return not any(folder in filename for folder in _PACKAGE_FOLDERS)
 
 
+def nearest_user_frame(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
 def _below_packages(filename: str) -> str:
     for folder in (*_PACKAGE_FOLDERS, _PYTHON_FOLDER):
         filename = filename.rpartition(folder)[2]
@@ -105,7 +111,8 @@ class Stacks:
 
     def is_literal(self, stack: Stack, number: float) -> bool:
         """Whether some function on the stack has this number written in it."""
-        constants = (constant for code in self._codes.get(stack, ()) for constant in code.co_consts)
+        codes = (code for code in self._codes.get(stack, ()) if not code.co_filename.startswith(_OWN_FOLDER))
+        constants = (constant for code in codes for constant in code.co_consts)
         return any(type(constant) in (int, float) and abs(constant) == abs(number) for constant in constants)
 
     def source_at(self, filename: str, line: int, function: str, columns: tuple[int, int] | None = None) -> Source:

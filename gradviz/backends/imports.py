@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 # These import a framework halfway through their own import, when they cannot be hooked yet.
-_FRONT_ENDS = ("keras", "tf_keras")
+FRONT_ENDS = ("keras", "tf_keras")
 _Waiter = tuple[str, Callable[[], object]]
 
 
@@ -19,7 +19,7 @@ class _Watcher:
         self._depth = 0
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        is_watched = name in _FRONT_ENDS or any(name == awaited for awaited, _ in self.waiting)
+        is_watched = name in FRONT_ENDS or any(name == awaited for awaited, _ in self.waiting)
         spec = PathFinder.find_spec(name, path, target) if is_watched else None
         if spec is None or spec.loader is None:
             return None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from gradviz.backends.frames import Stacks
 from gradviz.trace.source import Stack, short_place
@@ -28,6 +28,12 @@ class _Loop:
     start: int
     end: int
     body: int  # the offset that runs once at the start of each iteration
+
+
+class LoopNotes(Protocol):
+    def note_pass(self, stack: Stack) -> None: ...
+
+    def note_update(self, parameters: Sequence[object] = (None,)) -> None: ...
 
 
 class LoopLimit:

@@ -65,14 +65,23 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
         yield from ((f"[{key!r}]", part) for key, part in dict.items(value) if type(key) in (str, int))
     elif issubclass(kind, list | tuple):
         yield from ((f"[{position}]", part) for position, part in enumerate(value))
-    elif kind is SimpleNamespace or _is_users_class(kind):
+    elif kind is SimpleNamespace or is_users_class(kind):
         yield from ((f".{key}", part) for key, part in getattr(value, "__dict__", {}).items() if _is_public(key))
 
 
-def _is_users_class(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
     if kind.__module__ not in sys.modules or kind.__module__ == "__main__":
         return True
     return is_user_file(vars(sys.modules[kind.__module__]).get("__file__") or "<frozen>")
+
+
+def listed(wrt: object) -> object:
+    """An iterator, such as a module's parameters, can be read only once. Pairs of a name and a value become a dict."""
+    if not isinstance(wrt, Iterator):
+        return wrt
+    items = list(wrt)
+    is_named = bool(items) and all(type(item) is tuple and len(item) == 2 and type(item[0]) is str for item in items)
+    return dict(items) if is_named else items
 
 
 def flatten_wrt(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from threading import get_ident
 from typing import Any
 
@@ -18,7 +18,7 @@ class Patches(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self._thread = get_ident()
+        self._threads = {get_ident()}
         self._hooks: list[Callable[..., Any]] = []
 
     def close(self) -> None:
@@ -31,13 +31,22 @@ class Patches(ExitStack):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @contextmanager
+    def on_this_thread(self) -> Iterator[None]:
+        """For a thread that does part of the checked work while the others wait."""
+        self._threads.add(get_ident())
+        try:
+            yield
+        finally:
+            self._threads.discard(get_ident())
+
     def guard(self, original: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
         """A function that calls `hook(original, ...)` on this thread and `original(...)` on any other."""
-        thread, hooks, position = self._thread, self._hooks, len(self._hooks)
+        threads, hooks, position = self._threads, self._hooks, len(self._hooks)
         hooks.append(hook)
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if get_ident() != thread or not hooks:
+            if get_ident() not in threads or not hooks:
                 return original(*args, **kwargs)
             return hooks[position](original, *args, **kwargs)
 

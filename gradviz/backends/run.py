@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,6 +22,7 @@ from gradviz.errors import UsageError, WrongStateError, WrongTypeError, WrongVal
 from gradviz.journal import Journal
 
 _RUNNING = threading.Lock()
+_checking_thread: int | None = None
 
 
 class Halt(BaseException):
@@ -30,12 +32,20 @@ class Halt(BaseException):
 @contextmanager
 def exclusive() -> Iterator[None]:
     """Hold the right to patch the frameworks."""
+    global _checking_thread
     if not _RUNNING.acquire(blocking=False):
         raise WrongStateError("A check is already running: remove the inner check, or wait for the other one to end.")
     try:
+        _checking_thread = threading.get_ident()
         yield
     finally:
+        _checking_thread = None
         _RUNNING.release()
+
+
+def is_checking() -> bool:
+    """Whether this thread is inside a check."""
+    return _checking_thread == threading.get_ident()
 
 
 class HostRandomness:
@@ -53,10 +63,10 @@ class HostRandomness:
 class Run:
     """What all recorders share: the stacks, the limits, the journal and the list of what went unchecked."""
 
-    def __init__(self, target: Target, options: Options) -> None:
+    def __init__(self, target: Target, options: Options, caller: FrameType | None = None) -> None:
         self.target = target
         self.options = options
-        self.stacks = Stacks(sys._getframe(1))
+        self.stacks = Stacks(caller or sys._getframe(1))
         self.loops = LoopLimit(options.steps, self.stacks, self.halt)
         self.journal: Journal | None = None
         self.randomness = HostRandomness()

@@ -23,6 +23,8 @@ _STEPS = {8: 1e-6, 4: 2e-3, 2: 5e-2}  # by the width in bytes of the narrowest f
 _ROUNDING = {8: 2.3e-16, 4: 1.2e-7, 2: 8e-3}
 _TOLERANCE = {8: 2e-3, 4: 2e-2, 2: 0.2}
 _DEVICE_TOLERANCE = {8: 1e-6, 4: 1e-2, 2: 0.1}  # accelerators may multiply float32 with 10 bits
+_MASK_SIZE = 1e8
+_NEAR_OVERFLOW = 1e30
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +122,7 @@ def _trial(
 ) -> _Trial:
     value = probe.inputs[slot]
     width = min(_width(array) for array in (value, *here))
-    scale = np.abs(value) + 0.01 * (norm_of(value) / np.sqrt(value.size) or 100.0)
+    scale = _scale(value)
     direction = _normal(random, value) * scale
 
     def slopes(step: float) -> tuple[float, float, float]:
@@ -143,6 +145,14 @@ def _trial(
     _, *halved = slopes(step / 2)
     is_smooth = abs(right - left) < gap / 4 and abs(sum(halved) / 2 - measured) < gap / 4
     return _Trial(claimed, measured, bool(is_smooth), False)
+
+
+def _scale(value: Array) -> Array:
+    """How far each element moves: by its own size, and a little by the others'. Those of a mask do not count."""
+    sizes = np.abs(_wide(value))
+    ordinary = sizes[sizes < _MASK_SIZE]
+    typical = norm_of(ordinary) / np.sqrt(ordinary.size) if ordinary.size else 0.0
+    return np.where(sizes > _NEAR_OVERFLOW, 0.0, sizes + 0.01 * (typical or 100.0))
 
 
 def _is_step_function(probe: Probe, slot: int, here: Sequence[Array], random: np.random.Generator) -> bool:

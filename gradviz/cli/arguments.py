@@ -11,6 +11,8 @@ from gradviz.command_options import OPTIONS, Option, Request, unknown_option
 from gradviz.errors import WrongValueError
 
 _EXIT_STATUS = "Exit status: 0 if the report is ok, 1 for findings, 2 for misuse."
+_WATCH = Option("--watch", None, "run the script to its end, and stop at the first bad step of a Keras fit")
+_RUN_OPTIONS = (*OPTIONS, _WATCH)
 _SHOW_OPTIONS = tuple(option for option in OPTIONS if option.flag == "--save")
 
 
@@ -19,6 +21,7 @@ class Run:
     script: str
     arguments: list[str]
     request: Request
+    watch: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(arguments: Sequence[str] | None) -> Run | Show:
     given, extra = _parser().parse_known_args(arguments)
-    options = _SHOW_OPTIONS if given.command == "show" else OPTIONS
+    options = _SHOW_OPTIONS if given.command == "show" else _RUN_OPTIONS
     if extra and extra[0].startswith("-"):
         raise unknown_option(extra[0].partition("=")[0], options, f"gradviz {given.command} --help")
     if extra:
@@ -48,7 +51,10 @@ def parse(arguments: Sequence[str] | None) -> Run | Show:
     words = given.script[1:] if given.script[:1] == ["--"] else given.script
     if not words:
         raise WrongValueError("There is no script to check: write gradviz run [options] script.py [args].")
-    return Run(words[0], words[1:], request)
+    watch = request.keywords.pop("watch", False)
+    if watch and (request.keywords or request.expressions):
+        raise WrongValueError("--watch takes no other option than --save: leave the others out.")
+    return Run(words[0], words[1:], request, watch)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -64,7 +70,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_EXIT_STATUS,
         allow_abbrev=False,
     )
-    _add_options(run, OPTIONS)
+    _add_options(run, _RUN_OPTIONS)
     # One argument for both, since argparse would swallow a "--" that stands between two.
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script; all that follows is passed to it")
     show = commands.add_parser(

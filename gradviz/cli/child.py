@@ -8,6 +8,7 @@ import io
 import os
 import pickle
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from importlib.machinery import SourceFileLoader
@@ -21,6 +22,7 @@ from gradviz.cli.output import Status, complain, present, tell
 from gradviz.errors import UsageError, WrongValueError
 from gradviz.paths import as_path, cannot_read
 from gradviz.program import Namespace, Program
+from gradviz.training.every_fit import EveryFit
 
 
 class _Exit:
@@ -49,10 +51,31 @@ def _check(command: Run) -> Status:
     code = _compile(script)
     script_exit = _Exit()
     program = Program(_become(script, command), code, quietly=_without_output, around_statements=script_exit.caught)
-    with _own_streams_afterwards():
-        report = check_target(program.target, progress=tell, **command.request.check_keywords(program.defer))
-    status = present(report, command.request.save)
+    if command.watch:
+        status = _watch(program, command)
+    else:
+        with _own_streams_afterwards():
+            report = check_target(program.target, progress=tell, **command.request.check_keywords(program.defer))
+        status = present(report, command.request.save)
     return max(status, Status.FINDINGS) if script_exit.failed else status
+
+
+def _watch(program: Program, command: Run) -> Status:
+    with _own_streams_afterwards(), EveryFit() as fits:
+        try:
+            program.target.call()
+        except UsageError:
+            raise
+        except Exception:
+            if fits.bad_step is None:
+                traceback.print_exc()
+                return Status.FINDINGS
+    if fits.bad_step is not None:
+        return present(fits.bad_step.report, command.request.save)
+    if not fits.steps:
+        raise WrongValueError("The script ran no Keras fit, so nothing was watched: wrap its step in gradviz.watch.")
+    tell(f"None of {fits.steps:,} steps went bad.")
+    return Status.OK
 
 
 def _compile(script: str) -> CodeType:

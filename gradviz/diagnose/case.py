@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from gradviz.diagnose.flow import Flow
@@ -30,6 +31,8 @@ class Case:
         self.requested = {name for backward in trace.passes for name in backward.requested}
         weights = [w for w in trace.weights.values() if w.trainable or w.named or w.name in self.requested]
         self.by_pass = tuple({w.name: _in_pass(w, backward) for w in weights} for backward in trace.passes)
+        if not trace.has_values:  # the norms are those of stand-ins
+            self.by_pass = tuple({n: replace(p, norm=None) for n, p in states.items()} for states in self.by_pass)
         self.parameters = {weight.name: self._overall(weight) for weight in weights}
         self._flows: dict[int, Flow] = {}
 

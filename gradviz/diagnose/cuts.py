@@ -135,7 +135,7 @@ def _exit(case: Case, flow: Flow, barrier: Barrier) -> Account:
     node, math = barrier.node, case.spell("math")
     functions = {frame._function for frame in node.stack.library_frames}
     if node.role is Role.ASSIGN:
-        return _assignment(case, node, _arrival(flow, barrier.output, "at the variable"))
+        return _assignment(case, node, _arrival(flow, barrier.output, f"at the {case.phrase('leaf', 'variable')}"))
     if node.role is Role.HOST_CALL:
         name = f"`{node.label or node.op}`"
         evidence = _join(f"{name} runs NumPy code, which autodiff cannot see.", _arrival(flow, barrier.output))
@@ -175,7 +175,7 @@ def _assignment(case: Case, node: Node, arrival: str) -> Account:
         )
     evidence = _join("Assigning copies the value into a variable, and reading it back gives no history.", arrival)
     fix = "Go on with the tensor that you computed, not with the variable; assign it only to keep it for later."
-    return Account(Kind.LEFT_GRAPH, node, "`assign`", evidence, fix)
+    return Account(Kind.LEFT_GRAPH, node, f"`{case.phrase('assign', 'assign')}`", evidence, fix)
 
 
 def _off_tape(case: Case, flow: Flow, barrier: Barrier) -> Account:

@@ -38,7 +38,8 @@ def findings(case: Case) -> Iterator[Finding]:
         if found := _first_misshapen(trace, backward):
             misshapen[number] = found
         for failure in backward.failures:
-            key = failure.node if failure.node is None else site(trace.nodes[failure.node])
+            cause = failure.node if failure.behind is None else failure.behind
+            key = None if cause is None else site(trace.nodes[cause])
             is_victim = number in misshapen and failure.kind is FailureKind.BACKWARD
             if not is_victim and failure.exception not in case.explained:
                 groups.setdefault(key, []).append((failure, number))
@@ -55,6 +56,8 @@ def unexplained(case: Case, found: Sequence[Finding]) -> Finding | None:
     failure = case.trace.failure
     if failure is None or not failure.about_missing_gradients or any(f.severity is not Severity.INFO for f in found):
         return None
+    if case.trace.passes and not any(backward.by_user for backward in case.trace.passes):
+        return None  # only gradviz's own pass asked for that gradient
     return None if any(f.kind is Kind.FORWARD_ERROR for f in found) else _finding(case, [(failure, None)])
 
 
@@ -101,6 +104,9 @@ def _finding(case: Case, members: list[tuple[Failure, int | None]]) -> Finding:
     nodes = [trace.nodes[each.node] for each, _ in members if each.node is not None]
     kind, title, message, fix = _describe(case, failure, nodes[0]) if nodes else _between_ops(failure)
     fix = failure.advice or fix
+    if failure.behind is not None:
+        title, message = _behind_a_stop(trace, failure, nodes, trace.nodes[failure.behind])
+        case.covered.add(failure.behind)
     compiled_runs = any(
         found.comparison is Comparison.COMPILED
         and found.harmless
@@ -114,6 +120,21 @@ def _finding(case: Case, members: list[tuple[Failure, int | None]]) -> Finding:
         None if nodes else failure.stack.source or (trace.passes[number].stack.source if number is not None else None)
     )
     return case.finding(kind, severity, nodes, names, title, message, fix, source=source, number=number)
+
+
+def _behind_a_stop(trace: Trace, failure: Failure, nodes: Sequence[Node], stop: Node) -> tuple[str, str]:
+    """The title and the message for all the ops without a rule behind one stop."""
+    here = failure.stack.source
+    ops = list(dict.fromkeys(words.op_name(node) + _line(node, here.file if here else "") for node in nodes))
+    rule = "forward-mode rule" if failure.kind is FailureKind.NO_FORWARD_RULE else "gradient rule"
+    subject = words.op_name(nodes[0]) if len(ops) == 1 else words.plural(len(ops), "op")
+    title = f"{subject} behind {words.op_name(stop)} {words.agree(len(ops), 'has')} no {rule}"
+    return title, f"{trace.framework} has no {rule} for {words.listing(ops, most=20)}. {failure.hint}"
+
+
+def _line(node: Node, file: str) -> str:
+    source = node.stack.source
+    return f" (line {source.line})" if source is not None and source.file == file else words.place(node)
 
 
 def _between_ops(failure: Failure) -> tuple[Kind, str, str, str]:
@@ -151,6 +172,8 @@ def _describe(case: Case, failure: Failure, node: Node) -> tuple[Kind, str, str,
             f"{trace.framework} has no derivative for {op}. Forward mode takes it as soon as the op runs, so it raises "
             f"even when the result is wrapped in a stop.{hint}"
         )
+        if failure.hint and failure.advice:  # the op may well have a reverse-mode rule
+            message = f"{trace.framework} has no forward-mode rule for {op}.{hint}"
         fix = f"Put the stop on the op's input, not on its result: `op({case.spell('stop')})`."
         return Kind.NO_GRADIENT_DEFINED, f"{name} has no forward-mode rule", message, fix
     given = [tensor for tensor in node.inputs if trace.producer(tensor).rule != node.index]

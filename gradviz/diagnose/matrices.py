@@ -11,10 +11,8 @@ from gradviz.diagnose.flow import Flow
 from gradviz.diagnose.results import Finding, Kind, Severity
 from gradviz.trace.model import BackwardPass, Node, Trace
 from gradviz.trace.roles import Role
+from gradviz.trace.stats import SINGULAR_ERROR, epsilon_of
 
-_EPSILON = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 1.2e-7, "complex64": 1.2e-7}
-_DOUBLE_EPSILON = 2.2e-16
-_LOST = 0.1  # condition × epsilon: beyond it, not even the first digit of the inverse is sure
 _LOOK_BACK = 4
 
 
@@ -27,14 +25,12 @@ def _origin(trace: Trace, node: Node) -> tuple[str | None, str]:
         if producer.role not in (Role.READ, Role.CAST, Role.MOVE) or not producer.inputs:
             break
         tensor = trace.tensors[producer.inputs[0]]
-        dtype = max(dtype, tensor.dtype, key=lambda name: _EPSILON.get(name, 0.0))
+        dtype = max(dtype, tensor.dtype, key=epsilon_of)
     return tensor.parameter, dtype
 
 
 def _is_ill(trace: Trace, node: Node) -> bool:
-    return (
-        node.condition is not None and node.condition * _EPSILON.get(_origin(trace, node)[1], _DOUBLE_EPSILON) > _LOST
-    )
+    return node.condition is not None and node.condition * epsilon_of(_origin(trace, node)[1]) > SINGULAR_ERROR
 
 
 def describe_matrix(case: Case, node: Node) -> tuple[str, str]:

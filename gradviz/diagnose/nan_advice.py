@@ -12,6 +12,7 @@ from gradviz.trace.stats import Stats
 _LARGEST = {"float16": "65,504", "bfloat16": "3e38", "float32": "3e38", "float64": "2e308"}
 _SINGULAR_AT_ZERO = frozenset({Role.SQRT, Role.RSQRT, Role.LOG, Role.POWER, Role.NORM, Role.ANGLE, Role.DIVIDE})
 _LOOK_BACK = 3
+_FAR_FROM_OVERFLOW = 1e6
 
 
 def _operand(trace: Trace, node: Node) -> Stats | None:
@@ -85,6 +86,13 @@ def _outside_domain(case: Case, node: Node, operand: Stats | None) -> tuple[str,
         return f"{found}, under a fractional or negative power", f"Keep the base positive: `{floor} ** p`."
     if node.role is Role.ARC and _reaches_one(operand):
         return f"its inputs are {words.value_range(operand)}, and must lie within ±1", _clip_inside_one(case)
+    inputs = map(case.trace.tensors.__getitem__, node.inputs)
+    indices = next((tensor.value for tensor in inputs if tensor.value and not tensor.differentiable), None)
+    if node.role is Role.MOVE and operand is not None and indices is not None:
+        return (
+            f"an index is out of range: they are {words.value_range(indices)}, for shape {list(operand.shape)}",
+            "Keep the indices inside the axis: labels count from 0 to the number of classes minus 1.",
+        )
     if operand is not None and not operand.size:
         return (
             "its input is empty",
@@ -103,7 +111,13 @@ def _too_large(case: Case, node: Node, dtype: str, operand: Stats | None) -> tup
     )
     inputs = " and ".join(filter(None, spans))
     cause = f"its inputs are finite ({inputs})" if inputs else ""
-    if node.role in (Role.HOST_CALL, Role.CUSTOM, Role.RANDOM, Role.SPECTRAL, Role.CHOLESKY):
+    # A fused op that fails on small inputs has left its domain. The backend may know how: "cause.\nfix".
+    is_fused = node.role in (Role.OTHER, Role.NORM, Role.SOFTMAX, Role.DETERMINANT) and dtype != "float16"
+    is_small = is_fused and operand is not None and operand.norm < _FAR_FROM_OVERFLOW
+    if is_small and (known := case.phrase(f"nonfinite {node.op}", "")):
+        cause, _, fix = known.partition(".\n")
+        return cause, fix
+    if is_small or node.role in (Role.HOST_CALL, Role.CUSTOM, Role.RANDOM, Role.SPECTRAL, Role.CHOLESKY):
         return cause, "Keep the inputs inside the range that it is defined for."
     cause += f", and {dtype} ends at {_LARGEST[dtype]}" if cause and dtype in _LARGEST else ""
     if dtype == "float16":
@@ -128,7 +142,10 @@ def _bad_leaf(case: Case, node: Node, value: Stats) -> tuple[str, str]:
         return f"In a value that came back from NumPy, {count}.", "Mend the NumPy code that computes it."
     if node.role in (Role.PARAMETER, Role.STATE):
         if any(update.stack is node.stack for update in case.trace.updates):
-            return f"After this update with finite gradients, {count} in {name}.", "Lower the learning rate."
+            fix = "Lower the learning rate."
+            if case.trace.tensors[node.outputs[0]].dtype == "float16":
+                fix = "Keep the weights in float32, and only the ops in float16, where an optimizer's epsilon is 0."
+            return f"After this update with finite gradients, {count} in {name}.", fix
         return (
             f"{name[0].upper()}{name[1:]} is bad before any op has run: {count}.",
             "Load weights from before they went bad, or initialise them again.",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -11,11 +12,13 @@ from gradviz.diagnose.flow import Flow
 from gradviz.diagnose.nan_advice import explain_backward, explain_forward, is_singular_point
 from gradviz.diagnose.nan_births import backward_births, followed, forward_births, is_aftermath, is_bad
 from gradviz.diagnose.results import Finding, Kind, Severity, State
-from gradviz.trace.model import Comparison, FailureKind, Node, Trace
+from gradviz.trace.model import Comparison, Failure, FailureKind, Node, Trace
 from gradviz.trace.roles import LEAVES, Role
 
 _MOST_CAUSES = 8
 _MOST_NOTES = 3
+_LAST_OPS = 20
+_NAMES_A_BAD_VALUE = re.compile(r"\b(is_?)?(nan|inf|finite)", re.IGNORECASE)
 _ONLY_MOVES = frozenset({Role.READ, Role.MOVE, Role.CAST, Role.EXIT, Role.STOP})
 
 
@@ -67,8 +70,8 @@ def findings(case: Case) -> Iterator[Finding]:
         for cause in blame(update.tensors, None):
             cause.updated += update.parameters
     failure = trace.failure
-    if failure is not None and failure.node is not None and failure.kind in (FailureKind.FORWARD, FailureKind.BACKWARD):
-        for cause in blame(followed(trace, trace.nodes[failure.node].inputs), None)[:1]:
+    if failure is not None:
+        for cause in blame(_refused(trace, failure), None)[:1]:
             cause.exception = failure.exception
             case.explained.add(failure.exception)
     for cause in sorted(forward.values(), key=lambda cause: (not cause.reaches_loss, min(cause.nodes)))[:_MOST_CAUSES]:
@@ -76,6 +79,19 @@ def findings(case: Case) -> Iterator[Finding]:
     for cause in list(backward.values())[:_MOST_CAUSES]:
         yield _backward_finding(case, cause)
     yield from _harmless(case, births, forward)
+
+
+def _refused(trace: Trace, failure: Failure) -> list[int]:
+    """The bad tensors that made the code raise: an op's inputs, or what an assertion has just tested."""
+    if failure.node is not None and failure.kind in (FailureKind.FORWARD, FailureKind.BACKWARD):
+        return followed(trace, trace.nodes[failure.node].inputs)
+    if failure.kind is not FailureKind.CODE:
+        return []
+    source = failure.stack.source
+    if not _NAMES_A_BAD_VALUE.search(f"{failure.exception} {source.code if source else ''}"):
+        return []
+    tests = (node for node in reversed(trace.nodes[-_LAST_OPS:]) if node.role in (Role.COMPARE, Role.EXIT))
+    return next(filter(None, (followed(trace, node.inputs) for node in tests)), [])
 
 
 def _victims(case: Case, cause: _Cause) -> tuple[set[str], set[int]]:
@@ -148,7 +164,7 @@ def _forward_finding(case: Case, cause: _Cause) -> Finding:
         effect = "It reaches the loss."
         behind = case.flow(cause.number or 0).parameters_behind(birth.inputs) & case.parameters.keys()
         names = names or {name for name in behind if case.parameters[name].state is not State.FLOWING}
-        if cause.number and trace.updates and _was_finite_before(case, cause.number):
+        if cause.number and behind and _was_finite_before(case, cause.number):
             effect += " The same code was finite before the update, so the learning rate may be too high."
     elif cause.exception is not None:
         effect = f"That is why the code raises {words.gist(cause.exception)}"
@@ -164,8 +180,11 @@ def _forward_finding(case: Case, cause: _Cause) -> Finding:
 
 
 def _was_finite_before(case: Case, number: int) -> bool:
-    passes = case.trace.passes
-    return any(earlier.stack is passes[number].stack for earlier in passes[:number])
+    """Whether the same pass ran earlier, with an update in between. Replicas repeat it without one."""
+    trace, now = case.trace, case.trace.passes[number]
+    earlier = next((each for each in trace.passes[:number] if each.stack is now.stack), now)
+    updates = {update.stack for update in trace.updates}
+    return any(node.role is Role.PARAMETER and node.stack in updates for node in trace.nodes[earlier.end : now.end])
 
 
 def _hidden_branch(case: Case, cause: _Cause, trail: list[Node], fix: str) -> tuple[str, str]:
@@ -206,8 +225,9 @@ def _backward_finding(case: Case, cause: _Cause) -> Finding:
     if mask is not None and is_singular_point(trace, node):
         evidence += f" The `where`{words.place(mask)} masks the result, but not the derivative, where 0 × Inf is NaN."
         fix = f"Mask the op's input as well as its result: `safe = {case.spell('where', 'mask, x, 1.0')}`."
-    is_half = trace.tensors[node.inputs[slot]].dtype == "float16"
-    is_scaler_overflow = record.loss_scale is not None and is_half and not is_singular_point(trace, node)
+    is_half = any(trace.tensors[tensor].dtype == "float16" for tensor in (node.inputs[slot], *node.outputs))
+    may_settle = record.loss_scale is not None and not (trace.incident and trace.incident.is_scaled)
+    is_scaler_overflow = may_settle and is_half and not is_singular_point(trace, node)
     if is_scaler_overflow:
         evidence += f" The loss is scaled by {record.loss_scale:g}; the scaler skips such a step and lowers its factor."
         fix = "Nothing to do, unless it goes on after the first few dozen steps."

@@ -11,6 +11,7 @@ from gradviz.diagnose.case import Case, site
 from gradviz.diagnose.cuts import describe_cut
 from gradviz.diagnose.flow import CUTS, Barrier, Block
 from gradviz.diagnose.results import Finding, Kind, Severity
+from gradviz.trace.model import Node, Trace
 from gradviz.trace.roles import Role
 
 _MOST_BOUNDARIES = 8
@@ -21,6 +22,7 @@ _ASKS_FOR_FLOAT64 = re.compile(r"float64|double")
 
 def findings(case: Case) -> Iterator[Finding]:
     yield from islice(_idle_boundaries(case), _MOST_BOUNDARIES)
+    yield from islice(_label_encodings(case), 1)
     yield from islice(_promotions(case), 1)
 
 
@@ -47,6 +49,29 @@ def _idle_boundaries(case: Case) -> Iterator[Finding]:
                 title = f"{account.cause} {'is on a side path' if names & starved else 'starves nothing'}"
                 fix = "Nothing to do if it is meant."
                 yield case.finding(account.kind, Severity.INFO, [node], (), title, message, fix, number=number)
+
+
+def _label_encodings(case: Case) -> Iterator[Finding]:
+    """Labels that go through argmax and one_hot look like the cut that the same ops would make on a prediction."""
+    trace = case.trace
+    for number in case.distinct_passes:
+        flow = case.flow(number)
+        encodings = [n for n in flow.nodes if n.role is Role.ONE_HOT and n.inputs and not words.is_deep_in_library(n)]
+        dependent = flow.descendants(trace.weights) if encodings else set()
+        of_labels = [node for node in encodings if dependent.isdisjoint(node.inputs)]
+        for node in of_labels:
+            if len(of_labels) < len(encodings) or _follows_argmax(trace, node):
+                title = f"{words.op_name(node)} is on a branch that needs no gradient"
+                message = "It passes no gradient, but no parameter lies behind it: this branch needs no gradient."
+                kind, fix = Kind.NON_DIFFERENTIABLE, "Nothing to do."
+                yield case.finding(kind, Severity.INFO, [node], (), title, message, fix, number=number)
+
+
+def _follows_argmax(trace: Trace, node: Node) -> bool:
+    node = trace.producer(node.inputs[0])
+    while node.role in (Role.MOVE, Role.CAST) and node.inputs:
+        node = trace.producer(node.inputs[0])
+    return node.role is Role.ARGMAX
 
 
 def _promotions(case: Case) -> Iterator[Finding]:

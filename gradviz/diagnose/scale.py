@@ -20,7 +20,9 @@ _ALL_STARVED = -6.0  # the norm under which even the best-fed one is starved
 _ENORMOUS = 5.0  # a parameter's norm
 _DRIFT = 4.0  # along a chain
 _ABRUPT = 4.5  # at one op
+_MILD = 7.0  # along a short chain
 _FEWEST_REPEATS = 3
+_MILD_REPEATS = 5
 _SOLVED = 1e-3  # under this loss, tiny gradients are success
 _SATURATES = frozenset({Role.SQUASH, Role.SOFTMAX, Role.EXP})
 _CARRIES = frozenset({Role.READ, Role.CAST, Role.MOVE})
@@ -183,9 +185,13 @@ def _drift(
     def change(some: list[_Link]) -> float:
         return sign * sum(link.through_op + link.in_sum for link in some)
 
-    repeats = max(by_op.values(), key=change, default=[])
+    def repeated_change(some: list[_Link]) -> float:
+        """Without the largest link, since a squared loss makes one as large as the whole drift."""
+        return change(some) - max(change([link]) for link in some)
+
+    repeats = max(by_op.values(), key=change if is_sure else repeated_change, default=[])
     repeats = [link for link in repeats if change([link]) > 0]
-    is_spread = len(repeats) >= _FEWEST_REPEATS and change(repeats) - max(change([r]) for r in repeats) > _DRIFT / 2
+    is_spread = len(repeats) >= _FEWEST_REPEATS and repeated_change(repeats) > _DRIFT / 2
     if not repeats or not (is_sure or (is_spread and sign * (end_level - chains.level[start]) > _DRIFT)):
         return None
     by_site: dict[object, list[_Link]] = defaultdict(list)
@@ -210,7 +216,9 @@ def _drift(
     else:
         evidence += " Every parameter's total gradient is still of ordinary size."
     nodes = [node, *(link.node for link in repeats)]
-    severity = Severity.WARNING if names and not is_normalising else Severity.INFO
+    # A few small initial matrices, as around a narrow transformer's queries, cost this much and are soon outgrown.
+    is_mild = sign > 0 and not is_sure and len(repeats) < _MILD_REPEATS and end_level - chains.level[start] < _MILD
+    severity = Severity.WARNING if names and not (is_normalising or is_mild) else Severity.INFO
     title = f"The gradient {verb} along {words.op_name(node)}"
     fix = (
         _drift_fix(case, node, sign, is_normalising)

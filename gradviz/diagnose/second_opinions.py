@@ -85,7 +85,9 @@ def _compiled(case: Case, found: Disagreement) -> Finding:
         fix = f"Mask the op's input as well as its result: `safe = {case.spell('where', 'mask, x, 1.0')}`."
     elif found.nonfinite:
         fix = f"Run it uncompiled (`{case.spell('not_compiled')}`), or in float32."
+    fix = found.advice or fix
     title = "The compiled code raises" if found.exception else "The compiled code gives other results"
+    title = "Compiling removes a NaN or Inf" if found.harmless and found.nonfinite else title
     severity = Severity.INFO if found.harmless else Severity.ERROR
     names = found.parameters or (parameters_behind(trace, culprit) & case.parameters.keys() if culprit else ())
     source = None if culprit else found.stack.source

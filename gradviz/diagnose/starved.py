@@ -50,6 +50,8 @@ def findings(case: Case) -> Iterator[Finding]:
         for rank, barrier in enumerate(barriers):
             if tensor is None or (is_later and barrier.block not in CUTS) or zeros.is_underflow(flow, barrier):
                 continue
+            if any(failure.node == barrier.node.index for failure in backward.failures):
+                continue  # the missing rule is the cause
             result = case.trace.tensors[barrier.output].value
             if barrier.block is Block.ZERO and result is not None and not result.is_finite:
                 continue  # the NaN is the cause

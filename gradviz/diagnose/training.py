@@ -62,7 +62,7 @@ def _left_out(case: Case, names: Sequence[str], reason: str, owner: str | None) 
     else:
         source = case.trace.updates[0].stack.source
         message = f"{gets}, but no update touches it" + (f"; the first is at line {source.line}." if source else ".")
-        fix = "Add it to the variables that are differentiated and handed to the optimizer."
+        fix = case.phrase("optimize", "Add it to the variables that are differentiated and handed to the optimizer.")
     if reason == "network":
         severity, message = Severity.INFO, f"{message} That holds for all of `{owner}`, so it looks meant."
     return case.finding(Kind.NOT_OPTIMIZED, severity, nodes, names, title, message, fix, number=number)

@@ -35,19 +35,23 @@ def unused_findings(case: Case, unused: list[tuple[str, int]]) -> Iterator[Findi
             )
         else:
             evidence = f"{words.says(names, 'is')} never read on the way to the loss."
-            fix = "Call the layer that holds it, or leave it out of the parameters; `ignore=` silences this."
+            fix = case.phrase(
+                "never read",
+                "Call the layer that holds it, or leave it out of the parameters; `ignore=` silences this.",
+            )
         if not case.trace.weights[names[0]].is_variable:
             fix = "Compute the loss from this very tensor: one from another forward pass is not the same."
         extra = consequence(case, case.flow(number), None) if must_flow else "No pass asks for its gradient."
+        refusal = case.phrase("no gradient", "")  # of an engine that needs a gradient for every parameter
         yield case.finding(
             Kind.UNUSED,
-            Severity.ERROR if must_flow else Severity.INFO,
+            Severity.ERROR if must_flow or refusal else Severity.INFO,
             nodes,
             names,
             f"{words.says(names, 'is')} not connected to the loss",
-            f"{evidence} {extra}".strip(),
+            " ".join(filter(None, (evidence, extra, refusal))),
             fix,
-            source=None if nodes else backward.stack.source,
+            source=None if nodes else case.trace.weights[names[0]].made_at.source or backward.stack.source,
             path=(case.trace.tensors[tensor].producer for name in names for tensor in case.tensors_of[name]),
             number=number,
         )
@@ -60,10 +64,10 @@ def _dead_ends(case: Case, names: set[str]) -> dict[str, Node]:
     users: set[int] = set()
     for node in trace.nodes:
         if node.role is not Role.SHAPE and not carriers.isdisjoint(node.inputs):
-            if node.role is Role.READ:
-                carriers.update(node.outputs)
-            else:
+            if node.role is not Role.READ:
                 users.add(node.index)
+            if node.role is Role.READ or (node.role in (Role.MOVE, Role.CAST) and len(node.inputs) == 1):
+                carriers.update(node.outputs)
     last: dict[int, int] = {}
     for node in reversed(trace.nodes):
         onward = max((last.get(tensor, -1) for tensor in node.outputs), default=-1)

@@ -9,6 +9,7 @@ from gradviz.diagnose.results import Finding, Kind, Parameter, Severity, State
 from gradviz.trace.model import Trace
 
 _RAISES = (Kind.CRASH, Kind.FORWARD_ERROR, Kind.BACKWARD_ERROR, Kind.NO_GRADIENT_DEFINED)
+_NONFINITE = (Kind.NONFINITE_FORWARD, Kind.NONFINITE_BACKWARD)
 _STATES = (
     (State.NONFINITE, "a NaN or Inf gradient"),
     (State.NONE, "no gradient"),
@@ -17,6 +18,16 @@ _STATES = (
 
 
 def verdict(trace: Trace, findings: Sequence[Finding], parameters: Mapping[str, Parameter]) -> str:
+    summary, incident = _summary(trace, findings, parameters), trace.incident
+    if incident is None:
+        return summary
+    place = ", ".join(filter(None, [f"Step {incident.step:,}", incident.worker]))
+    if not incident.is_repeated and not trace.toggles:
+        return f"{place}: {incident.fault}, but the replay does not show it"
+    return f"{place}: {summary}"
+
+
+def _summary(trace: Trace, findings: Sequence[Finding], parameters: Mapping[str, Parameter]) -> str:
     alarms = [finding for finding in findings if finding.severity is not Severity.INFO]
     total = len(parameters)
     if not alarms and trace.cut_off:
@@ -32,10 +43,11 @@ def verdict(trace: Trace, findings: Sequence[Finding], parameters: Mapping[str, 
         )
     affected = {name for finding in alarms for name in finding.parameters if name in parameters}
     broken = [parameters[name].state for name in affected if parameters[name].state in dict(_STATES)]
-    if len(set(broken)) > 1 and alarms[0].kind not in _RAISES:
+    is_about_states = alarms[0].kind not in _RAISES and (alarms[0].kind not in _NONFINITE or State.NONFINITE in broken)
+    if len(set(broken)) > 1 and is_about_states:
         share = _share(len(broken), total)
         return f"{share[0].upper()}{share[1:]} get no usable gradient"
-    for state, what in _STATES if alarms[0].kind not in _RAISES else ():
+    for state, what in _STATES if is_about_states else ():
         if count := sum(parameters[name].state is state for name in affected):
             if count == total and state is State.NONE:
                 return "No parameter gets a gradient"

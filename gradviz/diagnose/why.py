@@ -38,7 +38,8 @@ def explain(trace: Trace, diagnosis: Diagnosis, name: str) -> str:
     if name not in diagnosis.parameters:
         return f"`{name}` is frozen, so no gradient is taken for it."
     parameter = diagnosis.parameters[name]
-    state = _STATES.get(parameter.state) or f"gets a gradient of norm {words.number(parameter.norm or 0.0)}"
+    size = "" if parameter.norm is None else f" of norm {words.number(parameter.norm)}"
+    state = _STATES.get(parameter.state) or f"gets a gradient{size}"
     lines = [f"`{name}` {state}."]
     case = Case(trace)
     tensors = case.tensors_of.get(name, [])

@@ -49,7 +49,7 @@ def group(names: Sequence[str]) -> tuple[str, int]:
     things = layers if len(layers) < len(names) else list(names)
     if len(things) > 3:
         return plural(len(names), "parameter"), len(names)
-    return listing([f"`{thing}`" for thing in things]), len(things)
+    return listing([f"`{thing}.*`" if thing.isdigit() else f"`{thing}`" for thing in things]), len(things)
 
 
 def says(names: Sequence[str], verb: str) -> str:
@@ -67,7 +67,7 @@ def op_name(node: Node) -> str:
 def op_as_typed(node: Node) -> str:
     """The op's name, with what the user typed where that does not contain it."""
     source = node.stack.source
-    typed = expression(source) if source is not None else ""
+    typed = expression(source) if source is not None and source._span else ""  # the whole line is shown anyway
     if node.scope is not None and any(frame._function == "__call__" for frame in node.stack.library_frames):
         return f"`{node.op}` (in `{node.scope.name}`)"
     if not typed or re.search(rf"\b{re.escape(node.op.lower().strip('.()'))}\b", typed.lower()):

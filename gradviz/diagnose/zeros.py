@@ -7,7 +7,7 @@ from itertools import islice
 
 from gradviz.diagnose import words
 from gradviz.diagnose.case import Case
-from gradviz.diagnose.cuts import Account, straight_through
+from gradviz.diagnose.cuts import Account, smooth_alternative, straight_through
 from gradviz.diagnose.flow import Barrier, Block, Flow
 from gradviz.diagnose.results import Kind
 from gradviz.trace.model import Node, Trace
@@ -32,7 +32,11 @@ def zero_factor(trace: Trace, barrier: Barrier) -> int | None:
     others = (
         tensor for slot, tensor in enumerate(barrier.node.inputs) if slot not in (barrier.slot, barrier.node.bias)
     )
-    return next((t for t in others if _is_zero(trace, t) and trace.tensors[t].differentiable), None)
+    zeros = (t for t in others if _is_zero(trace, t) and trace.tensors[t].differentiable)
+    # A fused normalisation also takes its running mean, which starts at zero and is no factor.
+    return next(
+        (t for t in zeros if barrier.node.role is not Role.OTHER or trace.producer(t).role is not Role.STATE), None
+    )
 
 
 def origins_of_zero(trace: Trace, tensor: int) -> list[int]:
@@ -190,6 +194,10 @@ def _cause_of_zero(case: Case, flow: Flow, barrier: Barrier) -> tuple[str, str]:
         return f"{op} replaces every element by its bound.{inputs}", fix
     if node.role in (Role.SIGN, Role.ROUND):
         return f"{op} is flat everywhere.", f"Use {straight_through(case, 'x', 'result')}, or `{case.spell('tanh')}`."
+    if node.role is Role.RANDOM:
+        return f"{op} draws its result, and passes zeros back.", smooth_alternative(case, node, gives_floats=True)
+    if node.role is Role.OTHER and "norm" in node.op.lower() and given.shape[-1:] == (1,):
+        return f"{op} normalises a single value, which always gives 0.", "Remove it, or normalise over a longer axis."
     if node.role is Role.SELECT:
         return f"{op} picks this branch for no element.", "Check the condition: it may be inverted, or never true."
     if node.role is Role.SPECTRAL:

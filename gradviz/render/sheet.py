@@ -9,6 +9,7 @@ from html import escape
 from gradviz.diagnose.results import Finding, Severity
 from gradviz.render import summary, svg
 from gradviz.render.assets import picture_style
+from gradviz.render.history import draw_history
 from gradviz.render.scene import Mark, Scene
 from gradviz.render.stage import legend
 from gradviz.render.viewer import Viewer
@@ -98,6 +99,10 @@ def sheet(viewer: Viewer, dark: bool = False, notes: Sequence[str] = ()) -> str:
     bottom = max(top + layout.height + 8, panel.y + 6)
     key, height = _legend(scene, bottom + 18, width)
     rules = f"M0 {top:g}H{width:g}M0 {bottom:g}H{width:g}" + f"M{graph:g} {top:g}V{bottom:g}" * (width > graph)
+    run_up: list[str] = []
+    if viewer.trace.incident is not None:
+        rules += f"M0 {height:g}H{width:g}"
+        run_up, height = draw_history(viewer.trace.incident.history, height, width)
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:g}" height="{height:g}"'
@@ -110,6 +115,7 @@ def sheet(viewer: Viewer, dark: bool = False, notes: Sequence[str] = ()) -> str:
             f'<g transform="translate({(graph - layout.width) // 2:g} {top + 4:g})">{svg.draw(scene, layout)}</g>',
             *panel.parts,
             *key,
+            *run_up,
             "</svg>\n",
         ]
     )

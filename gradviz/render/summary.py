@@ -7,8 +7,10 @@ from typing import Any
 
 from gradviz.diagnose.results import Finding, Parameter, Severity, State, state_of
 from gradviz.render.flow import NONFINITE_KINDS, Flow
+from gradviz.render.history import WIDTH, draw_history
 from gradviz.render.labels import node_name
 from gradviz.render.words import clean, count, dimensions, fit, inline, number, prose
+from gradviz.trace.model import Incident
 from gradviz.trace.source import Source, Stack, short_place
 
 Json = dict[str, Any]
@@ -39,6 +41,7 @@ def summarise(flow: Flow) -> Json:
         "parameters": _parameters(flow),
         "moreParameters": max(len(flow.parameters) - MOST_PARAMETERS, 0),
         "curve": _curve(flow),
+        "runUp": trace.incident and _run_up(trace.incident),
     }
 
 
@@ -103,7 +106,7 @@ def gradient(parameter: Parameter | None) -> Json:
     if parameter is None:
         return {"state": State.UNKNOWN, "norm": None, "text": "absent"}
     norm = parameter.norm
-    text = "unknown" if parameter.state is State.UNKNOWN else number(norm)
+    text = "unknown" if norm is None and parameter.state is not State.NONE else number(norm)
     return {"state": parameter.state, "norm": norm if norm is not None and math.isfinite(norm) else None, "text": text}
 
 
@@ -152,3 +155,8 @@ def _curve(flow: Flow) -> list[Json]:
             {"name": clean(node_name(node), 60), "depth": flow.position[node.index], "node": node.index, **value}
         )
     return points
+
+
+def _run_up(incident: Incident) -> Json:
+    parts, height = draw_history(incident.history, 0, WIDTH)
+    return {"picture": "".join(parts), "width": WIDTH, "height": height}

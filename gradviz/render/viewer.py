@@ -8,7 +8,7 @@ from gradviz.render.fold import BUDGET, Folding
 from gradviz.render.layout import Layout, lay_out
 from gradviz.render.outline import Outline
 from gradviz.render.scene import Scene, compose
-from gradviz.trace.model import Trace
+from gradviz.trace.model import Node, Trace
 
 _FIRST_FAULTS = 4  # how many culprits the first view tries to show
 
@@ -60,8 +60,20 @@ class Viewer:
         nodes += map(self.index_of.get, sorted(toggles.release | toggles.through | toggles.stop))
         places = [at for node in nodes if node is not None and (at := flow.place(node)) is not None]
         self.folding = Folding(self.folding.outline)
-        self.folding.fit(list(dict.fromkeys(places))[:_FIRST_FAULTS], budget)
+        stop = next((each.behind for each in flow.backward.failures if each.node == nodes[0]), None) if places else None
+        if stop is None:
+            self.folding.fit(list(dict.fromkeys(places))[:_FIRST_FAULTS], budget)
+        else:
+            self._fold_behind(self.trace.nodes[stop], places[0], budget)
         self._changed(places[0] if places else None)
+
+    def _fold_behind(self, stop: Node, culprit: int, budget: int) -> None:
+        """Show the stop, and what lies behind it as one closed box."""
+        scope, depth = self.flow.ops[culprit].scope, len(stop.scope.chain) if stop.scope else 0
+        around = scope.chain[depth] if scope and depth < len(scope.chain) else None
+        self.folding.reveal(culprit, around)
+        self.folding.fit([at for at in [self.flow.place(stop.index)] if at is not None], budget)
+        self.folding.close(self.folding.outline.path_to(culprit, around)[-1])
 
     def choose(self, pass_index: int | None, everything: bool) -> None:
         self._start(pass_index, everything)

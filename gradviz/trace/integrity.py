@@ -6,7 +6,7 @@ import math
 from collections.abc import Container, Iterable
 
 from gradviz.trace.codec import LARGEST_INTEGER, Malformed
-from gradviz.trace.model import BackwardPass, Failure, Trace
+from gradviz.trace.model import BackwardPass, Failure, History, Trace
 from gradviz.trace.source import Source
 from gradviz.trace.stats import HISTOGRAM_BINS, Stats
 
@@ -38,6 +38,8 @@ def check_trace(trace: Trace) -> None:
     for disagreement in trace.disagreements:
         check_known(disagreement.nodes, nodes, "a node", "trace.disagreements")
     _check_failures(trace, [trace.failure] if trace.failure else [], "trace.failure")
+    if trace.incident is not None:
+        _check_history(trace.incident.history)
 
 
 def check_known(names: Iterable[object], known: Container[object], what: str, where: str) -> None:
@@ -86,4 +88,16 @@ def _check_pass(trace: Trace, backward: BackwardPass, where: str) -> None:
 
 
 def _check_failures(trace: Trace, failures: list[Failure], where: str) -> None:
-    check_known((failure.node for failure in failures), range(len(trace.nodes)), "a node", where)
+    check_known(
+        (at for failure in failures for at in (failure.node, failure.behind)), range(len(trace.nodes)), "a node", where
+    )
+
+
+def _check_history(history: History) -> None:
+    if list(history.steps) != sorted(history.steps):
+        raise Malformed("has steps out of order", "trace.incident.history")
+    for norms in history.norms.values():
+        if len(norms) != len(history.steps):
+            raise Malformed("should have one norm for each step", "trace.incident.history")
+        for norm in norms:
+            check_norm(norm)

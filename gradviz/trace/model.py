@@ -90,6 +90,7 @@ class Weight:
     is_variable: bool = True  # False for a plain tensor used as a source
     network: str | None = None  # the innermost whole model that owns it
     untracked_by: str | None = None  # a layer that holds it and does not list it among its weights
+    made_at: Stack = NO_STACK  # where a symbolic variable was built
 
 
 class FailureKind(StrEnum):
@@ -113,6 +114,7 @@ class Failure:
     hint: str = ""  # what the backend knows besides: kernels that exist, a rule under a sibling's name
     about_missing_gradients: bool = False  # the kind of exception that absent gradients cause
     advice: str = ""  # the fix, where the backend knows this very exception
+    behind: int | None = None  # a stop that the op lies wholly behind, and that does not shield it
 
 
 @dataclass(slots=True, eq=False)
@@ -181,6 +183,26 @@ class Disagreement:
     advice: str = ""  # the fix, where the backend knows the cause
 
 
+@dataclass(frozen=True, slots=True)
+class History:
+    """Gradient norms over a watched run."""
+
+    steps: tuple[int, ...] = ()
+    norms: dict[str, tuple[float | None, ...]] = field(default_factory=dict)  # by layer; None: not in that step
+
+
+@dataclass(frozen=True, slots=True)
+class Incident:
+    """The step at which a watched run stopped, of which the trace is a replay."""
+
+    step: int
+    fault: str  # a clause: "the loss was NaN or Inf"
+    history: History
+    worker: str = ""  # where it began, if there are several: "worker 1", "replica 0"
+    is_scaled: bool = False  # a loss scaler could not mend it
+    is_repeated: bool = True  # the replay shows it
+
+
 @dataclass(slots=True, eq=False)
 class Trace:
     framework: str  # for display: "TensorFlow"
@@ -196,6 +218,7 @@ class Trace:
     cut_off: bool = False  # max_ops ended the run
     has_values: bool = True  # False where stand-in data was used, so that only the structure counts
     spelling: dict[str, str] = field(default_factory=dict)  # the framework's words for the advice
+    incident: Incident | None = None
 
     def producer(self, tensor: int) -> Node:
         return self.nodes[self.tensors[tensor].producer]

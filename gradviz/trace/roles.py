@@ -22,6 +22,7 @@ class Role(StrEnum):
     CUSTOM = auto()  # a function with its own derivative rule
     SHAPE = auto()  # depends on its input's shape alone: shape, size, zeros_like
     RANDOM = auto()
+    EXCHANGE = auto()  # takes in other workers' values: all-reduce, all-gather
 
     # Steps.
     ARGMAX = auto()

@@ -16,6 +16,9 @@ SAMPLE_SIZE = 512
 HISTOGRAM_BINS = 12
 # Inside this range a sum of squares in float32 has neither overflowed nor lost its small terms.
 _TRUSTED_SQUARES = (1e-24, 1e36)
+_EPSILONS = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 1.2e-7, "complex64": 1.2e-7}
+_DOUBLE_EPSILON = 2.2e-16
+SINGULAR_ERROR = 0.1  # condition number × epsilon: beyond it, not even the first digit of an inverse is sure
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +146,10 @@ def _histogram(finite: Array, low: float, high: float) -> tuple[int, ...]:
         return (finite.size,)
     bins = np.minimum(((finite / 2 - low / 2) / half_width * HISTOGRAM_BINS).astype(np.intp), HISTOGRAM_BINS - 1)
     return tuple(int(count) for count in np.bincount(bins, minlength=HISTOGRAM_BINS))
+
+
+def epsilon_of(dtype: str) -> float:
+    return _EPSILONS.get(dtype, _DOUBLE_EPSILON)
 
 
 def condition_number(matrices: Array) -> float | None:

@@ -192,3 +192,44 @@ def test_misuse_gets_one_line_before_anything_runs(capfd, arguments, message):
     assert (shown.out, shown.err.count("\n")) == ("", 1)
     assert message in shown.err
     assert os.listdir() == ["train.py"]
+
+
+FIT = """\
+import keras, numpy as np, sys
+def root_loss(y, prediction):
+    return keras.ops.square(prediction - keras.ops.sqrt(y))
+x, y = np.ones((80, 2), "float32"), np.ones((80, 1), "float32")
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+model.compile("sgd", root_loss)
+model.fit(x, y, batch_size=8, verbose=0)
+y[50] = float(os.environ["TARGET"])
+model.fit(x, y, batch_size=8, shuffle=False, verbose=0)
+print("trained")
+"""
+
+
+def test_watch_stops_an_unchanged_fit_at_its_bad_step(monkeypatch):
+    monkeypatch.setenv("TARGET", "-1")
+    result = run("import os\n" + FIT, "--watch", "--save", "bad.json")
+    report = gradviz.load("bad.json")
+    assert (result.returncode, result.stdout) == (1, f"{report}\n"), result.stderr
+    assert result.stdout.startswith("✗ Step 6: ") and report.findings[0].source.line == 4
+
+
+def test_watch_lets_a_healthy_script_run_to_its_end(monkeypatch):
+    monkeypatch.setenv("TARGET", "1")
+    result = run("import os\n" + FIT, "--watch")
+    assert (result.returncode, result.stdout) == (0, "trained\n") and "None of 20 steps" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "status", "message"),
+    [
+        ("print(1)", [], 2, "no Keras fit"),
+        ("1 / 0", [], 1, "ZeroDivisionError"),
+        ("print(1)", ["--verify"], 2, "no other option"),
+    ],
+)
+def test_watch_with_nothing_to_watch(script, options, status, message):
+    result = run(script, "--watch", *options)
+    assert result.returncode == status and message in result.stderr

@@ -220,3 +220,20 @@ def test_a_silent_promotion_to_float64_is_a_note_where_it_starts():
 
     report = gradviz.check(loss)
     assert report.ok and [finding.source.code for finding in report.findings] == ["share = counts / 6"]
+
+
+def test_a_compiled_method_is_opened_also_after_it_was_traced():
+    class Trainer:
+        def __init__(self):
+            self.w = tf.Variable(1.0, name="w")
+
+        @tf.function
+        def step(self, x):
+            with tf.GradientTape() as tape:
+                loss = tf.sqrt(self.w * x)
+            return tape.gradient(loss, self.w)
+
+    trainer = Trainer()
+    expected = trainer.step(tf.constant(4.0))
+    assert_norms(gradviz.check(trainer.step, tf.constant(4.0)).parameters, {"w": expected})
+    only_alarm(gradviz.check(trainer.step, tf.constant(0.0)), "nonfinite_backward", "tf.sqrt")

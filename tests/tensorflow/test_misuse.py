@@ -35,7 +35,6 @@ MISUSES = {
     "wrt of the wrong type": (lambda: gradviz.check(loss, wrt="W"), TypeError, "pass a model"),
     "empty wrt": (lambda: gradviz.check(loss, wrt=[]), ValueError, "leave wrt out"),
     "nested": (lambda: gradviz.check(lambda: gradviz.check(loss)), RuntimeError, "remove the inner check"),
-    "replicas": (lambda: gradviz.check(tf.distribute.MirroredStrategy().run, loss), RuntimeError, "one replica"),
     "model without a batch": (lambda: gradviz.check(small_model()), TypeError, "needs a batch"),
     "model without a loss": (lambda: gradviz.check(small_model(), data(2, 4), data(2, 1)), ValueError, "compile"),
     "unknown node": (lambda: gradviz.check(loss).rerun(stop=["Mul"]), ValueError, "report.nodes"),

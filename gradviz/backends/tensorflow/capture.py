@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from gradviz.backends.log import Holder, Log, PassRecord, Raised, Step, UpdateRecord, Value
+from gradviz.backends.loops import LoopNotes
 from gradviz.backends.tensorflow import internals, state
 from gradviz.backends.tensorflow.errors import classify_forward
 from gradviz.backends.tensorflow.internals import tensor_id
@@ -55,6 +56,7 @@ class Draws:
 class Capture:
     def __init__(self, run: Run, streams: state.Streams, draws: Draws) -> None:
         self.run = run
+        self.loops: LoopNotes = run.loops
         self.log = Log(run.stacks)
         self.variables = state.Variables()
         self.streams = streams
@@ -154,7 +156,7 @@ class Capture:
             if not waiting:
                 break
         self.written_at.update(dict.fromkeys(holders, stack))
-        self.run.loops.note_update(holders)
+        self.loops.note_update(holders)
 
     def exit(self, op: str, tensor: Any) -> None:
         value = self.values.get(tensor_id(tensor))

@@ -42,12 +42,19 @@ class CompiledCall:
     @property
     def name(self) -> str:
         name = getattr(self.function.python_function, "__name__", "function")
-        return "Keras's compiled step" if is_from(self.function, ("keras", "tf_keras")) else f"`{name}`"
+        is_keras = _module_of(self.function).partition(".")[0] in ("keras", "tf_keras")
+        return "Keras's compiled step" if is_keras else f"`{name}`"
 
 
-def is_from(function: Any, packages: tuple[str, ...]) -> bool:
-    module = getattr(inspect.unwrap(function.python_function), "__module__", None) or ""
-    return module.partition(".")[0] in packages
+def _module_of(function: Any) -> str:
+    return getattr(inspect.unwrap(function.python_function), "__module__", None) or ""
+
+
+def only_works_as_graph(function: Any) -> bool:
+    """TensorFlow's own functions, such as pfor's and a SavedModel's; but not its wrapper around a replica's step."""
+    module = _module_of(function)
+    is_tensorflows = module.startswith("tensorflow.") and not module.endswith(".mirrored_run")
+    return is_tensorflows or internals.is_restored(function)
 
 
 class Functions:
@@ -73,13 +80,12 @@ class Functions:
     ) -> Any:
         """map_fn and tf_keras rewrite functions even in eager mode, where that only hides the user's lines."""
         if self._capture.sees_ops and not rest:
-            return function(*args, **(kwargs or {}))
+            return internals.bound_to_its_object(function)(*args, **(kwargs or {}))
         return original(function, args, kwargs, *rest, **options)
 
     def _call_function(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         capture = self._capture
-        # TensorFlow's own functions, such as pfor's and a SavedModel's, only work as graphs.
-        if not capture.sees_ops or is_from(function, ("tensorflow",)) or internals.is_restored(function):
+        if not capture.sees_ops or only_works_as_graph(function):
             return original(function, *args, **kwargs)
         if capture.opened_functions or capture.during is not None or id(function) in self.calls:
             return self._open(function, args, kwargs)

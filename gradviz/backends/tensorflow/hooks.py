@@ -12,6 +12,7 @@ from gradviz.backends.tensorflow.capture import Capture, Draws
 from gradviz.backends.tensorflow.functions import Functions
 from gradviz.backends.tensorflow.keras_hooks import KerasHooks
 from gradviz.backends.tensorflow.op_hooks import OpHooks
+from gradviz.backends.tensorflow.replicas import Replicas
 from gradviz.backends.tensorflow.sessions import Sessions
 from gradviz.backends.tensorflow.state import Streams
 from gradviz.backends.tensorflow.tapes import Tapes
@@ -38,6 +39,7 @@ class Hooks:
         self.install_quietly(patches)
         for part in (self.tapes, Wrappers(self.capture, self.observer), self.functions, self.keras, self.sessions):
             part.install(patches)
+        Replicas(self.capture).install(patches)
 
     def install_quietly(self, patches: Patches) -> None:
         """Enough to watch derivatives and to keep the user's state, whatever a custom rule does."""

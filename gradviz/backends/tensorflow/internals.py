@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import MethodType
 from typing import Any
 
 import tensorflow as tf
@@ -22,12 +23,14 @@ try:
     from tensorflow.python import pywrap_tfe
     from tensorflow.python.autograph.impl import api as autograph
     from tensorflow.python.client.session import BaseSession
+    from tensorflow.python.distribute import distribute_utils, mirrored_run
     from tensorflow.python.eager import backprop, context, core, execute, forwardprop, forwardprop_util, record
     from tensorflow.python.eager import imperative_grad as imperative
     from tensorflow.python.eager import tape as tape_lib
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
     from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-    from tensorflow.python.framework import constant_op, func_graph, kernels, op_def_registry, ops
+    from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
+    from tensorflow.python.framework import constant_op, func_graph, kernels, op_callbacks, op_def_registry, ops
     from tensorflow.python.ops import control_flow_util_v2, custom_gradient, gradients_util, script_ops, while_loop
     from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, variable_accessed
 except ImportError as missing:
@@ -69,6 +72,10 @@ CALL_GRAPH: Hook = (ConcreteFunction, "_call_flat")
 AUTOGRAPH_CALL: Hook = (autograph, "converted_call")
 WHILE_LOOP: Hook = (while_loop, "while_loop")
 SESSION_RUN: Hook = (BaseSession, "run")
+START_REPLICA: Hook = (getattr(mirrored_run, "_MirroredReplicaThread", None), "start")
+MERGE_CALL: Hook = (getattr(mirrored_run, "_MirroredReplicaContext", None), "_merge_call")
+RUN_REPLICAS: Hook = (mirrored_run, "_call_for_each_replica")
+VARIABLE_HANDLE: Hook = (BaseResourceVariable, "handle")
 SET_SEED: Hook = (context.Context, "_set_global_seed")
 GET_SEED: Hook = (context, "global_seed")
 NEXT_OP_SEED: Hook = (context.Context, "_internal_operation_seed")
@@ -102,6 +109,7 @@ stop_recording = record.stop_recording
 tapes_are_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped
 any_tape_is_active = record.could_possibly_record
 graph_gradient_function = ops.get_gradient_function
+add_op_callback, remove_op_callback = op_callbacks.add_op_callback, op_callbacks.remove_op_callback
 trace_to_graph = func_graph.func_graph_from_py_func
 
 # The unpatched functions: this module is imported before any patch is made.
@@ -170,6 +178,50 @@ def variable_behind(handle: Any) -> Any:
     return variable if isinstance(variable, BaseResourceVariable) else None
 
 
+def variables_in(graph_input: Any) -> list[Any]:
+    """The plain variables that an input of a graph stands for: none, one, or a copy on each device."""
+    variable = graph_input if isinstance(graph_input, tf.Variable) else variable_behind(graph_input)
+    return [] if variable is None else _copies_in(variable)
+
+
+def _copies_in(variable: Any) -> list[Any]:
+    return list(variable._values) if distribute_utils.is_distributed_variable(variable) else [variable]
+
+
+def first_copy(variable: Any) -> Any:
+    """The one that stands for all copies of a distributed variable; any other variable stands for itself."""
+    return all_copies(variable)[0]
+
+
+def all_copies(variable: Any) -> list[Any]:
+    return _copies_in(distribute_utils.value_container(variable))
+
+
+def handle_of(variable: Any) -> Any:
+    """Unseen by a hook on `handle`."""
+    return variable._handle
+
+
+def read_all(variables: list[Any]) -> list[Any]:
+    """The values of variables on one device, in one op."""
+    attrs = ("N", len(variables), "dtypes", [variable._dtype._type_enum for variable in variables])
+    return run_op("_ReadVariablesOp", len(variables), [v._handle for v in variables], attrs) if variables else []
+
+
+def per_replica(value: Any) -> list[Any]:
+    return list(value._values)
+
+
+def replica_of(thread: Any) -> int | None:
+    is_replica = isinstance(thread, mirrored_run._MirroredReplicaThread) and len(thread.devices) > 1
+    return int(thread.replica_id) if is_replica else None
+
+
+def legacy_step_function(train_function: Any) -> Any:
+    """The function of a model and an iterator with which tf_keras's compiled `train_function` runs one step."""
+    return inspect.getclosurevars(train_function.python_function).nonlocals["step_function"]
+
+
 def op_definition(op: str) -> Any:
     return op_def_registry.get(op)
 
@@ -193,6 +245,12 @@ def seed_state() -> tuple[Any, Any]:
 
 def clone_function(function: Any) -> Any:
     return function._clone(function.python_function)
+
+
+def bound_to_its_object(function: Any) -> Any:
+    """Once traced, a compiled method is bound to a stand-in, which only AutoGraph would look behind."""
+    owner = getattr(function, "__self__", None)
+    return MethodType(function.__func__, owner.target) if isinstance(owner, TfMethodTarget) else function
 
 
 def uses_xla(function: Any) -> bool:
@@ -235,7 +293,7 @@ def backing_variable(variable: Any) -> Any:
     """The tf.Variable inside one of Keras 3's, or inside tf_keras's wrapper for mixed precision."""
     own = getattr(variable, "__dict__", {})
     inner = own.get("_value", own.get("_variable"))
-    return inner if isinstance(inner, tf.Variable) else variable
+    return _copies_in(inner if isinstance(inner, tf.Variable) else variable)[0]
 
 
 def keras_globals() -> Any:

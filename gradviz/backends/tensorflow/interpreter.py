@@ -53,7 +53,8 @@ def can_open(op: Any) -> bool:
     if op.type in LIST_OPS or op.type in _CALLS | _BRANCHES | _LOOPS:
         return True
     definition = internals.op_definition(op.type)
-    is_special = op.type.startswith(("TensorList", "TensorArray", "Xla"))
+    # The devices' shares of a collective wait for each other, so they cannot run one by one.
+    is_special = op.type.startswith(("TensorList", "TensorArray", "Xla", "Collective", "Nccl"))
     return definition is not None and not is_special and not any("func" in attr.type for attr in definition.attr)
 
 

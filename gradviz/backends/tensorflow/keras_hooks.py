@@ -156,7 +156,8 @@ class KerasHooks:
     def _note_update(self, gradients: Any, variables: Any) -> None:
         capture = self._capture
         backing = map(internals.backing_variable, variables)
-        holders = [capture.holder_of(variable) for variable in backing if isinstance(variable, tf.Variable)]
+        copies = (one for each in backing if isinstance(each, tf.Variable) for one in internals.all_copies(each))
+        holders = [capture.holder_of(variable) for variable in copies]
         capture.note_update(holders, list(gradients), capture.here())
 
     def _scale_loss(self, original: Any, optimizer: Any, loss: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import internals
+
+_DEFAULT_NAME = re.compile(r"[Vv]ariable(_\d+)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +41,16 @@ def is_layer(candidate: object) -> bool:
 
 
 def as_variable(candidate: object) -> Any:
-    """The tf.Variable that the object is or wraps, else None."""
+    """The tf.Variable that the object is or wraps, else None. Of a distributed one, its first copy."""
     kinds = (tf.Variable, sys.modules["keras"].Variable) if "keras" in sys.modules else tf.Variable
     variable = internals.backing_variable(candidate) if issubclass(type(candidate), kinds) else None
     return variable if isinstance(variable, tf.Variable) else None
+
+
+def own_name(variable: Any) -> str | None:
+    """The name that it was made with, unless that is TensorFlow's default."""
+    name: str = variable.name.removesuffix(":0")
+    return None if _DEFAULT_NAME.fullmatch(name) else name
 
 
 def _walk(roots: Iterable[Any]) -> Iterator[tuple[Any, str | None, bool]]:

@@ -13,12 +13,11 @@ from gradviz.backends.log import Holder, PassRecord, ancestry
 from gradviz.backends.names import flatten_wrt, named_objects, unique_name
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.capture import Capture
-from gradviz.backends.tensorflow.layers import Owned, as_variable, owned_variables, variables_of
+from gradviz.backends.tensorflow.layers import Owned, as_variable, own_name, owned_variables, variables_of
 from gradviz.errors import WrongValueError
 from gradviz.trace.model import Weight
 from gradviz.trace.roles import Role
 
-_DEFAULT_NAME = re.compile(r"[Vv]ariable(_\d+)?")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 
 
@@ -36,6 +35,10 @@ def _members(item: object) -> list[tuple[str, object]] | None:
         return [("", item)]
     owned = variables_of(item)
     return None if owned is None else [(each.name, each.variable) for each in owned]
+
+
+def _is_further_copy(holder: Holder) -> bool:
+    return holder.is_variable and internals.first_copy(holder.live) is not holder.live
 
 
 class Naming:
@@ -70,6 +73,15 @@ class Naming:
 
     def choose(self, leaves: Sequence[tuple[str | None, Any, bool]] | None, passes: Sequence[PassRecord]) -> None:
         """Give a `Weight` to each holder that is a parameter."""
+        self._choose_among_first_copies(leaves, passes)
+        for holder in list(self._capture.log.holders):
+            if _is_further_copy(holder):
+                holder.weight = self._capture.holder_of(internals.first_copy(holder.live)).weight
+                self.chosen += [holder] if holder.weight else []
+
+    def _choose_among_first_copies(
+        self, leaves: Sequence[tuple[str | None, Any, bool]] | None, passes: Sequence[PassRecord]
+    ) -> None:
         capture = self._capture
         if leaves is not None:
             for name, leaf, by_itself in leaves:
@@ -88,7 +100,7 @@ class Naming:
         sources = {holder for record in passes for holder in record.sources}
         for holder in capture.log.holders:
             is_read = holder.is_variable and holder.live.trainable and bool(holder.versions)
-            if is_read or holder in sources or id(holder.live) in self._called:
+            if (is_read or holder in sources or id(holder.live) in self._called) and not _is_further_copy(holder):
                 self._weigh(holder, None, named=False)
 
     def _adopt(self, holder: Holder) -> None:
@@ -140,9 +152,8 @@ class Naming:
     def _name(self, holder: Holder) -> str:
         if (owned := self._called.get(id(holder.live))) is not None:
             return owned.name
-        own = holder.live.name.removesuffix(":0") if holder.is_variable else ""
-        if own and not _DEFAULT_NAME.fullmatch(own):
-            return str(own)
+        if holder.is_variable and (own := own_name(holder.live)):
+            return own
         return self._names.get(id(holder.live)) or ("variable" if holder.is_variable else "tensor")
 
     def _weigh(self, holder: Holder, name: str | None, named: bool) -> None:

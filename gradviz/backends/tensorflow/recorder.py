@@ -101,6 +101,9 @@ class TensorFlowRecorder:
                 return None, raised
         if self._leaves is not None:
             self._leaves = [(name, sessions.eager_twin(leaf), alone) for name, leaf, alone in self._leaves]
+        if isinstance(loss, tf.distribute.DistributedValues) and not isinstance(loss, tf.Variable):
+            parts = internals.per_replica(loss)
+            loss = tf.add_n(parts) if all(map(is_numeric, parts)) and not capture.log.passes else parts[0]
         if isinstance(loss, tf.RaggedTensor | tf.SparseTensor):
             loss = loss.flat_values if isinstance(loss, tf.RaggedTensor) else loss.values
         elif as_variable(loss) is not None and not capture.log.passes:

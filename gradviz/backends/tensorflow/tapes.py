@@ -16,7 +16,6 @@ from gradviz.backends.tensorflow.backward import Observer
 from gradviz.backends.tensorflow.capture import OWN_TAPE, Capture, Origin, untagged
 from gradviz.backends.tensorflow.errors import classify_backward
 from gradviz.backends.tensorflow.replay import Replayer, TapeRecord, source_of
-from gradviz.errors import WrongStateError
 from gradviz.trace.model import FailureKind
 from gradviz.trace.roles import Role
 
@@ -50,8 +49,6 @@ class Tapes:
         patches.callback(internals.set_jvp_function, internals.plain_jvp_function)
         internals.set_jvp_function(patches.guard(internals.plain_jvp_function, self._tangent))  # type: ignore[arg-type]
         patches.callback(self._known.clear)
-        for strategy in (tf.distribute.MirroredStrategy, tf.distribute.MultiWorkerMirroredStrategy):
-            patches.wrap(strategy, "run", _refuse_replicas)
 
     def _record_of(self, tape: Any, watches_variables: bool = True) -> TapeRecord:
         if id(tape) not in self._known:
@@ -88,10 +85,12 @@ class Tapes:
 
     def _note_watch(self, record: TapeRecord, source: Any) -> None:
         capture = self._capture
-        tensor = source.handle if hasattr(source, "handle") else source
-        if type(tensor) is internals.EagerTensor:
-            capture.value_of(tensor, capture.here()).derived = True
-            record.watched.append((len(capture.log.steps), tensor))
+        is_variable = isinstance(source, tf.Variable)
+        for each in internals.all_copies(source) if is_variable else [source]:
+            tensor = each.handle if hasattr(each, "handle") else each
+            if type(tensor) is internals.EagerTensor:
+                capture.value_of(tensor, capture.here()).derived = True
+                record.watched.append((len(capture.log.steps), tensor))
 
     def _holder(self, source: Any) -> Holder:
         variable = self._capture.variable_at(source) if source.dtype == tf.resource else None
@@ -100,7 +99,7 @@ class Tapes:
     def _begin(self, roots: Sequence[Any], sources: Sequence[Any], tape: int, seeds: Any) -> PassRecord:
         capture = self._capture
         stack = capture.here()
-        capture.run.loops.note_pass(stack)
+        capture.loops.note_pass(stack)
         values = [capture.value_of(root, stack) for root in roots]
         holders = [self._holder(source) for source in sources]
         record = PassRecord(values, holders, stack, tape, len(capture.log.steps), seeds)
@@ -124,7 +123,7 @@ class Tapes:
             if key >= 0 and key not in capture.values:
                 capture.origins[key] = Origin(Role.GRADIENT, record.stack)
         if not any(holder.is_variable and holder.live.trainable for holder in capture.log.holders):
-            capture.run.loops.note_update()  # with no variable in sight, only rebinding a tensor can be the update
+            capture.loops.note_update()  # with no variable in sight, only rebinding a tensor can be the update
         return results
 
     def _tape_gradient(self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
@@ -222,14 +221,6 @@ class Tapes:
     def _was_recorded(self, value: Value, tape: int) -> bool:
         """Whether the tape had a reason to follow this intermediate tensor."""
         return tape in value.step.tapes and value.derived
-
-
-def _refuse_replicas(*_: object, **__: object) -> None:
-    """Their threads would change the weights unseen."""
-    raise WrongStateError(
-        "A mirrored strategy runs the step in other threads, which gradviz cannot record: "
-        "build the model outside the strategy's scope, and check one replica's step."
-    )
 
 
 def _wants_zeros(unconnected: object) -> bool:

@@ -13,6 +13,7 @@ _OPS = {
     Role.STOP: "StopGradient",
     Role.HOST_CALL: "PyFunc PyFuncStateless",
     Role.SHAPE: "Shape ShapeN Size Rank ZerosLike OnesLike VariableShape",
+    Role.EXCHANGE: "CollectiveReduceV2 CollectiveGatherV2 CollectiveBcastRecvV2 CollectiveAllToAllV2 NcclAllReduce",
     Role.ARGMAX: "ArgMax ArgMin",
     Role.COMPARE: "Greater GreaterEqual Less LessEqual Equal NotEqual ApproximateEqual IsNan IsInf IsFinite InTopKV2",
     Role.ROUND: "Round Rint Floor Ceil FloorDiv TruncateDiv",

@@ -1,0 +1,193 @@
+"""Taps on the step's losses and gradients: a few numbers for each backward pass, eager or compiled."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradviz.backends.guard import Reading
+from gradviz.backends.patches import Patches
+from gradviz.backends.tensorflow import internals, state
+from gradviz.backends.tensorflow.layers import as_variable
+from gradviz.backends.tensorflow.measure import array_of, gradient_stats
+from gradviz.backends.tensorflow.replicas import current_replica
+from gradviz.backends.tensorflow.watching.naming import VariableNames
+from gradviz.backends.tensorflow.watching.twins import Twins, outlet
+from gradviz.trace.stats import Array
+
+# The head of a tap's numbers. The gradients' norms follow.
+_RUNS, _BAD_LOSS, _BAD_GRADIENT, _SCALE, _NORMS = range(5)
+
+
+@dataclass(frozen=True, slots=True)
+class _Tap:
+    """One place where gradients are taken or applied."""
+
+    flowing: list[Any]  # the variables that have a gradient there
+    starved: list[Any]
+    replica: int | None
+    is_pass: bool
+
+
+class GradientTaps:
+    def __init__(self, twins: Twins) -> None:
+        self._twins = twins
+        self._reading = Reading(False)
+        self._compiled: list[tuple[_Tap, Any, Any]] = []  # with the outlet, and its value at rest
+        self._eager: list[tuple[_Tap, Array]] = []
+        self._scaled: tuple[Any, Any] | None = None  # the loss that a scaler last took, and its factor
+        self._tapped: dict[int, Any] = {}  # the step's gradients, by id
+        self._scaler_depth = 0
+        self._depth = 0
+        self.strategy: Any = None
+
+    @property
+    def is_differentiating(self) -> bool:
+        return self._depth > 0
+
+    def install(self, patches: Patches, reading: Reading) -> None:
+        self._reading, self._scaled = reading, None
+        patches.callback(self._tapped.clear)
+        patches.wrap(*internals.TAPE_GRADIENT, self._tape_gradient)
+        patches.wrap(*internals.GRAPH_GRADIENTS, self._graph_gradients)
+        if (keras := sys.modules.get("keras")) and keras.backend.backend() == "tensorflow":
+            patches.wrap(keras.optimizers.LossScaleOptimizer, "scale_loss", self._scale_loss)
+            patches.wrap(keras.optimizers.LossScaleOptimizer, "apply", self._apply_scaled)
+            patches.wrap(internals.keras_optimizer_base(), "apply", self._apply)
+        for scaler in internals.legacy_loss_scalers() if "tf_keras" in sys.modules else ():
+            patches.wrap(scaler, "get_scaled_loss", self._scale_loss)
+
+    def fill_in(self, reading: Reading, names: VariableNames) -> None:
+        measured, self._eager = self._eager, []
+        for tap, variable, at_rest in self._compiled:
+            numbers = np.asarray(array_of(state.read(variable)))
+            if numbers[_RUNS]:
+                measured.append((tap, numbers))
+                state.write(variable, at_rest)
+        reading.has_pass |= any(tap.is_pass for tap, _ in measured)
+        bad = [(tap, numbers) for tap, numbers in measured if numbers[_BAD_LOSS] or numbers[_BAD_GRADIENT]]
+        reading.bad_loss = any(numbers[_BAD_LOSS] for _, numbers in bad)
+        reading.bad_gradient = any(numbers[_BAD_GRADIENT] for _, numbers in bad)
+        if bad and all(numbers[_SCALE] for _, numbers in bad):
+            reading.loss_scale = min(float(numbers[_SCALE] / numbers[_RUNS]) for _, numbers in bad)
+        # Gradients that are about to be applied may have been summed over the replicas already.
+        first = [tap for tap, _ in bad if tap.is_pass] or [tap for tap, _ in bad]
+        reading.bad_replicas = tuple(sorted({tap.replica for tap in first if tap.replica is not None}))
+        if reading.has_pass and (reading.is_sampled or bad):
+            reading.norms = _norms([(tap, numbers) for tap, numbers in measured if tap.is_pass], names)
+
+    def _tape_gradient(self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        variables = [internals.variable_behind(source) for source in sources]
+        return self._pass(lambda: original(tape, target, sources, *args, **kwargs), target, variables)
+
+    def _graph_gradients(self, original: Any, ys: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
+        variables = [as_variable(x) for x in tf.nest.flatten(xs)]
+        return self._pass(lambda: original(ys, xs, *args, **kwargs), tf.nest.flatten(ys), variables)
+
+    def _pass(self, differentiate: Any, losses: Sequence[Any], variables: Sequence[Any]) -> Any:
+        """A gradient with respect to inputs alone is part of the forward computation."""
+        counts = not self._depth and self._twins.may_tap and any(variable is not None for variable in variables)
+        self._depth += 1
+        try:
+            gradients = differentiate()
+        except Exception as error:
+            if self._depth == 1 and counts:
+                self._reading.has_pass, self._reading.backward_error = True, error
+            raise
+        finally:
+            self._depth -= 1
+        if counts:
+            (loss, scale), self._scaled = self._scaled or (None, None), None
+            self.strategy = tf.distribute.get_strategy()
+            self._tap(losses if scale is None else [loss], scale, variables, gradients, is_pass=True)
+        return gradients
+
+    def _scale_loss(self, original: Any, optimizer: Any, loss: Any) -> Any:
+        if getattr(optimizer, "dynamic", True) and self._twins.may_tap:
+            self._scaled = (loss, original(optimizer, tf.ones((), loss.dtype)))
+        return original(optimizer, loss)
+
+    def _apply_scaled(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._scaler_depth += 1
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._scaler_depth -= 1
+
+    def _apply(self, original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+        """Clipping or normalising by hand can make a NaN of a finite gradient."""
+        changed = [gradient for gradient in grads if gradient is not None and id(gradient) not in self._tapped]
+        if changed and not self._scaler_depth and self._twins.may_tap:
+            self._tap([], None, changed, changed, is_pass=False)
+        return original(optimizer, grads, trainable_variables)
+
+    def _tap(
+        self, losses: Sequence[Any], scale: Any, variables: Sequence[Any], gradients: Sequence[Any], is_pass: bool
+    ) -> None:
+        pairs = [pair for pair in zip(variables, gradients, strict=True) if pair[0] is not None]
+        flowing = [(variable, gradient) for variable, gradient in pairs if gradient is not None]
+        gradients = [gradient for _, gradient in flowing]
+        self._tapped.update({id(gradient): gradient for gradient in gradients})
+        owners = [variable for variable, _ in flowing] if is_pass else []
+        tap = _Tap(owners, [variable for variable, gradient in pairs if gradient is None], current_replica(), is_pass)
+        losses = [loss for loss in losses if tf.is_tensor(loss) and loss.dtype.is_floating]
+        if tf.executing_eagerly():
+            self._eager.append((tap, _measured(losses, scale, gradients)))
+            return
+        with internals.stop_recording():
+            numbers = _traced(losses, scale, gradients, with_norms=is_pass)
+            variable = outlet(np.zeros(numbers.shape, np.float32))
+            variable.assign_add(numbers, read_value=False)
+        with tf.init_scope():
+            self._compiled.append((tap, variable, tf.zeros(numbers.shape)))
+
+
+def _measured(losses: Sequence[Any], scale: Any, gradients: Sequence[Any]) -> Array:
+    def norm(tensor: Any) -> float:
+        stats = gradient_stats(tensor if isinstance(tensor, tf.IndexedSlices) else tf.convert_to_tensor(tensor))
+        return stats.norm if stats else 0.0
+
+    norms = [norm(gradient) for gradient in gradients]
+    flags = [not all(map(math.isfinite, each)) for each in (map(norm, losses), norms)]
+    return np.array([1, *flags, 0.0 if scale is None else norm(scale), *norms], np.float64)
+
+
+def _traced(losses: Sequence[Any], scale: Any, gradients: Sequence[Any], with_norms: bool) -> Any:
+    """Squares overflow long before a gradient does, so it is the plain sum that tells whether all is finite."""
+    elements = [_elements(gradient) for gradient in gradients]
+    head = [1.0, _any_bad(map(_elements, losses)), _any_bad(elements), 0.0 if scale is None else scale]
+    parts = [tf.stack([tf.cast(number, tf.float32) for number in head])]
+    if with_norms and elements:
+        parts.append(tf.sqrt(2 * tf.stack([tf.cast(tf.nn.l2_loss(each), tf.float32) for each in elements])))
+    return tf.concat(parts, 0)
+
+
+def _elements(gradient: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        gradient = gradient.values
+    gradient = tf.abs(gradient) if gradient.dtype.is_complex else tf.convert_to_tensor(gradient)
+    return gradient if gradient.dtype in (tf.float32, tf.float64) else tf.cast(gradient, tf.float32)
+
+
+def _any_bad(tensors: Any) -> Any:
+    sums = [tf.reduce_sum(tensor) for tensor in tensors] or [tf.zeros(())]
+    widest = max((each.dtype for each in sums), key=lambda dtype: dtype.size)
+    return tf.logical_not(tf.reduce_all(tf.math.is_finite(tf.stack([tf.cast(each, widest) for each in sums]))))
+
+
+def _norms(measured: Sequence[tuple[_Tap, Array]], names: VariableNames) -> dict[str, float | None]:
+    """Of several passes or replicas, the largest."""
+    norms: dict[str, float | None] = {}
+    for tap, numbers in measured:
+        scale = float(numbers[_SCALE] or numbers[_RUNS])  # both are sums over the runs, like the norms
+        for variable, norm in zip(tap.flowing, numbers[_NORMS:].tolist(), strict=True):
+            if (name := names.of_parameter(variable)) is not None:
+                norms[name] = float(np.max([norm / scale, norms.get(name) or 0.0]))
+    starved = (names.of_parameter(variable) for tap, _ in measured for variable in tap.starved)
+    return norms | {name: None for name in (*starved, *names.wanted()) if name is not None and name not in norms}

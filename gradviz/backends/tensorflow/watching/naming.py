@@ -1,0 +1,52 @@
+"""The names of a watched step's variables, as a check would give them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from gradviz.backends.names import named_objects, unique_name
+from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow.layers import as_variable, is_layer, own_name, owned_variables
+from gradviz.backends.tensorflow.parameters import wrt_leaves
+
+
+class VariableNames:
+    """Nothing is looked up before the first step has run, since that may be what builds the model."""
+
+    def __init__(self, wrt: object, names: Callable[[], Mapping[str, object]]) -> None:
+        self._wrt = wrt
+        self._user_names = names
+        self._known: dict[int, tuple[Any, str]] = {}  # by id; holding the variable keeps its id from being reused
+        self._taken: dict[str, Any] = {}
+        self._counts: dict[str, int] = {}
+
+    def wanted(self) -> list[str]:
+        return [self.of(variable) for _, variable in self._wanted.values()]
+
+    def of_parameter(self, variable: Any) -> str | None:
+        """None if `wrt` leaves it out."""
+        return self.of(variable) if self._wrt is None or id(internals.first_copy(variable)) in self._wanted else None
+
+    def of(self, variable: Any) -> str:
+        variable = internals.first_copy(variable)
+        if id(variable) not in self._known:
+            given = self._wanted.get(id(variable), (None,))[0]
+            by_layer, by_user = self._found
+            name = given or by_layer.get(id(variable)) or own_name(variable) or by_user.get(id(variable)) or "variable"
+            name = unique_name(name, self._taken, self._counts)
+            self._known[id(variable)], self._taken[name] = (variable, name), variable
+        return self._known[id(variable)][1]
+
+    @cached_property
+    def _wanted(self) -> dict[int, tuple[str | None, Any]]:
+        leaves = () if self._wrt is None else wrt_leaves(self._wrt)
+        return {id(leaf): (name, leaf) for name, leaf, _ in leaves if as_variable(leaf) is not None}
+
+    @cached_property
+    def _found(self) -> tuple[dict[int, str], dict[int, str]]:
+        """What the layers call their variables, and what the user's code does."""
+        objects = list(named_objects([self._user_names()]))
+        by_layer = {id(owned.variable): owned.name for owned in owned_variables(o for _, o in objects if is_layer(o))}
+        return by_layer, {id(as_variable(found)): name for name, found in reversed(objects)}

@@ -1,0 +1,72 @@
+"""The variables as they were before the step. A read shares the variable's memory, so only a write costs a copy."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import tensorflow as tf
+
+from gradviz.backends.patches import Patches
+from gradviz.backends.tensorflow import internals, state
+
+Group = dict[int, Any]  # variables of one device, by the id of their handle
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self._saved: state.Moment = {}
+        self._groups: weakref.WeakKeyDictionary[Any, list[Group]] = weakref.WeakKeyDictionary()  # by function
+
+    def install(self, patches: Patches) -> None:
+        owner, name = internals.VARIABLE_HANDLE
+        patches.replace(owner, name, property(patches.guard(getattr(owner, name).fget, self._handle)))
+        patches.wrap(*internals.CALL_GRAPH, self._call_graph)
+
+    def values(self) -> list[tuple[Any, Any]]:
+        return [(variable, value) for variable, value in self._saved.values() if value is not None]
+
+    def restore(self) -> None:
+        for variable, value in self.values():
+            state.write(variable, value)
+
+    def clear(self) -> None:
+        self._saved = {}
+
+    def _handle(self, original: Any, variable: Any) -> Any:
+        """Every eager write asks for the handle first."""
+        handle = original(variable)
+        if type(handle) is internals.EagerTensor and tf.executing_eagerly():
+            self._keep(internals.tensor_id(handle), variable)
+        return handle
+
+    def _keep(self, key: int, variable: Any) -> None:
+        if key not in self._saved:
+            self._saved[key] = (variable, None)  # reading asks for the handle too
+            self._saved[key] = (variable, state.read(variable))
+
+    def _call_graph(self, original: Any, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        if tf.executing_eagerly():
+            if function not in self._groups:
+                self._groups[function] = _groups_of(captured_inputs)
+            for group in (*self._groups[function], *_groups_of(tensor_inputs)):
+                self._keep_all(group)
+        return original(function, tensor_inputs, captured_inputs)
+
+    def _keep_all(self, group: Group) -> None:
+        new = {key: variable for key, variable in group.items() if key not in self._saved}
+        try:
+            self._saved.update(
+                zip(new, zip(new.values(), internals.read_all(list(new.values())), strict=True), strict=True)
+            )
+        except tf.errors.OpError:  # this is the function that gives them their first values
+            return
+
+
+def _groups_of(inputs: Any) -> list[Group]:
+    by_device: dict[str, Group] = defaultdict(dict)
+    for handle in inputs:
+        for variable in internals.variables_in(handle):
+            by_device[variable.device][internals.tensor_id(internals.handle_of(variable))] = variable
+    return list(by_device.values())

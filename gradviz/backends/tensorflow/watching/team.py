@@ -1,0 +1,32 @@
+"""The workers of a `MultiWorkerMirroredStrategy`, reached through its own collectives."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradviz.backends.guard import Team
+from gradviz.trace.stats import Array
+
+
+def team_of(strategy: Any) -> Team | None:
+    is_collective = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    has_others = is_collective and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
+    return _Workers(strategy) if has_others else None
+
+
+class _Workers:
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+        self._local_replicas = len(strategy.extended.worker_devices)
+
+    @property
+    def rank(self) -> int:
+        ids = self._strategy.experimental_distribute_values_from_function(lambda c: c.replica_id_in_sync_group)
+        return int(self._strategy.experimental_local_results(ids)[0]) // self._local_replicas
+
+    def gather(self, numbers: Array) -> Array:
+        rows = self._strategy.experimental_distribute_values_from_function(lambda _: tf.constant(numbers[None]))
+        return np.asarray(self._strategy.gather(rows, axis=0))[:: self._local_replicas]

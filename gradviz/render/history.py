@@ -1,0 +1,143 @@
+"""The run-up as a heat map: a row for each layer, a column for each sampled step, coloured by gradient norm."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+from gradviz.render import svg
+from gradviz.render.assets import picture_style
+from gradviz.render.words import cells, fit, number
+from gradviz.trace.model import History
+
+WIDTH = 760
+_EDGE = 18
+_ROW = 14
+_MOST_ROWS = 32
+_MOST_COLUMNS = 96
+_NAME_CELLS = 30
+_CELL = 6.7
+# From pale to dark, so that it reads in grey and to the colour-blind.
+_RAMP = ("#eef5fb", "#d0e4f4", "#a9cfea", "#7cb5dd", "#4f98cc", "#2879b6", "#0b5a99", "#063b6d")
+_ZERO, _NONFINITE = "#e8c24a", "#c2368f"
+
+Row = tuple[str, Sequence[float | None]]
+
+
+def history_svg(history: History, dark: bool = False) -> str:
+    """A self-contained document."""
+    parts, height = draw_history(history, 0, WIDTH)
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height:g}"'
+            f' viewBox="0 0 {WIDTH} {height:g}" role="img">',
+            "<title>Gradient norms by layer and step</title>",
+            f"<style>{picture_style(dark)}</style>",
+            f'<rect class="gv-paper" x="0.5" y="0.5" width="{WIDTH - 1}" height="{height - 1:g}" rx="8"/>',
+            *parts,
+            "</svg>\n",
+        ]
+    )
+
+
+def draw_history(history: History, top: float, width: float) -> tuple[list[str], float]:
+    """Its elements, and where it ends."""
+    parts = [svg.text(_EDGE, top + 24, "Gradient norm by layer and step", "gv-headline")]
+    if not history.steps or not history.norms:
+        return [*parts, svg.text(_EDGE, top + 46, "No step has been sampled yet.", "gv-prose gv-faint")], top + 62
+    rows, columns = _rows(history), _columns(history.steps)
+    left = _EDGE + 8 + round(_CELL * max(cells(name) for name, _ in rows))
+    pitch = (width - _EDGE - left) / len(columns)
+    low, high = _decades(rows)
+    top += 36
+    paths: dict[str, list[str]] = defaultdict(list)
+    for at, (name, norms) in enumerate(rows):
+        y = top + at * _ROW
+        parts.append(svg.text(_EDGE, y + 10.5, name, "gv-detail"))
+        colours = [_colour(_worst([norms[sample] for sample in column]), low, high) for column in columns]
+        start = 0
+        for colour, run in groupby(colours):
+            length = len(list(run))
+            x, across = (
+                round(left + start * pitch),
+                round(left + (start + length) * pitch) - round(left + start * pitch),
+            )
+            paths[colour].append(f"M{x} {y:g}h{across}v{_ROW - 1}h{-across}z")
+            start += length
+    parts += [f'<path fill="{colour}" d="{"".join(boxes)}"/>' for colour, boxes in paths.items() if colour]
+    bottom = top + len(rows) * _ROW + 14
+    parts += [svg.text(_EDGE, bottom, "step", "gv-detail"), *_ticks(history.steps, columns, left, pitch, bottom)]
+    return [*parts, *_key(bottom + 24, low, high)], bottom + 40
+
+
+def _rows(history: History) -> list[Row]:
+    """Of too many layers, neighbours share a row."""
+    layers = list(history.norms.items())
+    size = math.ceil(len(layers) / _MOST_ROWS)
+    rows: list[Row] = []
+    for group in (layers[start : start + size] for start in range(0, len(layers), size)):
+        more = f" +{len(group) - 1}" if len(group) > 1 else ""
+        name = fit(group[0][0], _NAME_CELLS - len(more), tail=_NAME_CELLS // 2) + more
+        rows.append((name, [_worst(norms) for norms in zip(*(norms for _, norms in group), strict=True)]))
+    return rows
+
+
+def _columns(steps: Sequence[int]) -> list[range]:
+    """The samples in each column. The last has a column of its own, since it may be the bad step."""
+    if len(steps) <= _MOST_COLUMNS:
+        return [range(sample, sample + 1) for sample in range(len(steps))]
+    span = (steps[-1] - steps[0]) / (_MOST_COLUMNS - 1)
+    starts = [min(bisect_left(steps, steps[0] + at * span), len(steps) - 2) for at in range(_MOST_COLUMNS - 1)]
+    ends = [*starts[1:], len(steps) - 1]
+    columns = [range(start, max(end, start + 1)) for start, end in zip(starts, ends, strict=True)]
+    return [*columns, range(len(steps) - 1, len(steps))]
+
+
+def _worst(norms: Sequence[float | None]) -> float | None:
+    return max((math.inf if math.isnan(norm) else norm for norm in norms if norm is not None), default=None)
+
+
+def _decades(rows: Sequence[Row]) -> tuple[int, int]:
+    powers = [math.log10(norm) for _, norms in rows for norm in norms if norm and math.isfinite(norm)] or [0.0]
+    low = math.floor(min(powers))
+    return low, max(math.ceil(max(powers)), low + 1)
+
+
+def _colour(norm: float | None, low: int, high: int) -> str:
+    if norm is None:
+        return ""
+    if norm == 0 or not math.isfinite(norm):
+        return _NONFINITE if norm else _ZERO
+    return _RAMP[min(int((math.log10(norm) - low) / (high - low) * len(_RAMP)), len(_RAMP) - 1)]
+
+
+def _ticks(steps: Sequence[int], columns: Sequence[range], left: float, pitch: float, y: float) -> list[str]:
+    """From the last column backwards, as many as have room."""
+    room = _CELL * len(f"{steps[-1]:,}")
+    ticks = []
+    for at in range(len(columns) - 1, -1, -math.ceil((room + 40) / pitch)):
+        label = f"{steps[columns[at][0]]:,}"
+        x = min(left + (at + 0.5) * pitch - _CELL * len(label) / 2, left + len(columns) * pitch - _CELL * len(label))
+        ticks.append(svg.text(round(x), y, label, "gv-detail"))
+    return ticks
+
+
+def _key(y: float, low: int, high: int) -> list[str]:
+    def swatch(x: float, colour: str) -> str:
+        return f'<rect x="{x:g}" y="{y - 10:g}" width="16" height="12" fill="{colour}"/>'
+
+    first, last = number(10.0 ** max(low, -300)), number(10.0 ** min(high, 300))
+    start = _EDGE + 6 + round(_CELL * len(first))
+    end = start + 16 * len(_RAMP)
+    return [
+        svg.text(_EDGE, y, first, "gv-key"),
+        *(swatch(start + 16 * at, colour) for at, colour in enumerate(_RAMP)),
+        svg.text(end + 6, y, last, "gv-key"),
+        swatch(end + 70, _ZERO),
+        svg.text(end + 92, y, "zero or none", "gv-key"),
+        swatch(end + 180, _NONFINITE),
+        svg.text(end + 202, y, "NaN or Inf", "gv-key"),
+    ]

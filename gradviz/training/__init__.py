@@ -1,0 +1,1 @@
+"""`watch`: training at full speed, and a check of the one step that goes bad."""

@@ -1,0 +1,28 @@
+"""The exception with which a watched run stops."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradviz.report import Report
+
+
+class BadStep(Exception):
+    """A watched step went bad and was undone. `step` counts from 0, and `report` is a check of that very step."""
+
+    __module__ = "gradviz"
+
+    step: int
+    report: Report
+
+    @classmethod
+    def _of(cls, report: Report, lost: str) -> BadStep:
+        incident = report._trace.incident
+        assert incident is not None
+        where = f" on {incident.worker}" if incident.worker else ""
+        bad_step = cls(
+            f"At step {incident.step}{where}, {incident.fault}. {lost or 'The step was undone.'}\n\n{report}"
+        )
+        bad_step.step, bad_step.report = incident.step, report
+        return bad_step
