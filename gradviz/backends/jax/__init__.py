@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gradviz.backends.jax.unsupported import UnsupportedRecorder
+from gradviz.backends.jax.unsupported import UnsupportedRecorder, what_is_missing
 from gradviz.backends.protocol import Options, Recorder
 
 if TYPE_CHECKING:
@@ -14,17 +14,8 @@ if TYPE_CHECKING:
 __all__ = ["adapt", "recorder"]
 
 
-def _what_is_missing() -> str | None:
-    """Other frameworks import JAX when it is installed, so a version that does not fit must not break their checks."""
-    try:
-        import gradviz.backends.jax.internals  # noqa: F401
-    except (ImportError, AttributeError, ValueError) as error:
-        return str(error)
-    return None
-
-
 def recorder(run: Run) -> Recorder:
-    if missing := _what_is_missing():
+    if missing := what_is_missing():
         return UnsupportedRecorder(missing)
     from gradviz.backends.jax.recorders import JaxRecorder
 
@@ -32,7 +23,7 @@ def recorder(run: Run) -> Recorder:
 
 
 def adapt(target: object, args: tuple[object, ...], options: Options) -> Callable[[], object] | None:
-    if _what_is_missing():
+    if what_is_missing():
         return None
     from gradviz.backends.jax.targets import with_parameters
 

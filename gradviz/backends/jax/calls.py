@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -24,8 +22,6 @@ from gradviz.backends.run import HostRandomness
 from gradviz.trace.model import FailureKind
 from gradviz.trace.source import Stack
 
-_NO_JAXPR = SimpleNamespace(effects=(), consts=())
-
 
 @dataclass(slots=True)
 class CompiledCall:
@@ -39,13 +35,6 @@ class CompiledCall:
     outputs: list[Value | None] = field(default_factory=list)
 
 
-@dataclass(frozen=True, slots=True)
-class _Opened:
-    """Passed from the hook that would trace a jitted function to the one that would run it."""
-
-    options: Any
-
-
 class Calls:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
@@ -56,8 +45,8 @@ class Calls:
         self.tracing_error: Exception | None = None
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(*internals.TRACE_JIT, self._trace_jit)
-        patches.wrap(*internals.RUN_JIT, self._run_jit)
+        internals.intercept_jit(patches, self._trace_jit)
+        patches.wrap(*internals.PMAP, self._pmap)
         patches.wrap(*internals.SOFTMAX, self._softmax)
         internals.wrap_body(patches, "fori_loop", self._fori_loop)
 
@@ -111,10 +100,10 @@ class Calls:
 
     def _trace_jit(self, original: Any, function: Any, options: Any, args: Any, kwargs: Any) -> Any:
         capture = self._capture
-        if capture.levels() is None or sys._getframe(2).f_code.co_name != internals.JIT_CALLER:
+        if capture.levels() is None:
             return original(function, options, args, kwargs)
         if _is_users(function) and not capture.places.is_inside_jaxpr:
-            return _Opened(options), []
+            return internals.Returned(self._open(function, options, args, kwargs)), []
         try:
             return original(function, options, args, kwargs)
         except Exception as error:  # shapes that do not fit are found before any primitive runs
@@ -123,10 +112,8 @@ class Calls:
             capture.log.raised.append(Raised(FailureKind.FORWARD, error, capture.add(name, role_of(name), arrays)))
             raise
 
-    def _run_jit(self, original: Any, staged: Any, flat: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        if not isinstance(staged, _Opened):
-            return original(staged, flat, function, args, kwargs)
-        options, stack, outputs = staged.options, self._capture.places.stack(), list[Any]()
+    def _open(self, function: Any, options: Any, args: Any, kwargs: Any) -> Any:
+        stack, outputs = self._capture.places.stack(), list[Any]()
         static = {position % len(args) for position in options.static_argnums if -len(args) <= position < len(args)}
         args = tuple(arg if position in static else as_arrays(arg) for position, arg in enumerate(args))
         kwargs = {name: arg if name in options.static_argnames else as_arrays(arg) for name, arg in kwargs.items()}
@@ -139,7 +126,7 @@ class Calls:
                 outputs += jax.tree_util.tree_leaves(result)
         finally:
             self._opened.pop()
-        return result, [], None, [], _NO_JAXPR, None, None, []
+        return result
 
     def _stage(self, function: Any, options: Any, args: Any, kwargs: Any, stack: Stack) -> CompiledCall | None:
         """Trace it now, as the code would have: later its closure may have changed."""
@@ -157,6 +144,21 @@ class Calls:
         if any_may_vary(closed.consts):
             op, flat = self.closed_op(closed, flat)
         return self._begin(f"`{staged.params['name']}`", stack, op, flat, [closed.jaxpr])
+
+    def _pmap(self, original: Any, function: Any, structure: Any, in_axes: Any, *rest: Any) -> Any:
+        """Run as the `vmap` that computes the same, so that its ops and gradients can be seen."""
+        prepared = original(function, structure, in_axes, *rest)
+        if self._capture.levels() is None or jax.process_count() > 1:
+            return prepared
+        out_axes, out_structure, _, _, axis_name = rest
+
+        def call(*leaves: Any) -> Any:
+            args, kwargs = structure.unflatten(leaves)
+            return function.call_wrapped(*args, **kwargs)
+
+        self._capture.run.note_unchecked("A `pmap` ran as a `vmap`: its compiled form was not checked.")
+        mapped = jax.vmap(call, in_axes, out_structure.unflatten(out_axes), axis_name)
+        return prepared._replace(jitted_f=mapped, jitted_f_with_shardings=mapped)
 
     def _softmax(self, original: Any, x: Any, axis: Any = -1, where: Any = None, *rest: Any) -> Any:
         """Unlike `log_softmax` it is not jitted, and would be shown as its six primitives."""
@@ -185,4 +187,5 @@ _jitted_softmax = jax.jit(getattr(*internals.SOFTMAX), static_argnums=1)
 def _is_users(function: Any) -> bool:
     """Flax's lifted functions are not: they advance their module's random counters each time that they run."""
     is_lifted = "flax/core/" in getattr(getattr(function, "__code__", None), "co_filename", "").replace("\\", "/")
-    return not is_lifted and not (getattr(function, "__module__", None) or "").startswith(("jax.", "optax."))
+    is_library = (getattr(function, "__module__", None) or "").startswith(("jax.", "optax."))
+    return internals.is_derivative(function) or not (is_lifted or is_library)

@@ -35,6 +35,7 @@ class Capture:
         self.tapes = frozenset({OWN_TAPE})  # one more for each differentiated function that is running
         self.values: dict[int, Value] = {}  # by the array's id, which the value keeps alive
         self.first_arguments: dict[Stack, list[tuple[str, object]]] | None = None  # kept while parameters are unknown
+        self.before_first_op: Callable[[], None] | None = None
         self.has_exits = False
         self.has_unseen_gradients = False
         self._from_host: dict[int, tuple[Any, object, Stack]] = {}
@@ -57,6 +58,9 @@ class Capture:
 
     def add(self, op: str, role: Role, inputs: Sequence[Any]) -> Step:
         self.run.count_op()
+        if (prepare := self.before_first_op) is not None:
+            self.before_first_op = None
+            prepare()
         stack = self.places.stack()
         self.log.scope = self.places.scope()
         if self.first_arguments is not None and not self.is_differentiating:
@@ -122,6 +126,11 @@ class Capture:
         if isinstance(array, jax.Array | jax.Ref):
             self.values[id(array)] = value
         return value
+
+    def may_be_derived(self, array: Any) -> bool:
+        """An array from before the run may be a parameter, though no op has met it yet."""
+        value = self.values.get(id(array))
+        return id(array) not in self._from_host if value is None else value.derived
 
     def note_from_host(self, array: Any, origin: object) -> None:
         """It becomes a leaf only if an op uses it."""

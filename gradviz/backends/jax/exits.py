@@ -32,8 +32,7 @@ _UNAWARE_OF_JAX = frozenset({"numpy", "scipy", "sklearn", "skimage", "pandas", "
 def watch_exits(capture: Capture, patches: Patches) -> None:
     def hook_for(name: str) -> Any:
         def to_host(original: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
-            value = capture.values.get(id(array))
-            if value is not None and value.derived and internals.current_trace() is capture.trace:
+            if internals.current_trace() is capture.trace and capture.may_be_derived(array):
                 caller = sys._getframe(2)
                 library = caller.f_globals.get("__name__", "").partition(".")[0]
                 if library in _UNAWARE_OF_JAX or is_user_file(caller.f_code.co_filename):

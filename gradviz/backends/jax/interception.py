@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from gradviz.backends.frames import is_user_file
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.calls import Calls
 from gradviz.backends.jax.capture import Capture
@@ -129,7 +130,8 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc]
             internals.make_callable_again(*functions[:2])
             return primitive.bind(*inputs[: len(args)], subfuns=functions, **params)  # type: ignore[no-any-return]
 
-        if internals.is_in_jax(function.debug_info.func_filename):
+        rule_file = functions[1].debug_info.func_filename
+        if internals.is_in_jax(function.debug_info.func_filename) and not (rule_file and is_user_file(rule_file)):
             step = capture.add(name, role_of(name), args)
             step.call = Op(run)
             return capture.produce(step, capture.attempt(step, lambda: function.call_wrapped(*args)))

@@ -5,13 +5,27 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from traceback import walk_stack
-from types import CellType, CodeType
+from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
-from jax._src import ad_checkpoint, ad_util, api, array, core, custom_derivatives, literals, pjit, source_info_util
+from jax._src import (
+    ad_checkpoint,
+    ad_util,
+    api,
+    array,
+    core,
+    custom_derivatives,
+    literals,
+    pjit,
+    pmap,
+    sharding_impls,
+    source_info_util,
+    tree_util,
+)
 from jax._src.interpreters import ad, batching
 from jax._src.lax.control_flow import conditionals, loops
 from jax._src.nn import functions as nn_functions
@@ -61,8 +75,9 @@ def _body_of(public: Any) -> CellType:
     return cell
 
 
-TRACE_JIT = _existing(pjit, "_infer_params")
-RUN_JIT = _existing(pjit, "_run_python_pjit")
+_TRACE_JIT = _existing(pjit, "_infer_params")
+_RUN_JIT = _existing(pjit, "_run_python_pjit")
+PMAP = _existing(pmap, "_cached_shard_map")
 SOFTMAX = _existing(nn_functions, "_softmax_deprecated")
 TRACE_IDENTITY = _existing(core.OpaqueTraceState, "__init__")
 _EXITS = ("__array__", "__float__", "__complex__", "__int__", "item", "tolist")
@@ -72,7 +87,9 @@ _BODIES["vjp"] = _body_of(jax.vjp)
 JVP = _existing(api, "_jvp")
 MAY_VARY = _existing(custom_derivatives, "_maybe_perturbed")
 CHECK_SOURCE = _existing(api, "_check_input_dtype_grad")
-JIT_CALLER = "cache_miss"  # the other callers of TRACE_JIT only lower or ask for shapes
+_JIT_CALLER = "cache_miss"  # the other callers of _TRACE_JIT only lower or ask for shapes
+_NO_JAXPR = SimpleNamespace(effects=(), consts=())
+_make_jit, _WITH_NONES = pjit._cpp_pjit, tree_util.none_leaf_registry
 trace_jit = pjit._infer_params
 NNX = "flax.nnx.variablelib"
 # The modules whose `Variable` holds an array that the code may replace, and the attribute that it is in.
@@ -87,6 +104,39 @@ def wrap_body(patches: Patches, name: str, hook: Callable[..., Any]) -> None:
     cell.cell_contents = patches.guard(original, hook)
 
 
+@dataclass(frozen=True, slots=True)
+class Returned:
+    result: Any
+
+
+def intercept_jit(patches: Patches, hook: Callable[..., Any]) -> None:
+    """`hook(trace, function, options, args, kwargs)` gets each call of a jitted function that is not compiled yet.
+
+    It returns what `trace` does, or `(Returned(result), [])` if it has run the function in some other way.
+    """
+
+    def trace(original: Any, *call: Any) -> Any:
+        return hook(original, *call) if sys._getframe(2).f_code.co_name == _JIT_CALLER else original(*call)
+
+    def run(original: Any, staged: Any, *call: Any) -> Any:
+        if isinstance(staged, Returned):
+            return staged.result, [], None, [], _NO_JAXPR, None, None, []
+        return original(staged, *call)
+
+    patches.wrap(*_TRACE_JIT, trace)
+    patches.wrap(*_RUN_JIT, run)
+
+
+def jit_with_second_result(function: Callable[..., Any], options: Any) -> Any:
+    """Jit a function that returns a pair, under the options of one that returns its first half. Nothing is donated."""
+    changes: dict[str, Any] = {"donate_argnums": (), "donate_argnames": ()}
+    for name, default in (("out_shardings", sharding_impls.UNSPECIFIED), ("out_layouts", None)):
+        first = getattr(options, f"{name}_treedef").unflatten(getattr(options, f"{name}_leaves"))
+        leaves, structure = _WITH_NONES.flatten(first if first is default else (first, default))
+        changes |= {f"{name}_treedef": structure, f"{name}_leaves": tuple(leaves)}
+    return _make_jit(function, options._replace(**changes))
+
+
 def caller_outside_jax() -> str:
     """The file of the code that called the hooked function."""
     files = (frame.f_code.co_filename for frame, _ in walk_stack(sys._getframe()))
@@ -95,10 +145,37 @@ def caller_outside_jax() -> str:
 
 def behind_argnums(function: Any) -> tuple[Any, Sequence[int]] | None:
     """If `grad`, `jacfwd` or `jacrev` made this function: the user's own, and the positions that are differentiated."""
-    if getattr(function, "__qualname__", "") != "argnums_partial2.<locals>.f_wrapped":
+    cells = _closure_of(function, "argnums_partial2.<locals>.f_wrapped")
+    return (cells["f"].cell_contents, cells["dyn_argnums"].cell_contents) if cells else None
+
+
+def is_derivative(function: Any) -> bool:
+    """Whether `grad` or its kin made it. It has the name of what it differentiates, also under `jit`."""
+    return str(getattr(function, "__doc__", "")).startswith(("Gradient of", "Value and gradient of", "Jacobian of"))
+
+
+def nnx_states(node: object) -> Any:
+    """The states of a model that an NNX transformation has split; None for anything else."""
+    is_split = isinstance(node, getattr(sys.modules.get("flax.nnx.extract"), "NodeStates", ()))
+    return getattr(node, "states", None) if is_split else None
+
+
+def dynamic_loss_scale(function: Any) -> Any:
+    """The factor, if this is a loss that Flax's `DynamicScale` differentiates; else None."""
+    behind = behind_argnums(function)
+    cells = behind and _closure_of(behind[0], "DynamicScale.value_and_grad.<locals>.loss_wrapper")
+    return cells["self"].cell_contents.scale if cells else None
+
+
+def is_finite_update(branch: Any) -> bool:
+    """Whether this is the branch in which `optax.apply_if_finite` applies an update."""
+    return _closure_of(branch, "apply_if_finite.<locals>.update.<locals>.do_update") is not None
+
+
+def _closure_of(function: Any, name: str) -> dict[str, CellType] | None:
+    if not isinstance(function, FunctionType) or function.__code__.co_qualname != name:
         return None
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
-    return cells["f"].cell_contents, cells["dyn_argnums"].cell_contents
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def nnx_variable(kind: str = "Variable") -> Any:

@@ -52,6 +52,13 @@ def is_array(candidate: object) -> bool:
     return is_concrete and _traits(_dtype(candidate))[2]
 
 
+def holds_arrays(thing: object) -> bool:
+    try:
+        return any(isinstance(leaf, jax.Array) for leaf in jax.tree_util.tree_leaves(thing))
+    except (TypeError, ValueError):  # a dict whose keys cannot be sorted
+        return False
+
+
 def any_may_vary(constants: Iterable[object]) -> bool:
     """Whether a gradient could be wanted for any of them. Under `jax.grad` such a constant would be a tracer."""
     return any(is_array(constant) and carries_gradient(constant) for constant in constants)

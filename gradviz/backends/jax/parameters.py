@@ -12,7 +12,7 @@ import numpy as np
 from gradviz.backends.jax.capture import Capture
 from gradviz.backends.jax.lineage import Parameter
 from gradviz.backends.jax.measure import carries_gradient, dtype_name, is_array, shape_of
-from gradviz.backends.jax.trees import parameter_leaves
+from gradviz.backends.jax.trees import matching_paths, parameter_leaves
 from gradviz.backends.log import Holder, PassRecord, Value, ancestry
 from gradviz.backends.names import named_objects, unique_name
 from gradviz.trace.model import Weight
@@ -77,10 +77,11 @@ class Naming:
                 names[parameter] = path
             else:
                 others.append((path, leaf))
-        if not names:  # parameters that reach the pass by a copy, or through NumPy, still have their paths
+        if not names:  # parameters that reach the pass by a copy, or after many updates, still have their paths
             by_path = {parameter.path: parameter for parameter in parameters}
-            names = {by_path[path]: path for path, _ in others if path in by_path}
-            others = [(path, leaf) for path, leaf in others if path not in by_path]
+            matches = matching_paths(list(by_path), [path for path, _ in others])
+            names, matched = {by_path[own]: path for own, path in matches.items()}, set(matches.values())
+            others = [(path, leaf) for path, leaf in others if path not in matched]
         if wrt is None:
             uses = Counter(parameter.path for parameter in parameters)
             clashing = {parameter.tree for parameter in parameters if uses[parameter.path] > 1}

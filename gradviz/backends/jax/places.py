@@ -107,6 +107,11 @@ def is_module(thing: object) -> bool:
     return _is_module_class(kind)
 
 
+def is_jax_module(thing: object) -> bool:
+    libraries = (base.__module__.partition(".")[0] for base in type(thing).__mro__)
+    return is_module(thing) and not {"flax", "equinox", "haiku"}.isdisjoint(libraries)
+
+
 @cache
 def _is_module_class(kind: type) -> bool:
     """A layer of Flax, Equinox, Haiku or their kin. Equinox's wrappers of functions are modules too, but no layers."""

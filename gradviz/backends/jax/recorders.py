@@ -11,6 +11,7 @@ import numpy as np
 from gradviz.backends import assemble
 from gradviz.backends.edits import Edits
 from gradviz.backends.jax import internals
+from gradviz.backends.jax.bindings import Bindings
 from gradviz.backends.jax.calls import Calls
 from gradviz.backends.jax.capture import OWN_TAPE, Capture
 from gradviz.backends.jax.compiled import compare_compiled_calls
@@ -20,7 +21,7 @@ from gradviz.backends.jax.measure import MEASURES, direction_like, is_array, sha
 from gradviz.backends.jax.parameters import Leaves, Naming
 from gradviz.backends.jax.probes import verify_ops
 from gradviz.backends.jax.recording import JaxRecording
-from gradviz.backends.jax.state import State, go_back_to
+from gradviz.backends.jax.state import State
 from gradviz.backends.jax.sweeps import Sweeper
 from gradviz.backends.jax.targets import WithParameters, wrt_leaves
 from gradviz.backends.jax.training_loops import TrainingLoops
@@ -63,9 +64,10 @@ class JaxRecorder:
         self.state.install(self._patches)
         if self._earlier is not None:
             for holder, slot, _ in self._earlier.first_values.values():
-                self.state.save(holder, slot)
-            go_back_to(self._earlier.first_values)
+                self.state.first_values.save(holder, slot)
+            self._earlier.first_values.go_back()
             self._earlier.run.randomness.restore()
+        capture.before_first_op = self._keep_bindings
         self.calls.install(self._recording)
         self._loops.install(self._recording)
         self.transforms.install(self._recording)
@@ -81,6 +83,12 @@ class JaxRecorder:
             self._recording.close()
         finally:
             self._patches.close()
+
+    def _keep_bindings(self) -> None:
+        """Not on entry, which would slow the checks of other frameworks. No new array can have been stored yet."""
+        target = self._run.target
+        call = target.call if self._target is None else self._target.function
+        self._patches.callback(Bindings([call, *target.names().values()], depth=4).restore)
 
     def interest(self, result: object) -> int:
         return len(self.capture.log.steps) + isinstance(pick_loss(result), jax.Array)
@@ -187,7 +195,9 @@ class JaxRecorder:
         handed_back = (capture.values.get(id(leaf)) for leaf in jax.tree_util.tree_leaves(result))
         trains = any(map(lineage.is_updated, [*handed_back, *given])) or bool(self.state.first_values)
         # An inner loop feeds its gradients, with the weights, to a new loss. A gradient's norm has gradients alone.
-        return uses_gradients and returned.live.size == 1 and not (trains or is_root or given.isdisjoint(beside))
+        trains_others = not (given - lineage.versions.keys()).isdisjoint(ancestry([returned]))
+        uses_weights = trains_others or not given.isdisjoint(beside)
+        return uses_gradients and uses_weights and returned.live.size == 1 and not (trains or is_root)
 
     def _refuse_misuse(self, records: Sequence[PassRecord], result: object) -> None:
         if not records and self.capture.has_unseen_gradients:

@@ -16,6 +16,7 @@ from gradviz.backends.failures import describe
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.advice import advised
 from gradviz.backends.jax.measure import MEASURES, carries_gradient, value_stats
+from gradviz.backends.jax.state import FirstValues
 from gradviz.backends.jax.sweeps import Activity, Sweeper
 from gradviz.backends.log import Gradients, PassRecord, Step, ancestry
 from gradviz.backends.outcome import first_failure
@@ -42,7 +43,7 @@ class JaxRecording:
         self.trace = trace
         self.records = records
         self.capture = recorder.capture
-        self.first_values = dict(recorder.state.first_values)
+        self.first_values = FirstValues(recorder.state.first_values)
         self._recorder = recorder
         self._steps = steps
         self._error = error
@@ -132,7 +133,7 @@ class JaxRecording:
         self._recorder.calls.tracing_error = self._error = None
         self._recorder.transforms.runs.clear()
         self._recorder.state.first_values.clear()
-        self.first_values = {}
+        self.first_values.clear()
 
 
 def _is_in_a_function(step: Step) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,27 +16,52 @@ from gradviz.backends.jax.ops import IDENTITY, Op
 from gradviz.backends.patches import Patches
 from gradviz.trace.roles import Role
 
-Moment = dict[int, tuple[Any, str, Any]]  # by id: a variable and its attribute, or a reference; and the value
+
+class FirstValues(dict[int, tuple[Any, str, Any]]):
+    """Of all that was written to, by id: a variable and its attribute, or a reference; and the value before."""
+
+    def watch(self, patches: Patches, counts: Callable[[], bool]) -> None:
+        """Save each variable as it is assigned, while `counts` says that this is no tracing."""
+        for module, slot in internals.VARIABLE_SLOTS.items():
+            patches.enter_context(once_imported(module, partial(self._watch_class, patches, module, slot, counts)))
+
+    def save(self, holder: Any, slot: str = "") -> None:
+        if id(holder) in self:
+            return
+        if slot:
+            self[id(holder)] = (holder, slot, getattr(holder, slot))
+            return
+        with internals.unrecorded():
+            self[id(holder)] = (holder, slot, holder[...])
+
+    def go_back(self) -> None:
+        with internals.unrecorded():
+            for holder, slot, value in self.values():
+                if slot:
+                    object.__setattr__(holder, slot, value)
+                else:
+                    holder[...] = value
+
+    def _watch_class(self, patches: Patches, module: str, slot: str, counts: Callable[[], bool]) -> None:
+        def assign(original: Any, variable: Any, name: str, value: Any) -> None:
+            if name == slot and counts() and getattr(variable, slot, None) is not None:
+                self.save(variable, slot)
+            original(variable, name, value)
+
+        patches.wrap(sys.modules[module].Variable, "__setattr__", assign)
 
 
 class State:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self.first_values: Moment = {}  # of all that the run wrote to
+        self.first_values = FirstValues()
         self._contents: dict[int, tuple[Any, Any]] = {}  # of the references, as arrays that the log knows
 
     def install(self, patches: Patches) -> None:
-        patches.callback(lambda: go_back_to(self.first_values))
+        patches.callback(self.first_values.go_back)
         patches.callback(self._contents.clear)
         patches.wrap(*internals.TRACE_IDENTITY, self._trace_identity)
-        for module, slot in internals.VARIABLE_SLOTS.items():
-            patches.enter_context(once_imported(module, partial(self._watch_variables, patches, module, slot)))
-
-    def save(self, holder: Any, slot: str = "") -> None:
-        if id(holder) not in self.first_values:
-            with internals.unrecorded():
-                value = getattr(holder, slot) if slot else holder[...]
-            self.first_values[id(holder)] = (holder, slot, value)
+        self.first_values.watch(patches, lambda: self._capture.levels() == [])
 
     def paths(self) -> list[tuple[str, Any]]:
         """Keras hands its weights to JAX as a plain list, and only its variables know their names."""
@@ -66,7 +91,7 @@ class State:
         reference, *rest = args
         with internals.unrecorded():
             if id(reference) not in self._contents:
-                self.save(reference)
+                self.first_values.save(reference)
                 self._contents[id(reference)] = (reference, self.first_values[id(reference)][2])
             contents = self._contents[id(reference)][1]
             bind(*args)
@@ -80,20 +105,3 @@ class State:
         """NNX lets a variable change only under the trace that made it, and ours must pass for none at all."""
         is_ours = identity is internals.identity_of(self._capture.trace)
         original(state, internals.identity_of(internals.EVAL_TRACE) if is_ours else identity)
-
-    def _watch_variables(self, patches: Patches, module: str, slot: str) -> None:
-        def assign(original: Any, variable: Any, name: str, value: Any) -> None:
-            if name == slot and self._capture.levels() == [] and getattr(variable, slot, None) is not None:
-                self.save(variable, slot)
-            original(variable, name, value)
-
-        patches.wrap(sys.modules[module].Variable, "__setattr__", assign)
-
-
-def go_back_to(moment: Moment) -> None:
-    with internals.unrecorded():
-        for holder, slot, value in moment.values():
-            if slot:
-                object.__setattr__(holder, slot, value)
-            else:
-                holder[...] = value

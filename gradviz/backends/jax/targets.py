@@ -31,7 +31,7 @@ class WithParameters:
     """Calls the function with copies of the parameters: JAX does not differentiate a use of the originals either."""
 
     def __init__(self, function: Callable[..., object], args: tuple[object, ...], wrt: object) -> None:
-        self._function = function
+        self.function = function
         self._args = args
         self._is_named = wrt is not None
         self.originals = wrt_leaves(wrt) if self._is_named else parameter_leaves(args[0])
@@ -56,9 +56,10 @@ class WithParameters:
             wanted.difference_update(copies)  # a later argument with the same arrays is a target network
         self.leaves = [(path, (copies.get(id(leaf)) or [leaf]).pop(0)) for path, leaf in self.originals]
         # Inside a loss, a loop that takes gradients and steps is no training loop: `steps` must not cut it.
-        is_loss = _NAMED_LIKE_A_LOSS.match(getattr(self._function, "__name__", ""))
+        name = getattr(self.function, "__name__", "")
+        is_loss = _NAMED_LIKE_A_LOSS.match(name) and not internals.is_derivative(self.function)
         with self.capture.on_tape(_LOSS_TAPE) if self.capture and is_loss else nullcontext():
-            return self._function(*args)
+            return self.function(*args)
 
 
 def with_parameters(target: object, args: tuple[object, ...], options: Options) -> WithParameters | None:

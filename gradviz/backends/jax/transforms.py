@@ -15,12 +15,12 @@ import numpy as np
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.batching import lifted, lowered, rebatched, unbatched
 from gradviz.backends.jax.capture import OWN_TAPE, Capture
-from gradviz.backends.jax.control_flow import as_array
+from gradviz.backends.jax.control_flow import as_array, read
 from gradviz.backends.jax.lineage import Parameter
 from gradviz.backends.jax.measure import any_may_vary, carries_gradient, direction_like, is_array
 from gradviz.backends.jax.ops import IDENTITY
 from gradviz.backends.jax.sweeps import Activity, Sweeper
-from gradviz.backends.jax.trees import first_parameter_name, leaves_by_path
+from gradviz.backends.jax.trees import source_leaves
 from gradviz.backends.log import Holder, PassRecord, Step, Value
 from gradviz.backends.loops import stopped_after
 from gradviz.backends.patches import Patches
@@ -96,6 +96,9 @@ class Transforms:
         if levels is None:
             return original(function, *primals, has_aux=has_aux, **options)
         run, output, aux = self._run(function, primals, has_aux, levels, forward_mode=False)
+        if (scale := internals.dynamic_loss_scale(function)) is not None and not levels:
+            (scaled,) = run.roots
+            self._capture.log.scaled_losses[scaled] = (scaled.step.inputs[-1], float(read(scale)))
 
         def pullback(cotangent: Any) -> Any:
             seeds = [as_array(leaf) for leaf in tree.tree_leaves(cotangent)]
@@ -189,24 +192,20 @@ class Transforms:
         """Each leaf gets an array of its own: a use of the original, through a closure, is not differentiated."""
         capture, taken = self._capture, set[Parameter]()
         holders, parameters, arguments = [], [], []
-        for position, primal in enumerate(primals):
-            whole = next((name for name, value in names.items() if value is primal and name.isidentifier()), None)
-            whole = whole or first_parameter_name(function, position)
-            for path, leaf in leaves_by_path(primal):
-                leaf = as_array(leaf)
-                step = capture.add("argument", Role.MOVE, [unbatched(leaf, levels)])
-                step.call = IDENTITY
-                path = "/".join(filter(None, [whole if len(primals) > 1 or not path else "", path]))
-                parameter = capture.lineage.parameter_at(stack, step.inputs[0], path, whole, taken)
-                array = capture.produce(step, [step.inputs[0].live])[0]
-                source = step.outputs[0]
-                source.derived, source.holder = True, Holder(array, False, [source], is_source=True)
-                capture.log.holders.append(source.holder)
-                capture.lineage.versions[source] = (parameter,)
-                parameter.holders.append(source.holder)
-                holders.append(source.holder)
-                parameters.append(parameter)
-                arguments.append(rebatched(leaf, array, levels))
+        for whole, path, leaf in source_leaves(function, primals, names):
+            leaf = as_array(leaf)
+            step = capture.add("argument", Role.MOVE, [unbatched(leaf, levels)])
+            step.call = IDENTITY
+            parameter = capture.lineage.parameter_at(stack, step.inputs[0], path, whole, taken)
+            array = capture.produce(step, [step.inputs[0].live])[0]
+            source = step.outputs[0]
+            source.derived, source.holder = True, Holder(array, False, [source], is_source=True)
+            capture.log.holders.append(source.holder)
+            capture.lineage.versions[source] = (parameter,)
+            parameter.holders.append(source.holder)
+            holders.append(source.holder)
+            parameters.append(parameter)
+            arguments.append(rebatched(leaf, array, levels))
         return holders, parameters, arguments
 
     def _record(self, run: Differentiated, seeds: list[Any] | None) -> PassRecord:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,10 @@ def _is_variable(node: object) -> bool:
     return variable is not None and isinstance(node, variable)
 
 
+def _is_of_nnx(node: object) -> bool:
+    return _is_variable(node) or bool(internals.nnx_states(node))
+
+
 def _name(path: tuple[Any, ...]) -> str:
     return str(tree.keystr(path, simple=True, separator="/"))
 
@@ -28,9 +32,12 @@ def _name(path: tuple[Any, ...]) -> str:
 def leaves_by_path(pytree: Any) -> list[tuple[str, Any]]:
     """In the order of `tree_leaves`. An NNX variable's array is named as the variable is."""
     named = []
-    for path, node in tree.tree_leaves_with_path(pytree, is_leaf=_is_variable):
-        inner = tree.tree_leaves_with_path(node) if _is_variable(node) else [((), node)]
-        named += [(_name((*path, *rest[1:])), leaf) for rest, leaf in inner]
+    for path, node in tree.tree_leaves_with_path(pytree, is_leaf=_is_of_nnx):
+        if states := internals.nnx_states(node):
+            inner = (pair for state in states for pair in leaves_by_path(state))
+            named += [("/".join(filter(None, [_name(path), rest])), leaf) for rest, leaf in inner]
+        else:
+            named += [(_name((*path, *rest[1:])), leaf) for rest, leaf in tree.tree_leaves_with_path(node)]
     return named
 
 
@@ -67,6 +74,31 @@ def replace_leaves(pytree: Any, replace: Callable[[Any], Any]) -> Any:
         return pytree
     new = [replace(leaf) for leaf in leaves]
     return pytree if all(a is b for a, b in zip(leaves, new, strict=True)) else tree.tree_unflatten(structure, new)
+
+
+def source_leaves(function: Any, primals: Sequence[Any], names: Mapping[str, object]) -> Iterator[tuple[str, str, Any]]:
+    """Each leaf that a function is differentiated by, after what the code calls its pytree, and its path."""
+    for position, primal in enumerate(primals):
+        whole = next((name for name, value in names.items() if value is primal and name.isidentifier()), None)
+        whole = whole or first_parameter_name(function, position)
+        for path, leaf in leaves_by_path(primal):
+            yield whole, "/".join(filter(None, [whole if len(primals) > 1 or not path else "", path])), leaf
+
+
+def matching_paths(paths: Sequence[str], others: Sequence[str]) -> dict[str, str]:
+    """Pair each path with the other that is the same, or else differs only by leading parts, as "params/w" and "w"."""
+    by_tail = {tail: other for other in reversed(others) for tail in _tails(other)} | {other: other for other in others}
+    whole, pairs = set(others), dict[str, str]()
+    for path in sorted(paths, key=lambda path: path not in whole):
+        other = by_tail.get(path) or next((tail for tail in _tails(path) if tail in whole), None)
+        if other is not None:
+            pairs.setdefault(other, path)
+    return {path: other for other, path in pairs.items()}
+
+
+def _tails(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(1, len(parts))]
 
 
 def first_parameter_name(function: Any, position: int = 0) -> str:
