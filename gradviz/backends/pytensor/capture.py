@@ -1,0 +1,45 @@
+"""What every evaluation of one run shares: the log, the rules and the places."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gradviz.backends.log import Log, Step, Value
+from gradviz.backends.pytensor.places import Places
+from gradviz.backends.pytensor.rules import Rules
+from gradviz.backends.pytensor.vocabulary import FRAMEWORK
+from gradviz.backends.run import Run
+from gradviz.trace.model import Scope
+from gradviz.trace.roles import Role
+from gradviz.trace.source import Stack
+
+TAPE = 0
+_ON_TAPE = frozenset({TAPE})
+
+
+class Capture:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.log = Log(run.stacks)
+        self.rules = Rules()
+        self.places = Places(run)
+
+    def add(self, op: str, role: Role, inputs: list[Value], stack: Stack, scope: Scope | None) -> Step:
+        run = self.run
+        if len(self.log.steps) >= run.options.max_ops:
+            run.cut_off = True
+            run.halt(f"The run was cut off at max_ops={run.options.max_ops:,}: what came later was not checked.")
+        self.log.scope = scope
+        return self.log.add(op, role, inputs, stack, _ON_TAPE)
+
+    @contextmanager
+    def journaled(self, op: str, stack: Stack, backward: bool = False) -> Iterator[None]:
+        journal = self.run.journal
+        if journal is not None:
+            journal.about_to_run(FRAMEWORK, op, stack, backward)
+        try:
+            yield
+        finally:
+            if journal is not None:
+                journal.returned()

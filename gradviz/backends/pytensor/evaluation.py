@@ -1,0 +1,232 @@
+"""One run of a graph on one set of values, node by node and into the log."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.raise_op import CheckAndRaise
+
+from gradviz.backends.log import Raised, Step, Value
+from gradviz.backends.pytensor import graphs, internals
+from gradviz.backends.pytensor.capture import Capture
+from gradviz.backends.pytensor.joints import ImpliedStop
+from gradviz.backends.pytensor.measure import MISSING, Datum, is_finite
+from gradviz.backends.pytensor.scans import Unrolling
+from gradviz.backends.pytensor.vocabulary import is_users, kind_of, name_of, role_of
+from gradviz.trace.model import FailureKind, Scope
+from gradviz.trace.roles import NEEDS_REGULAR_MATRIX, Role
+from gradviz.trace.source import NO_STACK, Stack
+
+_NEVER_FOLDED = frozenset({Role.STOP, Role.RANDOM, Role.CUSTOM, *NEEDS_REGULAR_MATRIX})
+_STOP_FUNCTIONS = ("zero_grad", "disconnected_grad")
+
+
+@dataclass(slots=True, eq=False)
+class Folded:
+    """Made of constants and shapes alone. It is logged, as a constant, only once a real op takes it."""
+
+    datum: Datum
+    stack: Stack
+    label: str = ""
+    value: Value | None = None
+
+
+# `Raised` stands for the results of an op that raised, and of all that need them.
+Entry = Value | Folded | Raised
+Entries = dict[Variable, Entry]
+
+
+def datum_of(entry: Entry) -> Datum:
+    assert not isinstance(entry, Raised)
+    datum: Datum = entry.datum if isinstance(entry, Folded) else entry.live
+    return datum
+
+
+def _stack_of(entry: Entry) -> Stack:
+    return entry.stack if isinstance(entry, Folded) else entry.step.stack if entry.step else NO_STACK
+
+
+class Evaluation:
+    def __init__(
+        self,
+        capture: Capture,
+        values: Mapping[Variable, Any],
+        stack: Stack,
+        *,
+        has_values: bool,
+        kept: Collection[Variable] = (),
+        constants: Collection[Variable] = (),
+        asks_forward_rules: bool = False,
+    ) -> None:
+        """`values` are those of inputs and shared variables. `kept` variables are never folded."""
+        self.capture = capture
+        self.values = values
+        self.has_values = has_values
+        self.entries: Entries = {}
+        self.steps: list[Step] = []
+        self.read_whole: set[Variable] = set()
+        self.asks_forward_rules = asks_forward_rules
+        self.constants = constants
+        self._stack = stack
+        self._kept = kept
+        self._orders: dict[int, list[Apply]] = {}
+
+    def run(self, outputs: Sequence[Variable]) -> list[Value | Raised]:
+        known = self.entries.keys() | self.values.keys()
+        self._walk(self._schedule(outputs, known), self.entries, None, self._stack)
+        found = (self._entry(each, self.entries, self._stack) for each in outputs)
+        return [each if isinstance(each, Raised) else self.logged(each, None) for each in found]
+
+    def include(self, parameter: Variable) -> None:
+        """Log a parameter that the cost may not depend on."""
+        if parameter.owner is not None and parameter not in self.entries:
+            stack = self.capture.places.of_leaf(parameter, self._stack)
+            datum = Datum(parameter.type, MISSING, parameter)
+            if self.has_values and not graphs.free_inputs([parameter], self.values):
+                with suppress(Exception):  # it is no part of the cost
+                    [datum.data] = self.capture.rules.kernels.evaluate([parameter], self.values)
+            self.entries[parameter] = self.leaf(Role.INPUT, datum, stack, "")
+        self._entry(parameter, self.entries, self._stack)
+
+    def value_of(self, variable: Variable) -> Value | None:
+        entry = self.entries.get(variable)
+        if isinstance(entry, Value) and variable in self.constants:
+            return entry.step.inputs[0]
+        return entry if isinstance(entry, Value) else None
+
+    def close(self) -> None:
+        self.values, self.entries = {}, {}
+
+    def inside(self, op: Any, arguments: Iterable[Entry], scope: Scope, stack: Stack) -> list[Entry]:
+        """Run the inner graph of a Scan or an OpFromGraph once."""
+        if id(op) not in self._orders:
+            self._orders[id(op)] = self._schedule(op.inner_outputs, ())
+        entries = dict(zip(op.inner_inputs, arguments, strict=True))
+        self._walk(self._orders[id(op)], entries, scope, stack)
+        return [self._entry(each, entries, stack) for each in op.inner_outputs]
+
+    def add(self, op: str, role: Role, inputs: Iterable[Entry], stack: Stack, scope: Scope | None, call: Any) -> Step:
+        step = self.capture.add(op, role, [self.logged(each, scope) for each in inputs], stack, scope)
+        step.call = call
+        self.steps.append(step)
+        return step
+
+    def leaf(self, role: Role, datum: Datum, stack: Stack, label: str, scope: Scope | None = None) -> Value:
+        step = self.add("Shared" if role is Role.STATE else role.name.capitalize(), role, (), stack, scope, None)
+        step.label, step.outputs = label, [Value(step, datum, False)]
+        return step.outputs[0]
+
+    def stopped(self, entry: Entry, op: str, stack: Stack, scope: Scope | None, gives_zeros: bool) -> Entry:
+        if not isinstance(entry, Value):
+            return entry
+        step = self.add(op, Role.STOP, [entry], stack, scope, ImpliedStop(gives_zeros))
+        step.outputs = [Value(step, Datum(entry.live.type, entry.live.data), True)]
+        return step.outputs[0]
+
+    @staticmethod
+    def detached(entry: Entry, stack: Stack) -> Entry:
+        return Folded(Datum(datum_of(entry).type, datum_of(entry).data), stack)
+
+    def logged(self, entry: Entry, scope: Scope | None) -> Value:
+        assert not isinstance(entry, Raised)
+        if isinstance(entry, Value):
+            return entry
+        entry.value = entry.value or self.leaf(Role.CONSTANT, entry.datum, entry.stack, entry.label, scope)
+        return entry.value
+
+    def _schedule(self, outputs: Sequence[Variable], known: Collection[Variable]) -> list[Apply]:
+        order = graphs.schedule(outputs, known)
+        self.read_whole |= graphs.read_whole(order).union(outputs)
+        return order
+
+    def _entry(self, variable: Variable, entries: Entries, used_at: Stack) -> Entry:
+        if variable not in entries:
+            stack = self.capture.places.of_leaf(variable, used_at)
+            is_outer = entries is self.entries
+            if isinstance(variable, Constant):
+                datum = Datum(variable.type, variable.data, variable if is_outer else None)
+                entry: Entry = Folded(datum, stack, variable.name or "")
+            else:
+                role = Role.STATE if isinstance(variable, SharedVariable) else Role.INPUT
+                datum = Datum(variable.type, self.values.get(variable, MISSING), variable)
+                entry = self.leaf(role, datum, stack, variable.name or "")
+            self._store(variable, entry, entries)
+        return entries[variable]
+
+    def _store(self, variable: Variable, entry: Entry, entries: Entries) -> None:
+        if entries is self.entries and isinstance(entry, Folded) and variable in self._kept:
+            entry = self.logged(entry, None)
+        if entries is self.entries and variable in self.constants:
+            entry = self.stopped(entry, "consider_constant", self._stack, None, gives_zeros=False)
+        entries[variable] = entry
+
+    def _walk(self, order: Sequence[Apply], entries: Entries, scope: Scope | None, around: Stack) -> None:
+        places = self.capture.places
+        for node in order:
+            inputs = [self._entry(each, entries, places.of(node.outputs[0])) for each in node.inputs]
+            beside = map(_stack_of, inputs if entries is self.entries else ())
+            stack = places.of_node(node, beside, around)
+            results = self._apply(node, inputs, stack, scope)
+            for variable, result in zip(node.outputs, results, strict=True):
+                if entries is self.entries and isinstance(result, Value) and result.live.variable is None:
+                    result.live.variable = variable
+                self._store(variable, result, entries)
+
+    def _apply(self, node: Apply, inputs: list[Entry], stack: Stack, scope: Scope | None) -> Sequence[Entry]:
+        op = node.op
+        if kind_of(op) == "IfElse":
+            inputs = self._without_failed_branch(inputs, len(node.outputs))
+        if failed := next((each for each in inputs if isinstance(each, Raised)), None):
+            return [failed] * len(node.outputs)
+        if kind_of(op) == "Scan" and (unrolling := Unrolling.of(self, node, inputs, stack, scope)):
+            return unrolling.results()
+        if not isinstance(op, OpFromGraph) or not (type(op) is OpFromGraph or is_users(op)):
+            return self._step(node, role_of(node), inputs, stack, scope)
+        first, scope = len(self.steps), Scope(name_of(op), "OpFromGraph", scope)
+        results = self.inside(op, inputs, scope, stack)
+        if not internals.has_own_rule(op) or any(isinstance(each, Raised) for each in results):
+            return results
+        step = self.add(name_of(op), Role.CUSTOM, [*inputs, *results], stack, scope, self.capture.rules.call_of(node))
+        for inner in self.steps[first:-1]:
+            inner.rule = inner.rule or (step if inner.inputs else None)
+        step.outputs = [Value(step, Datum(datum.type, datum.data), True) for datum in map(datum_of, results)]
+        return step.outputs
+
+    def _without_failed_branch(self, inputs: list[Entry], count: int) -> list[Entry]:
+        """`ifelse` is lazy, so what the other branch raises does not count. Its gradient is zeros."""
+        if isinstance(inputs[0], Raised) or not any(isinstance(each, Raised) for each in inputs):
+            return inputs
+        taken = inputs[1 : 1 + count] if datum_of(inputs[0]).data else inputs[1 + count :]
+        self.capture.run.note_unchecked("A branch that `ifelse` does not take raises, and was not followed.")
+        return [inputs[0], *taken, *taken]
+
+    def _step(self, node: Apply, role: Role, inputs: list[Entry], stack: Stack, scope: Scope | None) -> Sequence[Entry]:
+        call, name = self.capture.rules.call_of(node), name_of(node.op)
+        is_assertion = isinstance(node.op, CheckAndRaise)
+        data = [datum_of(each).data for each in inputs]
+        try:
+            with self.capture.journaled(name, stack):
+                results = call.run(data) if self.has_values else [MISSING] * len(node.outputs)
+        except Exception as error:
+            step = self.add(name, role, inputs[1:] if is_assertion else inputs, stack, scope, None)
+            return [Raised(FailureKind.FORWARD, error, step)] * len(node.outputs)
+        if is_assertion and not (self.asks_forward_rules and call.forward_refusal):
+            return inputs[:1]  # its conditions are no path to the cost
+        data_out = [Datum(each.type, result) for each, result in zip(node.outputs, results, strict=True)]
+        skipped = graphs.shape_slot(node)
+        is_constant = all(isinstance(each, Folded) or slot == skipped for slot, each in enumerate(inputs))
+        is_wanted = role in _NEVER_FOLDED or (self.asks_forward_rules and call.forward_refusal is not None)
+        if is_constant and not is_wanted and (role in (Role.MOVE, Role.CAST) or all(map(is_finite, results))):
+            label = next((each.label for each in inputs[:1] if isinstance(each, Folded) and role is Role.MOVE), "")
+            return [Folded(datum, stack, label) for datum in data_out]
+        step = self.add(name, role, inputs, stack, scope, call)
+        step.outputs = [Value(step, datum, True) for datum in data_out]
+        if role is Role.STOP and stack.library_frames and stack.library_frames[0]._function not in _STOP_FUNCTIONS:
+            step.label = stack.library_frames[0]._function
+        return step.outputs

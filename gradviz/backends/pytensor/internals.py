@@ -1,0 +1,117 @@
+"""Every name of PyTensor's that is not part of its documented interface. Importing this file checks them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pytensor
+from pytensor import gradient
+from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.executor import Function
+from pytensor.graph.basic import Apply, Variable
+from pytensor.scan.op import ScanInfo
+
+__all__ = ["Function"]
+
+Place = tuple[str, int, str]
+
+# Those that differentiate. The others (`pullback`, `Rop`, `hessian_vector_product`) end in one of these.
+DIFFERENTIATORS = (gradient.grad, gradient.pushforward, gradient.jacobian, gradient.hessian)
+_CHECKED = (ScanInfo.tap_array, ScanInfo.n_mit_mot, OpFromGraph.pullback, pytensor.tensor.scalar().auto_name)
+
+
+def birth(variable: Variable) -> int:
+    """Variables are numbered in the order in which they were made."""
+    return int(variable.auto_name.rpartition("_")[2])
+
+
+def traces(variable: Variable) -> list[Any]:
+    """The stacks that made the variable. A rewrite hands on those of all that it replaces; a clone shares them."""
+    return [trace for trace in getattr(variable.tag, "trace", None) or () if isinstance(trace, list)]
+
+
+def places(trace: list[Any]) -> list[Place]:
+    return [(str(file), line or 0, function) for file, line, function, _ in trace]
+
+
+def has_own_rule(op: Any) -> bool:
+    """Whether an OpFromGraph's derivative is something else than that of its graph."""
+    return op.pullback_overrides is not None or type(op).pullback is not OpFromGraph.pullback
+
+
+def nodes_in_traceback(error: BaseException) -> list[Apply]:
+    """The nodes that were being differentiated when it was raised, innermost first: one for each nested graph."""
+    nodes: list[Apply] = []
+    pending, entry = None, error.__traceback__
+    while entry is not None:
+        if entry.tb_frame.f_globals is not vars(gradient):
+            nodes, pending = [pending, *nodes] if pending else nodes, None
+        elif isinstance(node := entry.tb_frame.f_locals.get("node"), Apply):
+            pending = node
+        entry = entry.tb_next
+    return [pending, *nodes] if pending else nodes
+
+
+def storage_of(shared: Variable) -> list[Any]:
+    """The one-element list that holds a shared variable's value."""
+    storage: list[Any] = shared.container.storage
+    return storage
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """An input of a compiled function."""
+
+    variable: Variable
+    name: str | None
+    default: Any
+    is_shared: bool
+    is_updated: bool
+
+
+def slots_of(function: Function) -> Iterator[Slot]:
+    for each in function.maker.inputs:
+        yield Slot(each.variable, each.name, each.value, bool(each.shared), each.update is not None)
+
+
+def rewritten_outputs(function: Function) -> list[Variable]:
+    """Clones of what the user asked for. Rewriting has changed the graph behind them, but not their stacks."""
+    return [each.variable for each in function.maker.outputs]
+
+
+def mode_of(function: Function) -> Any:
+    return pytensor.compile.mode.get_mode(function.maker.mode)
+
+
+def rewrites_of(mode: Any) -> Any:
+    """The mode's choice of rewrites, before its linker added its own."""
+    return mode.provided_optimizer
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """A Scan's arguments: the step count, sequences, buffers, plain states, the outputs' lengths, and the rest."""
+
+    sequences: int
+    reads: tuple[tuple[int, ...], ...]  # for each buffer, the rows that a step reads, counted from its own
+    writes: tuple[tuple[int, ...], ...]
+    states: int
+    collected: int
+    has_condition: bool
+    truncation: int  # -1 for none
+
+
+def loop_of(scan: Any) -> Loop:
+    info = scan.info
+    writes = (*info.mit_mot_out_slices, *[(0,)] * (len(info.tap_array) - info.n_mit_mot))
+    return Loop(
+        info.n_seqs,
+        info.tap_array,
+        writes,
+        info.n_untraced_sit_sot,
+        info.n_nit_sot,
+        info.as_while,
+        scan.truncate_gradient,
+    )

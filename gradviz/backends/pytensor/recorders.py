@@ -1,0 +1,72 @@
+"""The recorder: hooks during the run, and afterwards the way from what they noted to a recording."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from pytensor.graph.basic import Variable
+
+from gradviz.backends.passes import pick_loss
+from gradviz.backends.patches import Patches
+from gradviz.backends.protocol import Recording, evaluated
+from gradviz.backends.pytensor import plan
+from gradviz.backends.pytensor.capture import Capture
+from gradviz.backends.pytensor.following import Following
+from gradviz.backends.pytensor.hooks import Hooks
+from gradviz.backends.pytensor.kernels import in_python
+from gradviz.backends.pytensor.parameters import Parameters, named_in
+from gradviz.backends.pytensor.recording import PyTensorRecording
+from gradviz.backends.run import Halt, Run
+from gradviz.errors import UsageError, WrongValueError
+
+
+class PyTensorRecorder:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._capture = Capture(run)
+        self._hooks = Hooks(self._capture)
+        self._patches = Patches()
+
+    def __enter__(self) -> None:
+        self._hooks.install(self._patches)
+
+    def __exit__(self, *exception: object) -> None:
+        self._patches.close()
+
+    def interest(self, result: object) -> int:
+        hooks = self._hooks
+        has_called = hooks.last_evaluation is not None or hooks.has_hidden_graph
+        # An op of PyTensor's may run any number of another framework's.
+        is_ours = isinstance(pick_loss(result), Variable) or hooks.derivatives or hooks.executions
+        return 2 * self._run.options.max_ops if is_ours else has_called
+
+    def finish(self, result: object, error: BaseException | None) -> Recording:
+        run, hooks, capture = self._run, self._hooks, self._capture
+        has_ended = error is None and not run.was_halted
+        named, mode = named_in(self._option(run.options.wrt, has_ended)), plan.default_mode()
+        inputs = self._option(run.options.inputs, has_ended)
+        with hooks.busy(), in_python():
+            jobs = plan.jobs_of(hooks, capture, result, has_ended, named)
+            if not jobs and has_ended:
+                raise WrongValueError(
+                    "A function that was compiled before the check keeps only its rewritten graph: check the cost "
+                    "itself, as in check(cost, wrt=..., inputs=...), or compile the function under the check."
+                )
+            plan.give_values(jobs, hooks, capture, inputs)
+            namespaces = [run.target.names(), *(each.names for job in jobs for each in job.derivatives)]
+            following = Following(capture, hooks, Parameters(named, namespaces), mode)
+            with suppress(Halt):
+                following.follow(jobs)
+            following.close()
+            return PyTensorRecording(capture, following, error)
+
+    @staticmethod
+    def _option(option: object, has_ended: bool) -> Any:
+        """A cell that raised may not have got as far as the names that its options use."""
+        try:
+            return evaluated(option)
+        except UsageError:
+            if has_ended:
+                raise
+            return None
