@@ -4,7 +4,7 @@ PYTEST := -m pytest --numprocesses 2 --dist loadfile
 REQUIREMENTS := tests/requirements
 PINS := $(filter-out %-2.18.txt,$(wildcard $(REQUIREMENTS)/*.txt))
 
-.PHONY: lab test test-all lint bench browser
+.PHONY: lab test test-all lint bench notebooks browser
 
 lab: .venv/lab-installed ## Set up, and open the tour in JupyterLab
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_OPTIONS) notebooks/tour.ipynb
@@ -25,6 +25,9 @@ lint: .venv/test-installed node_modules/.package-lock.json ## Style, types, impo
 
 bench: .venv/test-installed ## Every benchmark; one that misses its goal does not hide the others
 	@status=0; for script in benchmarks/[a-z]*.py; do echo "== $$script"; $(BIN)/python $$script || status=1; done; exit $$status
+
+notebooks: .venv/test-installed ## Run the notebooks and store their outputs
+	$(BIN)/python tests/notebook_runs.py
 
 browser:
 	@sh .ci/need chromium rsvg-convert fonts

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import inspect
 import os
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from gradviz.backends import awake_watching
 from gradviz.backends.guard import Abort, Guard, Reading, StepCall
@@ -20,7 +19,6 @@ from gradviz.errors import UsageError, WrongTypeError, WrongValueError
 from gradviz.files import destination, write_atomically
 from gradviz.paths import as_path, check_writable
 from gradviz.render.history import history_svg
-from gradviz.report import Report
 from gradviz.trace.model import Incident
 from gradviz.training.alerts import Alerts
 from gradviz.training.bad_step import BadStep
@@ -172,7 +170,8 @@ class Watcher:
         randomness.restore()
         incident = Incident(step, fault or "", self._samples.history(), is_scaled=reading.loss_scale is not None)
         report = replay(call, self._wrt, partial(self._names, function), incident, reading, is_alone=team is None)
-        self._stop(report if team is None else report_of_origin(team, report), reading)
+        report = report if team is None else report_of_origin(team, report)
+        raise self._announced(BadStep._of(report, reading.lost)) from reading.backward_error
 
     def _readings(self, names: Callable[[], dict[str, object]]) -> dict[Guard, Reading]:
         for watching in () if self._knows_framework else awake_watching():
@@ -185,14 +184,12 @@ class Watcher:
             return {"model": self._target}
         return names_seen_by(function, self._running.args if self._running else ())
 
-    def _stop(self, report: Report, reading: Reading) -> NoReturn:
-        bad_step = BadStep._of(report, reading.lost)
+    def _announced(self, bad_step: BadStep) -> BadStep:
         if self._path is not None:
             try:
-                report.save(self._path)
+                bad_step.report.save(self._path)
                 bad_step.add_note(f"The report is saved in {self._path}.")
             except Exception as error:  # a full disk must not hide the step
                 bad_step.add_note(f"The report could not be saved: {error}")
-        if "IPython" in sys.modules:
-            show_in_notebook(report)
-        raise bad_step from reading.backward_error
+        show_in_notebook(bad_step.report)
+        return bad_step

@@ -290,3 +290,29 @@ def test_notebook_7(server):
     widget.click("Let the gradient through")
     expect(widget.panel.locator(".gv-gone")).to_have_count(1)
     notebook.page.screenshot(path=SCREENSHOTS / "notebook-7.png")
+
+
+def test_a_watcher_plots_live_and_its_bad_step_opens_with_toggles(lab):
+    cell = lab.run(
+        """\
+import tensorflow as tf
+w, v = tf.Variable([1.0, 2.0], name="w"), tf.Variable(1.0, name="v")
+@tf.function
+def train_step(x):
+    with tf.GradientTape() as tape:
+        root = tf.sqrt(tf.reduce_sum(w * x))
+        loss = root + v * tf.reduce_sum(w)
+    return tape.gradient(loss, [w, v])
+step = gradviz.watch(train_step, every=2)
+step"""
+    )
+    plot = cell.get_by_role("img", name="Gradient norms")
+    empty = plot.get_attribute("src")
+    widget = lab.show("for size in range(40, -1, -1):\n    step(tf.fill([2], float(size)))")
+    expect(plot).not_to_have_attribute("src", empty)
+    expect(widget.verdict).to_contain_text("Step 40")
+    expect(widget.root.get_by_role("img", name="Gradient norm by layer")).to_contain_text("NaN or Inf")
+    widget.screenshot("watch")
+    widget.tab("Inspector")
+    widget.click("Stop the gradient")
+    expect(widget.verdict).to_contain_text("Step 40: Gradients flow")
