@@ -69,9 +69,9 @@ class TorchGuard:
     def _complete(self, reading: Reading, step: Step) -> None:
         norms = step.gauge.norms
         reading.lost = "" if self._keeper.is_whole else _NOT_UNDONE
-        if norms and self._inventory.strangers:
-            self._inventory.forget_strangers({*norms, *self._keeper.changed(self._inventory.buffers())})
-            self._weights.begin()
         self._weights.note_reached(norms)
         if norms and (reading.is_sampled or reading.bad_loss or reading.bad_gradient):
             reading.norms, reading.conditions = self._weights.named(norms, step.matrices)
+        if norms and self._inventory.strangers:
+            self._inventory.forget_strangers({*norms, *self._keeper.changed(self._inventory.buffers())})
+            self._weights.begin()
