@@ -81,7 +81,7 @@ def take_apart(
     def part(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
             return slot(item)
-        if kind.takes_numbers and is_operand(item):
+        if kind.takes_numbers and (is_operand(item) or (kind.role is Role.MULTIPLY and item == 0)):
             given.append(item)
         return map_tensors(item, slot)
 

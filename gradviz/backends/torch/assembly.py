@@ -9,7 +9,7 @@ import torch
 
 from gradviz.backends import assemble
 from gradviz.backends.assemble import Attributes, Measures
-from gradviz.backends.log import PassRecord, Step, Value
+from gradviz.backends.log import PassRecord, Step, Value, ancestry
 from gradviz.backends.torch.calls import FIRST_SLOTS, Slot
 from gradviz.backends.torch.errors import dtype_name
 from gradviz.backends.torch.measure import Meter, carries_gradient, on_host
@@ -38,6 +38,16 @@ class Reader:
         for step, node in zip(steps, trace.nodes, strict=True):
             if step.call is not None:
                 node.blocked, node.bias = step.call.blocked, step.call.bias
+
+    def note_unread(self, trace: Trace, records: Sequence[PassRecord]) -> None:
+        if all(tensor.value is not None for tensor in trace.tensors):
+            return
+        behind = ancestry(root for record in records for root in record.roots)
+        if unread := [value for value in behind if value.index >= 0 and value.live.stats is None]:
+            trace.has_values = not any(value.live.elements().is_meta for value in unread)
+            trace.unchecked.append(
+                f"The numbers of {len(unread):,} tensors were not checked: they are meta, nested, quantised or wrapped."
+            )
 
     def _pending_stats(self, value: Value) -> Stats | None:
         live = value.live

@@ -33,10 +33,11 @@ if TYPE_CHECKING:
 # Library functions whose ops are no part of the model's graph.
 _HOUSEKEEPING = frozenset(
     {"<module>", "reset_parameters", "_reset_parameters", "_init_weights", "from_pretrained", "post_init"}
-    | {"load_state_dict", "_infer_parameters", "add_weight", "compute_output_spec", "_symbolic_build"}
+    | {"load_state_dict", "_infer_parameters", "add_weight"}
     | {"zero_grad", "clip_grad_norm_", "clip_grad_value_", "unscale_", "_maybe_opt_step"}
 )
-_BUILDS_LAYERS = ("torch/nn/", "transformers/models/", "torch/optim/")
+_BUILDS_LAYERS = ("torch/nn/", "transformers/models/", "torch/optim/", "torch/utils/data/")
+_TRIES_SHAPES = frozenset({"compute_output_spec", "_symbolic_build"})  # these also call the user's layers
 _SHARES_MEMORY = frozenset({".numpy()", "np.asarray", "dlpack"})
 _UNRECORDED = Edit("An in-place op", NO_STACK)
 
@@ -70,7 +71,8 @@ class Capture:
             return None
         stack = self.run.stacks.capture()
         if stack not in self._set_up:
-            self._set_up[stack] = any(map(_is_set_up, stack.library_frames))
+            is_trial = any(frame._function in _TRIES_SHAPES for frame in stack.frames)
+            self._set_up[stack] = is_trial or any(map(_is_set_up, stack.library_frames))
         return None if self._set_up[stack] else stack
 
     def op(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> Any:
@@ -136,14 +138,14 @@ class Capture:
         tensor = internals.layers_of(args[0])[-1]
         value = self.values.of(tensor, stack) if tensor.requires_grad or self.values.known(tensor) else None
 
-        def add() -> Step:
-            return self.values.add(kind.name, Role.EXIT, [] if value is None else [value], stack)
+        def add(role: Role) -> Step:
+            return self.values.add(kind.name, role, [] if value is None else [value], stack)
 
-        result = self.attempt(kind.name, stack, lambda: function(*args, **kwargs), add)
+        result = self.attempt(kind.name, stack, lambda: function(*args, **kwargs), lambda: add(Role.OTHER))
         if value is not None and kind.name in _SHARES_MEMORY:
             self.state.memories.before_unseen_writes(value.live.memory)
         if value is not None and value.derived:
-            step, live = add(), Live(tensor, value.live.memory)
+            step, live = add(Role.EXIT), Live(tensor, value.live.memory)
             live.data = value.live.data if value.live.data is not None else value.live.elements().clone()
             live.requires_grad = False
             step.outputs.append(Value(step, live, True, on_host=True))
@@ -249,7 +251,7 @@ class Capture:
     def _number(self, number: Any, stack: Stack) -> Value:
         with internals.unseen():
             tensor = torch.tensor(np.array(number), device="cpu")
-            tensor = tensor.float() if tensor.ndim == 0 and abs(number) < torch.finfo().max else tensor
+            tensor = tensor if tensor.ndim or torch.finfo().max < abs(number) < math.inf else tensor.float()
         self.state.memories.of(tensor, is_result=True)
         is_computed = type(number) is float and not arguments.is_literal(number)
         return self.values.leaf(tensor, Role.CONSTANT, stack, np.float64(number) if is_computed else number)

@@ -137,7 +137,7 @@ class Differentiation:
         with self._observed(record, is_partial=True):
             results = run()
             for holder, result in zip(holders, results, strict=True):
-                seen.of_sources[holder] = None if result is None else self._observer.meter.measure(result)
+                seen.of_sources[holder] = self._observer.meter.of_source(result)
         return results
 
     def _accumulate(self, record: PassRecord, run: Callable[[], Any], is_partial: bool) -> Any:
@@ -163,7 +163,7 @@ class Differentiation:
             return
         if self.has_reentrant_checkpoint:  # each checkpoint takes a pass of its own
             gradient = totals[holder] = gradient + totals[holder] if holder in totals else gradient
-        record.gradients.of_sources[holder] = self._observer.meter.measure(gradient)
+        record.gradients.of_sources[holder] = self._observer.meter.of_source(gradient)
 
     @contextmanager
     def _observed(self, record: PassRecord, is_partial: bool) -> Iterator[None]:

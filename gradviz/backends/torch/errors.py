@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gradviz.backends.log import Step, Value
+from gradviz.backends.log import Step, Value, ancestry
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.memory import Edit
 from gradviz.trace.model import Failure, FailureKind
@@ -35,7 +35,6 @@ _ADVICE = {
     r"appears to not have been used in the graph": (
         "Differentiate by the very tensor that the result was computed from, and slice the gradient, not the input."
     ),
-    r"differentiated Tensors? .*does not require grad": "Call `.requires_grad_()` on that input before it is used.",
     r"incompatible with .grad\(\)": "Pass `use_reentrant=False` to `checkpoint`.",
 }
 
@@ -81,6 +80,14 @@ def overwriting_edit(error: BaseException, victim: Step, node: Any) -> tuple[Val
     edited = [value for value in values if value.live.edit is not None and value.live.edit[0].step is not victim]
     best = max(edited, key=lambda v: (v.live.elements().numel() == size, str(v.live.edit[1]) == version), default=None)
     return None if best is None else (best, best.live.edit[0])
+
+
+def op_named_in(message: str, roots: Sequence[Value]) -> Step | None:
+    """A message names a kernel, which shares words with the function that the user called."""
+    words = set(re.findall(r"[a-z]{3,}", message.partition("derivative for")[2].partition(" is not")[0]))
+    shared = {value.step: len(words.intersection(value.step.op.split("_"))) for value in ancestry(roots)}
+    best = max(shared, key=shared.__getitem__, default=None)
+    return best if best is not None and shared[best] else None
 
 
 def with_advice(failure: Failure) -> Failure:

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradviz.errors import WrongStateError
 
@@ -68,6 +69,14 @@ class unseen:
     def __exit__(self, *exception: object) -> None:
         self._functions.__exit__(None, None, None)
         del self._transforms
+
+
+class KernelMode(TorchDispatchMode):  # type: ignore[misc]
+    """A mode beneath autograd."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else its first use imports the compiler, which takes seconds
 
 
 def remove_mode(mode: object) -> None:
@@ -231,7 +240,7 @@ def entered_compiled_call(frame: FrameType | None) -> tuple[Any, Any, tuple[Any,
 
 def wrapped_by_compile(module: Any) -> Any:
     """The module inside the result of `torch.compile(module)`, else None."""
-    return module._modules.get(COMPILED_CHILD)
+    return getattr(module, COMPILED_CHILD) if COMPILED_CHILD in module._modules else None
 
 
 def keras_optimizer_base() -> Any:

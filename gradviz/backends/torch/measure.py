@@ -55,13 +55,11 @@ class _DeviceStats(Stats):
         self._tensor = None
         return super().shrink()
 
-    def complete(self, norm: float, sample: Array) -> None:
-        self.norm, self._elements = (
-            norm,
-            sample.reshape(self._tensor.shape) if sample.size == self._tensor.numel() else sample,
-        )
-        is_empty_or_zero = norm == 0 and not sample.any() and sample.size == self._tensor.numel()
-        if not (_TRUSTED_NORMS[0] < norm < _TRUSTED_NORMS[1] or is_empty_or_zero):
+    def complete(self, norm: float, largest: float, sample: Array, is_lasting: bool) -> None:
+        self.norm = norm if math.isfinite(largest) else largest
+        self._elements = sample.reshape(self._tensor.shape) if sample.size == self._tensor.numel() else sample
+        is_told = largest == 0 or (is_lasting and not math.isfinite(largest))
+        if not (_TRUSTED_NORMS[0] < norm < _TRUSTED_NORMS[1] or is_told):
             self._elements = on_host(self._tensor).copy()
             self.norm = norm_of(self._elements)
 
@@ -106,8 +104,12 @@ class Meter:
         with internals.unseen():
             try:
                 return self._measure(internals.layers_of(tensor)[-1], is_lasting)
-            except (RuntimeError, TypeError):  # meta, nested and quantised tensors, and wrappers
+            except (RuntimeError, TypeError):  # nested and quantised tensors, and wrappers
                 return None
+
+    def of_source(self, gradient: Any) -> Stats | None:
+        """A gradient without numbers is there all the same, so it gets a stand-in."""
+        return None if gradient is None else self.measure(gradient) or Stats(tuple(gradient.shape), 1.0)
 
     def flush(self) -> None:
         """Two transfers for each device and dtype."""
@@ -117,8 +119,8 @@ class Meter:
             for entries in waiting.values():
                 norms = torch.stack([norm for _, norm, _, _ in entries]).tolist()
                 samples, start = on_host(torch.cat([sample for _, _, sample, _ in entries])), 0
-                for (stats, _, sample, is_lasting), norm in zip(entries, norms, strict=True):
-                    stats.complete(norm, samples[start : start + len(sample)].copy())
+                for (stats, _, sample, is_lasting), (norm, largest) in zip(entries, norms, strict=True):
+                    stats.complete(norm, largest, samples[start : start + len(sample)].copy(), is_lasting)
                     start += len(sample)
                     if not is_lasting:
                         stats.shrink()
@@ -130,10 +132,12 @@ class Meter:
             for (_, is_lasting), batch in batches.items():
                 _BatchedStats.complete_all(batch, is_lasting)
 
-    def _measure(self, tensor: Any, is_lasting: bool) -> Stats:
+    def _measure(self, tensor: Any, is_lasting: bool) -> Stats | None:
         shape = tuple(tensor.shape)
         if tensor.layout is not torch.strided:
             tensor = internals.sparse_values(tensor.detach())
+        if tensor.is_meta:
+            return None
         if not self.reads_directly(tensor):
             return self._enqueue(shape, tensor.detach(), is_lasting)
         array = tensor.numpy(force=True)
@@ -168,7 +172,8 @@ class Meter:
             self.flush()
         stats = _DeviceStats(shape, tensor)
         flat = tensor.reshape(-1)
-        norm = torch.linalg.vector_norm(flat if flat.dtype in _READ_DIRECTLY or flat.is_complex() else flat.float())
+        wide = flat if flat.dtype in _READ_DIRECTLY or flat.is_complex() else flat.float()
+        norm = torch.stack([torch.linalg.vector_norm(wide, order) for order in (2, math.inf if len(flat) else 2)])
         sample = flat[:: _stride(flat.numel())].clone()
         self._waiting[tensor.device, tensor.dtype].append((stats, norm, sample, is_lasting))
         self._waiting_bytes += 0 if is_lasting else tensor.nbytes

@@ -143,7 +143,8 @@ class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             may_be_derived = self._values.known(source) or source.requires_grad or self._values.older_than_exits
             value = self._values.of(source, stack) if stack is not None and may_be_derived else None
             if stack is not None and value is not None and value.derived:
-                value = self._values.assign(result, [value], stack, name)
+                is_copy = any(frame._function == "__deepcopy__" for frame in stack.library_frames)
+                value = self._values.assign(result, [value], stack, "copy.deepcopy" if is_copy else name)
                 if result.requires_grad:
                     self._become_leaf(result, value, stack)
             elif name == "nn.Parameter":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -89,6 +90,8 @@ class Naming:
         updated = {holder for update in self._log.updates for holder in update.holders}
         plain = [holder for holder in self._log.holders if not holder.is_variable and _is_trainable(holder)]
         inputs = {holder for holder in plain if holder not in updated and self._is_used_as_input(holder)}
+        if any(holder.is_variable for holder in self._log.holders):
+            inputs |= self._made_for_one_step(plain) - updated - self._training.heirs.keys()
         has_others = any(_is_trainable(holder) and holder not in inputs for holder in self._log.holders)
         for holder in plain:
             holder.is_variable = holder not in inputs or not (has_others or _is_rewrapped(holder))
@@ -153,6 +156,19 @@ class Naming:
     def _is_used_as_input(self, holder: Holder) -> bool:
         key = id(holder.live)
         return holder.is_source or key in self._training.inspected or key in self._modules.fed or _is_rewrapped(holder)
+
+    def _made_for_one_step(self, plain: list[Holder]) -> set[Holder]:
+        """Such as `h0 = torch.zeros(n, requires_grad=True)`. A weight is made once, where the model is."""
+        made_by = self._values.made_by
+        makes_the_model = any(holder.is_variable for holder in made_by)
+        steps = {holder: made_by[holder] for holder in plain if holder in made_by}
+        times = Counter(step.stack for step in steps.values())
+        is_looped = len(self._log.passes) > 1
+        return {
+            holder
+            for holder, step in steps.items()
+            if not makes_the_model or step.scope is not None or (is_looped and times[step.stack] > 1)
+        }
 
     def _meant_by(self, record: PassRecord, trainable: list[Holder]) -> list[Holder]:
         training = self._training

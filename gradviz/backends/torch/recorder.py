@@ -27,7 +27,7 @@ from gradviz.backends.torch.parameters import Leaves, Naming, wrt_leaves
 from gradviz.backends.torch.probes import verify_ops
 from gradviz.backends.torch.recording import TorchRecording
 from gradviz.backends.torch.values import TAPE
-from gradviz.backends.torch.vocabulary import AFTER_CLEARING, SPELLING
+from gradviz.backends.torch.vocabulary import SPELLING
 from gradviz.errors import UsageError
 from gradviz.trace.model import Trace
 from gradviz.trace.roles import Role
@@ -88,11 +88,12 @@ class TorchRecorder:
                 self._hooks.differentiation.run_own(record)
         self._let_go()
         with internals.unseen():
-            spelling = SPELLING | AFTER_CLEARING if self._hooks.training.has_cleared_gradients else SPELLING
+            spelling = SPELLING | self._hooks.training.spelling
             spelling = spelling | self._hooks.distributed.spelling
             trace = Trace(FRAMEWORK, unchecked=run.unchecked, toggles=self._edits.toggles, spelling=spelling)
             steps = assemble.forward_steps(log, records)
             reader.add_nodes(trace, steps)
+            reader.note_unread(trace, records)
             assemble.name_parameters(trace, log.holders)
             trace.cut_off, trace.updates = run.cut_off, assemble.updates_of(log)
             recording = TorchRecording(run, self._hooks, trace, steps, records, type(self))

@@ -14,7 +14,7 @@ from gradviz.backends.log import Gradients, Holder, PassRecord, Step, ancestry
 from gradviz.backends.run import Run, exclusive
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.assembly import Reader
-from gradviz.backends.torch.errors import with_advice
+from gradviz.backends.torch.errors import op_named_in, with_advice
 from gradviz.backends.torch.hooks import Hooks
 from gradviz.backends.torch.second_pass import SecondPass
 from gradviz.backends.torch.state import State
@@ -53,12 +53,11 @@ class TorchRecording:
         others = [h for h in weighted if h not in asked and h.weight and (h.weight.trainable or h.weight.named)]
         for record in self._records:
             if record.forward_mode:
-                seen = self._in_reverse(record, second, others, as_run)
+                seen = self._look_at_cuts(record, self._in_reverse(record, second, others, as_run), second)
             elif as_run and (record.by_user or not edits.toggles):
-                seen = self._completed(record, second, others)
+                seen = self._look_at_cuts(record, self._completed(record, second, others), second)
             else:
                 seen = self._toggled(record, second, weighted if record in self.hooks.training.accumulating else others)
-            self._look_at_cuts(record, seen, second)
             trace.passes.append(self._backward_pass(record, seen))
 
     def rerun(self, toggles: Toggles) -> Trace:
@@ -82,6 +81,10 @@ class TorchRecording:
         victim = None if failure.node is None else self._steps[failure.node]
         if failure.kind is FailureKind.FREED:
             return replace(failure, hint=self._first_pass_through(victim), advice=_COMPUTE_AGAIN)
+        if failure.kind is FailureKind.NO_RULE and victim is not None and victim.during is not None:
+            step = op_named_in(failure.exception, victim.during.roots) or victim
+            hint = f"It has a first derivative, but the gradient taken{_place(victim)} is differentiated again."
+            return replace(failure, node=step.index, stack=step.stack, hint=hint, advice=_NO_SECOND_RULE)
         if "NoneType" in failure.exception and self.hooks.training.has_missed_gradient:
             return replace(failure, advice=_NO_LEAF)
         if failure.kind is not FailureKind.OVERWRITTEN or victim is None:
@@ -125,12 +128,15 @@ class TorchRecording:
 
     def _toggled(self, record: PassRecord, second: SecondPass, others: list[Holder]) -> Gradients:
         holders = list(dict.fromkeys([*record.sources, *others]))
-        seen = second.run(record, holders)
+        is_lit = second.will_starve(record)  # then one pass also shows what arrives at the cuts
+        seen = second.run(record, holders, lights_cuts=is_lit)
+        if is_lit and seen.raised:
+            is_lit, seen = False, second.run(record, holders)
         lasting = [r for r in record.gradients.raised if r.kind in _OF_THE_FIRST_GRAPH and r.step is not None]
         seen.raised += [
             r for r in lasting if r.step and any((r.step, slot) in seen.left for slot in range(len(r.step.inputs)))
         ]
-        return seen
+        return seen if is_lit else self._look_at_cuts(record, seen, second)
 
     def _in_reverse(self, record: PassRecord, second: SecondPass, others: list[Holder], as_run: bool) -> Gradients:
         """Reverse mode shows where a tangent goes, but only the tangent itself says if it is finite."""
@@ -150,13 +156,14 @@ class TorchRecording:
                 seen.of_sources[holder] = worst
         return seen
 
-    def _look_at_cuts(self, record: PassRecord, seen: Gradients, second: SecondPass) -> None:
+    def _look_at_cuts(self, record: PassRecord, seen: Gradients, second: SecondPass) -> Gradients:
         """Autograd builds no graph after a cut, so it never shows the gradient that would arrive there."""
         is_starved = any(seen.of_sources.get(holder) is None for holder in record.sources if holder.weight is not None)
         if is_starved and not seen.raised and record.roots:
             with suppress(Exception):  # it only adds evidence
                 lit = second.run(record, [], lights_cuts=True)
                 seen.arrived, seen.left = lit.arrived | seen.arrived, lit.left | seen.left
+        return seen
 
     def _backward_pass(self, record: PassRecord, seen: Gradients) -> BackwardPass:
         # An applied pass's results stand in the trace as leaves, also where a later pass went through them.
@@ -184,6 +191,9 @@ class TorchRecording:
         first = self.trace
         trace = replace(first, passes=[], toggles=edits.toggles, unchecked=list(self._unchecked))
         trace.disagreements = [each for each in first.disagreements if each.comparison is not Comparison.COMPILED]
+        # An optimizer skips a parameter without a gradient, and would not once a toggle has given it one.
+        skipped = [name for each in first.passes for name in each.requested if each.gradients.get(name) is None]
+        trace.updates = [replace(each, parameters=(*each.parameters, *skipped)) for each in first.updates]
         state = State()  # a custom Function may draw random numbers
         with exclusive(), internals.unseen():
             state.keep_streams()
@@ -207,6 +217,10 @@ class TorchRecording:
 
 
 _OUT_OF_PLACE = "Write it out of place (`x = x + y` for `x += y`, `inplace=False`), or edit a `.clone()`."
+_NO_SECOND_RULE = (
+    "Write this op out in basic ops. Attention does so by itself inside "
+    "`with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):`."
+)
 _NO_LEAF = (
     "Autograd fills `.grad` only for leaves. Call `.requires_grad_()` last, after any scaling or `.to()`; "
     "for an activation, call `.retain_grad()` before the backward pass."

@@ -62,9 +62,10 @@ class Regions:
 
     def _enter(self, op: str, original: Any, context: Any) -> Any:
         caller = sys._getframe(2)
-        is_ours = caller.f_globals.get("__name__", "").startswith("gradviz.")
+        # A checkpoint makes up for its own `no_grad` in the backward pass.
+        is_no_cut = caller.f_globals.get("__name__", "").startswith(("gradviz.", "torch.utils.checkpoint"))
         self._open.append(
-            self.current if is_ours else self.current or self._here(op, internals.decorated_function(caller))
+            self.current if is_no_cut else self.current or self._here(op, internals.decorated_function(caller))
         )
         self._is_entering = True
         try:

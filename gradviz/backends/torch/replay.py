@@ -10,7 +10,7 @@ import torch
 
 from gradviz.backends.edits import Edits
 from gradviz.backends.log import Holder, Log, Step, Value
-from gradviz.backends.torch import internals
+from gradviz.backends.torch import internals, shortcut
 from gradviz.backends.torch.backward import Observer, edges_of
 from gradviz.backends.torch.measure import carries_gradient
 from gradviz.errors import WrongStateError
@@ -83,6 +83,11 @@ class Replay:
                     self.tensors[value] = self._finished(value, tensor)
         return [self._tensor(root) for root in roots]
 
+    def reaches(self, roots: Sequence[Value], holders: Iterable[Holder]) -> bool:
+        """Whether no cut or toggle keeps any of these out of the graph."""
+        steps = set(self._steps_behind(roots))
+        return all(any(value.step in steps for value in holder.versions) for holder in holders)
+
     def source(self, value: Value) -> Any:
         """The tensor to differentiate by, for a holder's version; None if no gradient can get there."""
         tensor = self._leaves.get(value, self.tensors.get(value))
@@ -138,7 +143,7 @@ class Replay:
         elif isinstance(step.call.function, InnerPass):
             outputs = self._inner_gradients(step.call.function, recorded)
         else:
-            outputs = step.call.run(inputs)
+            outputs = shortcut.outputs_of(step, step.call, inputs)
             given = set(map(id, inputs))
             outputs = [output.clone() if id(output) in given else output for output in outputs]
         self._observer.attach(step, edges_of(enumerate(inputs)), zip(step.outputs, outputs, strict=True), first_node)

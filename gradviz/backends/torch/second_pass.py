@@ -41,6 +41,10 @@ class SecondPass:
                 seen.raised = raised
                 return seen
 
+    def will_starve(self, record: PassRecord) -> bool:
+        replay = Replay(self._log, Observer(), self._edits, self._hooks)
+        return not replay.reaches(record.roots, (holder for holder in record.sources if holder.weight is not None))
+
     def _try(
         self, record: PassRecord, holders: Sequence[Holder], failed: Collection[Step | None], lights_cuts: bool
     ) -> Gradients:
@@ -66,7 +70,7 @@ class SecondPass:
                     return seen
                 for holder in holders:
                     parts = [results[value] for value in holder.versions if value in results]
-                    seen.of_sources[holder] = observer.meter.measure(sum(parts[1:], parts[0])) if parts else None
+                    seen.of_sources[holder] = observer.meter.of_source(sum(parts[1:], parts[0])) if parts else None
                 for value in replay.lit:
                     if value in results and (stats := observer.meter.measure(results[value])) is not None:
                         seen.arrived[value] = stats

@@ -96,7 +96,7 @@ def leaf_state(tensor: Any) -> Restore:
             tensor.detach_()
         if tensor.dtype != data.dtype or tensor.device != data.device:  # moving a model is set-up
             return
-        if internals.storage_key(tensor) and not tensor.is_set_to(data):
+        if internals.storage_key(tensor) and not tensor.is_meta and not tensor.is_set_to(data):
             tensor.data = data
         if tensor.is_leaf:
             if tensor.requires_grad != requires_grad:

@@ -24,6 +24,10 @@ TAPE = 0  # autograd is one tape around everything
 RECORDED = frozenset({TAPE})
 UNSEEN_EDIT = "edit outside autograd"
 EARLIER = "computed before the check"
+_RAN_UNSEEN = (
+    "Some ops ran where they could not be seen (TorchScript, a C++ extension, another thread): "
+    "each such stretch is one step, and a cut inside it cannot be located."
+)
 _NEARBY = 64
 
 
@@ -32,6 +36,7 @@ class Values:
         self.log = Log(run.stacks)
         self.holders: dict[int, Holder] = {}  # by the tensor's id
         self.hooks: dict[Holder, list[Any]] = {}  # the user's, on a leaf
+        self.made_by: dict[Holder, Step] = {}  # for those that the run made
         self.has_old_graph = False
         self.older_than_exits: set[int] | None = None  # ids of tensors; None until a value has left the graph
         self._run = run
@@ -91,6 +96,8 @@ class Values:
         """Make the value the tensor's newest version as a source of gradients."""
         holder = self.holder_of(tensor)
         if value.holder is not holder:
+            if not holder.versions and self._memories.is_new(tensor):
+                self.made_by[holder] = next(iter(value.live.memory.readers), value).step
             value.holder, value.derived = holder, True
             holder.versions.append(value)
         if tensor.is_leaf:
@@ -179,6 +186,8 @@ class Values:
             op = node.name().rpartition(":")[2].rstrip("0123456789").removesuffix("Backward")
             step = self.adopt(op.lower() if op[1:].islower() else op, [tensor], stack)
             step.label = EARLIER if is_old else ""
+            if not is_old:
+                self._run.note_unchecked(_RAN_UNSEEN)
             return step.outputs[0]
         if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
             return self.hold(tensor, self.leaf(tensor, Role.STATE, stack))

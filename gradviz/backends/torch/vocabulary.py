@@ -188,6 +188,7 @@ def _written(function: Any, name: str) -> tuple[int, ...]:
 
 _OUT_OF_BLOCK = "Move what must be trained out of the `{}` block. If it is meant to stay fixed, freeze it instead."
 AFTER_CLEARING = {"optimize": "Call `zero_grad()` before `backward()`, not between it and `step()`."}
+AFTER_REBINDING = {"lift no_grad": "An update under `no_grad` must be in place: `w -= step`, not `w = w - step`."}
 SPELLING = {
     "stop": "{x}.detach()",
     "freeze": "{x}.requires_grad_(False)",
@@ -253,7 +254,7 @@ with_gradient = WithGradient.apply""",
     "Leave out such pairs, or pass `zero_infinity=True`.",
     "nonfinite kl_div": "a target is negative.\nPass probabilities as the target, or `log_target=True`.",
     "lift state_dict": "`state_dict()` detaches its tensors: use `dict(model.named_parameters())`.",
-    "lift no_grad": _OUT_OF_BLOCK.format("no_grad") + " Update weights there only in place: `w -= step`.",
+    "lift no_grad": _OUT_OF_BLOCK.format("no_grad"),
     "lift inference_mode": _OUT_OF_BLOCK.format("inference_mode"),
     "lift set_grad_enabled": "Switch autograd on again before this part runs: `torch.set_grad_enabled(True)`.",
     "lift checkpoint": "A reentrant checkpoint records nothing unless one of its inputs requires a gradient: "
