@@ -42,6 +42,7 @@ class Observer:
         # The hooks hold only a position here, since the user's tensors may outlive the check.
         self._places: list[Value | Edge] = []
         self._slots: dict[Step, list[int]] = {}
+        self._on_leaves: list[tuple[Any, int]] = []
 
     def attach(self, step: Step, inputs: Iterable[tuple[int, Any]], outputs: Sequence[Any]) -> None:
         for slot, tensor in inputs:
@@ -52,9 +53,11 @@ class Observer:
 
     def tap(self, step: Step, slot: int, tensor: Any) -> None:
         """What arrives at the tensor counts as having left the step by this slot."""
-        if is_followed(tensor) and not tensor.is_leaf:
+        if is_followed(tensor):
             self._slots.setdefault(step, []).append(slot)
-            self._hook(tensor, (step, slot))
+            number = self._hook(tensor, (step, slot))
+            if tensor.is_leaf:
+                self._on_leaves.append((tensor, number))
 
     def watched_hook(self, step: Step, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
         self._places.append((step, 0))
@@ -97,11 +100,13 @@ class Observer:
         return Raised(classify_backward(error), self._rule_error or error, self.running)
 
     def close(self) -> None:
-        self._places, self._slots, self.running = [], {}, None
+        for tensor, number in self._on_leaves:
+            internals.remove_gradient_hook(tensor, number)
+        self._places, self._slots, self._on_leaves, self.running = [], {}, [], None
 
-    def _hook(self, tensor: Any, place: Value | Edge) -> None:
-        internals.add_gradient_hook(tensor, partial(self._fire, len(self._places)))
+    def _hook(self, tensor: Any, place: Value | Edge) -> int:
         self._places.append(place)
+        return internals.add_gradient_hook(tensor, partial(self._fire, len(self._places) - 1))
 
     def _fire(self, position: int, gradient: Any) -> None:
         if self._seen is not None:

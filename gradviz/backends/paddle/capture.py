@@ -92,7 +92,9 @@ class Capture:
         return list(named_objects([self.run.target.names(), *(frame.f_locals for frame in frames)]))
 
     def tensors_in_sight(self) -> list[Any]:
-        found = [item for _, item in self.objects_in_sight()]
+        found: list[Any] = [
+            item for _, item in (*self.objects_in_sight(), *named_objects([{"wrt": self.run.options.wrt}]))
+        ]
         layers = (item for item in found if issubclass(type(item), paddle.nn.Layer))
         return [*filter(is_tensor, found), *(parameter for layer in layers for parameter in layer.parameters())]
 
@@ -177,6 +179,8 @@ class Capture:
         if outputs:
             self._finish(add(), outputs, edges, boundary, bool(targets))
             self._note_fill(values.log.steps[-1], args)
+        if kind.name == "embedding":  # for the same reason, it is dense when it runs again
+            call.arguments[0][-1] = False
         for statistic in given[1:3] if kind.keeps_statistics else ():
             values.note_write(statistic, Write(stack))
         return originals.get(id(result), result)
@@ -209,6 +213,12 @@ class Capture:
         if kind.role in (Role.SHAPE, Role.STOP, Role.COMPARE, Role.ARGMAX):
             return {}
         tensors = ((slot, item) for slot, item in enumerate(given) if is_tensor(item) and slot not in call.written)
+        if kind.name == "run_program":
+            self.run.note_unchecked("A model from `paddle.jit.load` ran as one op, whose inside was not looked at.")
+            call.function = None
+            return dict(tensors)
+        if kind.name == "embedding" and call.arguments[0][-1] is True:  # a copy's node cannot take a sparse gradient
+            return dict(tensors)
         if call.precision is None:
             return {slot: own_edge(tensor) for slot, tensor in tensors if is_followed(tensor)}
         with internals.under_precision(None):

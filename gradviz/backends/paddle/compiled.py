@@ -19,6 +19,7 @@ from gradviz.backends.paddle.backward import is_followed
 from gradviz.backends.paddle.calls import swapped, tensors_in
 from gradviz.backends.paddle.capture import Capture
 from gradviz.backends.paddle.elements import FRAMEWORK, dtype_name, measure, on_host, to_tensor
+from gradviz.backends.paddle.errors import brief
 from gradviz.backends.paddle.layers import is_layer
 from gradviz.backends.paddle.state import put_gradient
 from gradviz.backends.passes import projection
@@ -92,10 +93,10 @@ class CompiledCalls:
     def _disagreement(self, call: CompiledCall, trace: Trace) -> Disagreement | None:
         journal = self._capture.run.journal
         holders = [h for h in self._capture.log.holders if h.weight is not None and h.live.is_leaf]
-        opened = self._outcome(call, call.function, holders)
+        opened, _ = self._outcome(call, call.function, holders)
         if journal is not None:
             journal.about_to_run(FRAMEWORK, f"{call.name.strip('`')} (compiled)", call.stack, False)
-        compiled = self._outcome(call, call.compiled, holders)
+        compiled, text = self._outcome(call, call.compiled, holders)
         if journal is not None:
             journal.returned()
         nodes = tuple(step.index for step in call.steps if step.index >= 0)
@@ -106,9 +107,9 @@ class CompiledCalls:
             return None
         # The gradients here are those of a projection of the outputs, so only their state says anything of the loss's.
         found = replace(found, gradients={n: s for n, s in found.gradients.items() if s is None or not s.is_finite})
-        return found if compiled.exception is None else self._located(found, call.steps)
+        return found if compiled.exception is None else self._located(found, text, call.steps)
 
-    def _outcome(self, call: CompiledCall, function: Any, holders: list[Holder]) -> Outcome:
+    def _outcome(self, call: CompiledCall, function: Any, holders: list[Holder]) -> tuple[Outcome, str]:
         """Both ways start from the state before the run, and are differentiated along the same direction."""
         self._capture.state.restore()
         self._capture.run.randomness.restore()
@@ -128,18 +129,16 @@ class CompiledCalls:
                 seeds = [to_tensor(projection(tuple(root.shape)), dtype_name(root), root.place) for root in roots]
                 internals.run_backward(roots, seeds, False)
         except Exception as error:
-            return Outcome(describe(error))
+            return Outcome(describe(brief(error))), str(error)
         finally:
             for layer, is_training in now:
                 layer.training = is_training
         gradients = {holder.weight.name: measure(holder.live.grad) for holder in holders if holder.weight is not None}
-        return Outcome(
-            None, [array.astype(complex if array.dtype.kind == "c" else float) for array in arrays], gradients
-        )
+        numbers = [array.astype(complex if array.dtype.kind == "c" else float) for array in arrays]
+        return Outcome(None, numbers, gradients), ""
 
-    def _located(self, found: Disagreement, steps: Sequence[Step]) -> Disagreement:
-        """The exception's text holds the user's line at which tracing stopped, and ends in the real message."""
-        text = found.exception or ""
+    def _located(self, found: Disagreement, text: str, steps: Sequence[Step]) -> Disagreement:
+        """The exception's text holds the user's line at which tracing stopped."""
         places = [(file, int(line), function) for file, line, function in _PLACE_IN_MESSAGE.findall(text)]
         stack = self._capture.run.stacks.of_lines(places)
         if stack.source is None:

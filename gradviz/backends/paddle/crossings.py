@@ -1,8 +1,7 @@
-"""The ways out of the graph and into it that are no ops: NumPy, new tensors, `set_value`, flags, `.grad` and hooks."""
+"""The ways out of the graph and into it that are no ops: NumPy, new tensors, `set_value`, `.grad` and hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +12,8 @@ from gradviz.backends.log import Step, Value
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.calls import Call, Slot, tensors_in
 from gradviz.backends.paddle.capture import Capture
-from gradviz.backends.paddle.elements import Boundary, carries_gradient, is_tensor
+from gradviz.backends.paddle.elements import is_tensor
+from gradviz.backends.paddle.flags import wrap_attribute
 from gradviz.backends.paddle.training import Training
 from gradviz.backends.paddle.vocabulary import OpKind
 from gradviz.backends.patches import Patches
@@ -30,6 +30,8 @@ class Crossings:
         self._capture = capture
         self._values = capture.values
         self._training = training
+        self._last_exit: tuple[Any, Value] | None = None  # what NumPy got, and the value that it was
+        self._initial: dict[int, tuple[Any, Value, Stack]] = {}  # by the id of an initializer that copies a result
 
     def install(self, patches: Patches) -> None:
         tensor = paddle.Tensor
@@ -39,18 +41,13 @@ class Crossings:
         patches.wrap(*internals.place_of(internals.NEW_PARAMETER), self._new_parameter)
         patches.wrap(tensor, "__init__", self._new_tensor)
         patches.wrap(tensor, "__deepcopy__", partial(self._made_from, "copy.deepcopy"))
-        patches.wrap(tensor, "detach_", self._detach_in_place)
+        patches.wrap(paddle.nn.initializer.Assign, "__init__", self._new_initializer)
+        patches.wrap(paddle.nn.initializer.Assign, "forward", self._initialise)
         patches.wrap(tensor, "register_hook", self._add_hook)
         for name in ("set_value", "copy_"):
             patches.wrap(tensor, name, partial(self._write, name))
-        self._wrap_attribute(patches, "stop_gradient", None, self._set_flag)
-        self._wrap_attribute(patches, "grad", self._get_gradient, self._set_gradient)
-        self._wrap_attribute(patches, "data", partial(self._capture.op, _DATA), partial(self._write, ".data ="))
-
-    def _wrap_attribute(self, patches: Patches, name: str, on_get: Any, on_set: Any) -> None:
-        plain = vars(paddle.Tensor)[name]
-        getter = plain.__get__ if on_get is None else patches.guard(plain.__get__, on_get)
-        patches.replace(paddle.Tensor, name, property(getter, patches.guard(plain.__set__, on_set)))
+        wrap_attribute(patches, "grad", self._get_gradient, self._set_gradient)
+        wrap_attribute(patches, "data", partial(self._capture.op, _DATA), partial(self._write, ".data ="))
 
     def _source(self, tensor: Any, stack: Stack) -> Value | None:
         """Its value, if it may depend on a parameter."""
@@ -67,7 +64,7 @@ class Crossings:
                 names = (_EXITS.get(frame._function) for frame in stack.library_frames)
                 step = self._values.add(next(filter(None, names), ".numpy()"), Role.EXIT, [value], stack)
                 step.outputs.append(Value(step, replace(value.live, requires_grad=False), True, on_host=True))
-                self._values.has_exits = True
+                self._values.has_exits, self._last_exit = True, (result, value)
         return result
 
     def _to_tensor(self, original: Any, data: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,11 +90,27 @@ class Crossings:
         self._capture.has_run_ops = True
         with self._capture.busy():
             original(parameter, *args, **kwargs)
-            self._values.born.add(id(parameter))
             if stack is not None and is_tensor(data) and self._source(data, stack) is not None:
                 self._note_made("nn.Parameter", parameter, data, stack)
             else:
                 self._values.unused[id(parameter)] = parameter
+
+    def _new_initializer(self, original: Any, initializer: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+        original(initializer, value, *args, **kwargs)
+        source = self._values.known(value) if is_tensor(value) else None
+        if self._last_exit is not None and self._last_exit[0] is value:
+            source = self._last_exit[1]
+        # Copying another parameter is set-up. Copying a result that has a graph cuts that graph.
+        if source is not None and source.holder is None and source.live.requires_grad:
+            self._initial[id(initializer)] = initializer, source, self._capture.run.stacks.capture()
+
+    def _initialise(self, original: Any, initializer: Any, parameter: Any, *args: Any, **kwargs: Any) -> Any:
+        result, values = original(initializer, parameter, *args, **kwargs), self._values
+        if id(initializer) in self._initial and values.unused.pop(id(parameter), None) is not None:
+            _, source, stack = self._initial[id(initializer)]
+            with self._capture.busy():
+                values.hold(parameter, values.assign(parameter, [source], stack, "Assign", "initializer.Assign"))
+        return result
 
     def _note_made(self, name: str, tensor: Any, data: Any, stack: Stack) -> None:
         values = self._values
@@ -116,6 +129,8 @@ class Crossings:
         data: Any = next(iter((*args, *kwargs.values())), None)
         if capture.is_busy or data is tensor:
             return action()
+        if stack is None and not capture.is_quiet and is_tensor(data) and not data.is_leaf:  # by set_state_dict
+            stack = capture.run.stacks.capture()
         if stack is None or isinstance(data, dict | str):
             return capture.unrecorded(action, [tensor])
         with capture.busy():
@@ -124,6 +139,8 @@ class Crossings:
                 return action()
             values.keep(tensor)
             source = values.of(data, stack) if is_tensor(data) else capture.number(data, stack)
+            # An update computed in NumPy, from the `.grad` that the code has read.
+            source.live.from_gradient |= not is_tensor(data) and id(tensor) in self._training.inspected
             if internals.is_parameter(tensor) or not tensor.stop_gradient:
                 values.of(tensor, stack)
 
@@ -135,54 +152,6 @@ class Crossings:
             is_plain = tensor.stop_gradient and id(tensor) not in values.holders
             capture.note_written(tensor, values.produce(step, tensor, is_bound=is_plain))
         return result
-
-    def _set_flag(self, original: Any, tensor: Any, flag: Any) -> None:
-        capture = self._capture
-        if capture.is_busy or not isinstance(flag, bool) or flag == tensor.stop_gradient:
-            original(tensor, flag)
-            return
-        stack = capture.here()
-        with capture.busy():
-            self._values.keep(tensor)
-            if stack is None or not carries_gradient(tensor):
-                original(tensor, flag)
-            elif flag:
-                self._stop(
-                    tensor, capture.boundaries.here("stop_gradient", stack), stack, partial(original, tensor, True)
-                )
-            else:
-                self._release(tensor, stack, partial(original, tensor, False))
-
-    def _detach_in_place(self, original: Any, tensor: Any) -> Any:
-        stack = self._capture.here()
-        if stack is None or tensor.stop_gradient:
-            return original(tensor)
-        with self._capture.busy():
-            step = self._values.add("detach_", Role.STOP, [self._values.of(tensor, stack)], stack)
-            result = original(tensor)
-            self._values.produce(step, tensor)
-        return result
-
-    def _stop(self, tensor: Any, boundary: Boundary, stack: Stack, action: Callable[[], None]) -> None:
-        if not tensor.is_leaf:
-            self._values.of(tensor, stack)
-        action()
-        self._values.flags[id(tensor)] = tensor, boundary
-
-    def _release(self, tensor: Any, stack: Stack, action: Callable[[], None]) -> None:
-        values = self._values
-        flag, known = values.flags.pop(id(tensor), None), values.known(tensor)
-        if flag is not None:  # Paddle has kept the graph, which now is whole again
-            if known is not None and known.step.origin is flag[1]:
-                values.bind(tensor, known.step.inputs[0])
-            action()
-            return
-        value = None if known is None else values.of(tensor, stack, is_tracked=True)
-        action()
-        if value is not None and id(tensor) in values.holders:
-            values.hold(tensor, values.leaf(tensor, Role.STATE, stack))
-        elif value is not None:
-            self._training.become_leaf(tensor, value, stack)
 
     def _get_gradient(self, original: Any, tensor: Any) -> Any:
         gradient = original(tensor)

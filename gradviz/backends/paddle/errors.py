@@ -11,11 +11,12 @@ _NO_KERNEL = re.compile(r"The kernel with key \((\w+), .*?, (\w+)\) of kernel `\
 _SUPPORTED = re.compile(r"support following DataTypes: ([\w, ]+)")
 _NO_RULE = re.compile(r"doesn't have any grad op|must implement the backward function|has no grad op")
 _MISSING_GRADIENTS = re.compile(
-    r"does not appear in the backward graph|Null autograd_meta|NoneType|but got None|'NoneType'"
-    r"|Cannot register hook on a tensor that stop gradient"
+    r"does not appear in the backward graph|Null autograd_meta|NoneType|but got None"
+    r"|Cannot register hook on a tensor that stop gradient|There is no grad op for (?:in|out)puts"
 )
 # The C++ assertion and its place, which Paddle adds to every message.
-_NOISE = re.compile(r"\s*\[Hint: Expected .*\](?= \(at )|\s*\(at [\w./]+:\d+\)")
+_NOISE = re.compile(r"\s*\[Hint: .*\](?= \(at )|\s*\(at [\w./]+:\d+\)")
+_STACK = re.compile(r"^\s*In (?:user|transformed) code:.*\n\s*\w+Error: |\s*\[operator < .* > error\]", re.S)
 _ADVICE = {
     r"Leaf Var .* can't use inplace strategy": (
         "To compute with a parameter, write the op out of place (`x + y` for `x.add_(y)`), or edit a `.clone()`. "
@@ -26,6 +27,8 @@ _ADVICE = {
         "products, which have a second one, or leave out `create_graph=True`."
     ),
 }
+_SECOND_ORDER = "It is the second derivative that is missing, which `create_graph=True` asks for."
+TRAINING_MODE = "After `eval()` a recurrent layer keeps nothing for its derivative: call `train()` on it."
 OUT_OF_PLACE = "Write it out of place (`x = x + y` for `x.add_(y)`), or edit a `.clone()`."
 COMPUTE_AGAIN = (
     "If the value is carried over from an earlier step, `.detach()` it there or compute it again in each step. "
@@ -57,8 +60,17 @@ def classify_backward(error: BaseException) -> FailureKind:
 
 def with_advice(failure: Failure) -> Failure:
     known = (advice for pattern, advice in _ADVICE.items() if re.search(pattern, failure.exception))
-    return replace(failure, advice=failure.advice or next(known, ""))
+    hint = _SECOND_ORDER if "doesn't have any grad op" in failure.exception else failure.hint
+    return replace(failure, hint=hint, advice=failure.advice or next(known, ""))
 
 
 def without_noise(failure: Failure) -> Failure:
     return replace(failure, exception=_NOISE.sub("", failure.exception))
+
+
+def brief(error: BaseException) -> BaseException:
+    """A program's or a compiled function's exception begins with pages of stack, and ends in the message."""
+    try:
+        return type(error)(_NOISE.sub("", _STACK.sub("", str(error))).strip())
+    except TypeError:
+        return error

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, reduce
 from types import BuiltinFunctionType
@@ -22,6 +22,10 @@ NEW_PARAMETER = "base.framework.EagerParamBase.__init__"
 CALL_RULE = "autograd.py_layer.PyLayerBackward.backward"
 CALL_STATIC_FUNCTION = "jit.dy2static.program_translator.StaticFunction.__call__"
 READ_ELEMENT = "Tensor._getitem_from_offset"
+STATIC_GRADIENTS = "autograd.ir_backward.calc_gradient_helper"
+SWITCH_PROGRAM = "pir.core.switch_main_program"
+CALLSTACK = "op_callstack"  # an attribute of a program's op
+MAKES_SEEDS = "prepare_grad_outputs"  # the function that starts a program's backward pass
 TENSOR_OPS = {
     "_getitem_dygraph": "getitem",
     "_setitem_dygraph": "setitem_",
@@ -33,7 +37,13 @@ _TENSOR_METHODS = "_register_grad_hook _remove_grad_hook _share_underline_tensor
 _REQUIRED = (
     *(BACKWARD, PARTIAL_BACKWARD, SWITCH_AUTOGRAD, TO_TENSOR, NEW_PARAMETER, CALL_RULE, CALL_STATIC_FUNCTION),
     *(READ_ELEMENT, "_C_ops", "_legacy_C_ops", "base.core._get_amp_attrs", "base.unique_name.generator"),
-    *("autograd.ir_backward.grad", "pir.Program._prune", "pir.IrMapping"),
+    *(
+        STATIC_GRADIENTS,
+        SWITCH_PROGRAM,
+        f"autograd.ir_backward.{MAKES_SEEDS}",
+        "base.core.has_vjp",
+        "base.libpaddle.pir.get_used_external_value",
+    ),
     *(f"Tensor.{name}" for name in (*TENSOR_OPS, *_TENSOR_METHODS.split(), "_offset", "grad_")),
 )
 
@@ -88,6 +98,10 @@ def run_backward(roots: list[Any], seeds: list[Any], retain_graph: bool) -> None
     paddle.base.core.eager.run_backward(roots, seeds, retain_graph, None)
 
 
+def is_in_backward() -> bool:
+    return bool(paddle.base.core.eager._is_run_in_backward())
+
+
 def is_parameter(tensor: object) -> bool:
     return issubclass(type(tensor), paddle.base.framework.EagerParamBase)
 
@@ -104,6 +118,27 @@ def storage_of(tensor: Any) -> int:
 def share_memory(source: Any, target: Any) -> None:
     """The target keeps its place in the graph, and takes the source's elements and in-place version."""
     source._share_underline_tensor_to(target)
+
+
+def node_of(tensor: Any) -> int | None:
+    """The address of its node in the graph."""
+    node = tensor.grad_fn
+    return None if node is None else int(node.node_ptr())
+
+
+def ends_of_graph(tensors: Iterable[Any], known: Container[int] = ()) -> list[int]:
+    """The first nodes behind the tensors that are a leaf's or known."""
+    ends, seen = [], set[int]()
+    todo = [tensor.grad_fn for tensor in tensors]
+    while todo:
+        node = todo.pop()
+        if node is not None and (address := node.node_ptr()) not in seen:
+            seen.add(address)
+            if address in known or node.name() == "GradNodeAccumulation":
+                ends.append(address)
+            else:
+                todo += node.next_functions
+    return ends
 
 
 def add_gradient_hook(tensor: Any, hook: Callable[[Any], None]) -> int:
@@ -137,7 +172,7 @@ def buffers_of(layer: Any) -> Any:
 
 
 def loss_scale(scaler: Any) -> float | None:
-    return float(scaler._scale) if scaler.is_enable() else None
+    return float(scaler._scale.item()) if scaler.is_enable() else None
 
 
 def mixed_precision() -> tuple[Any, str] | None:
@@ -172,3 +207,33 @@ def dynamic_mode() -> Iterator[None]:
 
 def is_compiling_on(function: Any) -> bool:
     return bool(function._program_trans.enable_to_static)
+
+
+@contextmanager
+def static_mode() -> Iterator[None]:
+    was_dynamic = paddle.in_dynamic_mode()
+    if was_dynamic:
+        paddle.enable_static()
+    try:
+        with paddle.enable_grad():
+            yield
+    finally:
+        if was_dynamic:
+            paddle.disable_static()
+
+
+def program_in(runnable: Any) -> Any:
+    return runnable._program if isinstance(runnable, paddle.static.CompiledProgram) else runnable
+
+
+def captured_by(op: Any) -> list[Any]:
+    """The outer values that the blocks of a branch or a loop use."""
+    return list(paddle.base.libpaddle.pir.get_used_external_value(op))
+
+
+def has_rule(op: Any) -> bool:
+    return bool(op.num_regions() or paddle.base.core.has_vjp(op) or paddle.base.core.has_custom_vjp(op))
+
+
+def static_gradients(loss: Any, values: list[Any], seed: Any) -> list[Any]:
+    return list(paddle.autograd.ir_backward.grad(loss, values, seed, allow_unused=True))

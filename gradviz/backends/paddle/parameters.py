@@ -8,10 +8,12 @@ from typing import Any
 
 import paddle
 
+from gradviz.backends.frames import Stacks
 from gradviz.backends.log import Holder, PassRecord, ancestry
 from gradviz.backends.names import flatten_wrt, named_objects, unique_name
 from gradviz.backends.paddle import internals
-from gradviz.backends.paddle.elements import dtype_name, is_tensor
+from gradviz.backends.paddle.elements import Boundary, dtype_name, is_tensor
+from gradviz.backends.paddle.flags import flag_line
 from gradviz.backends.paddle.layers import Layers, Place, is_layer, models_among, named_weights
 from gradviz.backends.paddle.training import Training
 from gradviz.backends.paddle.values import Values
@@ -95,15 +97,20 @@ class Naming:
     def assign_sources(self) -> None:
         """`backward` names no sources. They are the parameters of the optimizer that it is for."""
         trainable = [holder for holder in self._log.holders if holder.weight is not None and holder.weight.trainable]
+        # The code read the `.grad` of an input that can have none.
+        awaited = [h for h in trainable if id(h.live) in self._training.inspected and not self._is_trainable(h)]
         for record in self._training.accumulating:
             record.sources = [h for h in dict.fromkeys(self._meant_by(record, trainable)) if h.weight] or trainable
+            record.sources = list(dict.fromkeys([*record.sources, *awaited]))
 
-    def label_leaves(self) -> None:
+    def label_leaves(self, stacks: Stacks) -> None:
         for step in self._log.steps:
             if step.role in (Role.STATE, Role.INPUT) and step.origin is None:
                 tensor = step.outputs[0].live.tensor
                 step.label = self._name(tensor) or ""
                 step.role = Role.STATE if id(tensor) in self._places else step.role
+            elif isinstance(step.origin, Boundary) and step.origin.stack is None and step.op == "stop_gradient":
+                step.stack = flag_line(self._names.get(id(step.outputs[0].live.tensor), ""), stacks) or step.stack
 
     def aliases(self) -> dict[Holder, set[str]]:
         """The words by which source code may refer to each parameter, or to a layer that owns it."""

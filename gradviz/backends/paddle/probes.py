@@ -11,10 +11,11 @@ import numpy as np
 from gradviz.backends.log import Step
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.calls import InnerPass
-from gradviz.backends.paddle.elements import Live, carries_gradient, dtype_name, on_host, to_tensor
+from gradviz.backends.paddle.elements import Live, dtype_name, on_host, to_tensor
 from gradviz.backends.paddle.values import UNSEEN_EDIT
 from gradviz.backends.verify import Probe, verify
 from gradviz.trace.model import Node, Trace
+from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array
 
 if TYPE_CHECKING:
@@ -22,12 +23,12 @@ if TYPE_CHECKING:
 
 # These read one triangle of a symmetric matrix, and their rules assume that both triangles move together.
 _TAKES_SYMMETRIC = frozenset({"cholesky", "eigh", "eigvalsh"})
-# Their other results are statistics, to which no gradient is ever sent.
-_FIRST_RESULT_ONLY = ("norm", "norm_", "nll_loss", "huber_loss", "rnn", "rrelu")
 
 
 def verify_ops(steps: Sequence[Step], trace: Trace, run: Run) -> None:
     run.options.progress("Comparing derivatives with finite differences…")
+    taken = {tensor for node in trace.nodes if node.role is not Role.EXIT for tensor in node.inputs}
+    taken.update(root for backward in trace.passes for root in backward.roots)
 
     def probe_of(node: Node) -> Probe | None:
         step = steps[node.index]
@@ -36,11 +37,17 @@ def verify_ops(steps: Sequence[Step], trace: Trace, run: Run) -> None:
         if step.call is None or step.call.function is None or isinstance(step.call.function, InnerPass):
             run.note_unchecked(f"`{step.op}` cannot be run by itself, so it was not compared with finite differences.")
             return None
+        # Many ops also return statistics or caches, for which their rules take no gradient.
+        used = [
+            at for at, tensor in enumerate(node.outputs) if tensor in taken and trace.tensors[tensor].differentiable
+        ]
+        if not used:
+            return None
         try:  # in float64 where the op can, since rounding then hides nothing
-            probe = _probe(step, is_wide=True)
+            probe = _probe(step, used, is_wide=True)
             probe.backward(probe.forward(probe.inputs))
         except Exception:
-            return _probe(step, is_wide=False)
+            return _probe(step, used, is_wide=False)
         return probe
 
     with internals.dynamic_mode():
@@ -53,7 +60,7 @@ def _as_stored(tensor: Any) -> Array:
     return array.astype(np.float16) if dtype_name(tensor) == "bfloat16" else array
 
 
-def _probe(step: Step, is_wide: bool) -> Probe:
+def _probe(step: Step, used: list[int], is_wide: bool) -> Probe:
     call = replace(step.call, precision=None) if is_wide else step.call
     lives: list[Live] = [value.live for value in step.inputs if value.step.rule is not step]
     if is_wide:
@@ -65,10 +72,8 @@ def _probe(step: Step, is_wide: bool) -> Probe:
     def run(tensors: list[Any]) -> list[Any]:
         if step.op in _TAKES_SYMMETRIC:
             tensors = [(tensors[0] + tensors[0].mT.conj()) / 2, *tensors[1:]]
-        outputs = [output for output in call.run(tensors) if carries_gradient(output)]
-        if step.op == "cross_entropy_with_softmax":
-            return outputs[1:]
-        return outputs[:1] if step.op.endswith(_FIRST_RESULT_ONLY) else outputs
+        outputs = call.run(tensors)
+        return [outputs[position] for position in used]
 
     def forward(arrays: dict[int, Array]) -> list[Array]:
         moved = [replace(live, array=arrays.get(slot, live.array)) for slot, live in enumerate(lives)]

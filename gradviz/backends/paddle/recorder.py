@@ -21,10 +21,14 @@ from gradviz.backends.paddle.custom import CustomRules
 from gradviz.backends.paddle.differentiation import Differentiation
 from gradviz.backends.paddle.elements import FRAMEWORK, MEASURES, TAPE, is_tensor, note_call_facts, size_of, stats_of
 from gradviz.backends.paddle.errors import is_about_missing_gradients
+from gradviz.backends.paddle.flags import Flags
 from gradviz.backends.paddle.layers import Layers
 from gradviz.backends.paddle.parameters import Leaves, Naming, wrt_leaves
 from gradviz.backends.paddle.probes import verify_ops
 from gradviz.backends.paddle.recording import DynamicRecording
+from gradviz.backends.paddle.static.feeds import is_symbolic
+from gradviz.backends.paddle.static.recording import StaticRecording
+from gradviz.backends.paddle.static.runs import Runs
 from gradviz.backends.paddle.training import Training
 from gradviz.backends.paddle.vocabulary import SPELLING
 from gradviz.backends.passes import is_a_loss, outer_passes, pick_loss, projection
@@ -51,7 +55,7 @@ class Hooks:
         self.listed_wrt: list[Any] = []
 
     def install(self, patches: Patches) -> None:
-        others = Crossings(self.capture, self.training), CustomRules(self.capture)
+        others = Crossings(self.capture, self.training), Flags(self.capture, self.training), CustomRules(self.capture)
         for part in (self.capture, self.training, self.differentiation, self.layers, self.compiled, *others):
             part.install(patches)
 
@@ -74,6 +78,7 @@ class PaddleRecorder:
             return
         self._hooks = Hooks(self._run, self._edits)
         self._capture = self._hooks.capture
+        self._runs = Runs(self._run, self._capture.state)
         for step in (self._restore, self._let_go, self._patches.close):
             self._undo.callback(step)
         self._capture.state.keep_streams()
@@ -82,18 +87,27 @@ class PaddleRecorder:
             self._capture.state.go_back_to(self._earlier.hooks.capture.state)
             self._earlier.run.randomness.restore()
         self._hooks.install(self._patches)
+        self._runs.install(self._patches)
 
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
     def interest(self, result: object) -> int:
-        is_ours = is_tensor(pick_loss(result))
-        return int(is_ours) if internals.unsupported() else len(self._capture.log.steps) + is_ours
+        is_ours = is_tensor(pick_loss(result)) or is_symbolic(pick_loss(result))
+        if internals.unsupported():
+            return int(is_ours)
+        return len(self._capture.log.steps) + is_ours + self._runs.count
 
     def finish(self, result: object, error: BaseException | None) -> Recording:
         internals.require()
         self._capture.settle()
         self._patches.close()
+        loss = pick_loss(result)
+        if is_symbolic(loss) or (self._runs.count and not self._capture.log.passes and not is_tensor(loss)):
+            self._capture.has_run_ops = True
+            return StaticRecording(self._run, self._runs, loss, error, self._wrt(error))
+        if self._runs.executions:
+            self._run.note_unchecked("The code also ran a static program, which was not looked at.")
         with internals.dynamic_mode():
             return self._finish_dynamic(result, error)
 
@@ -106,7 +120,7 @@ class PaddleRecorder:
         records = self._choose_passes(returned, self._wrt(error), naming)
         if error is None and not run.was_halted and not log.raised:
             refuse_nothing_to_check(log, records, result)
-        naming.label_leaves()
+        naming.label_leaves(run.stacks)
         self._link_earlier(records, naming)
         for record in records:
             if not record.by_user and not self._edits.toggles:
@@ -134,7 +148,7 @@ class PaddleRecorder:
 
     def _restore(self) -> None:
         # Without an op of this thread's, only another thread's draws would be rewound.
-        if self._capture.has_run_ops or self._capture.log.steps or self._earlier is not None:
+        if self._capture.has_run_ops or self._capture.log.steps or self._runs.count or self._earlier is not None:
             self._capture.state.restore()
 
     def _returned(self, loss: Any) -> Value | None:

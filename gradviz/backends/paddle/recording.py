@@ -80,6 +80,8 @@ class DynamicRecording:
         failure, victim = errors.without_noise(failure), None if failure.node is None else self._steps[failure.node]
         if failure.kind is FailureKind.FREED:
             return replace(failure, hint=self._first_pass_through(victim), advice=errors.COMPUTE_AGAIN)
+        if failure.kind is FailureKind.BACKWARD and victim is not None and victim.op == "rnn":
+            return replace(failure, advice=errors.TRAINING_MODE) if victim.call.arguments[0][-1] is True else failure
         if failure.kind is not FailureKind.OVERWRITTEN:
             return errors.with_advice(failure)
         if victim is None or victim not in self.hooks.differentiation.overwritten:

@@ -160,7 +160,7 @@ class _Replay:
         return [found.get(id(source), zero) for source, zero in zip(sources, zeros, strict=True)]
 
     def _finished(self, value: Value, tensor: Any) -> Any:
-        is_cut = self._lights_cuts and bool(value.step.inputs) and value.holder is None
+        is_cut = self._lights_cuts and value.derived and bool(value.step.inputs) and value.holder is None
         if value.live.is_float and tensor.stop_gradient:
             if is_cut or (value.holder is not None and value.live.requires_grad):
                 tensor.stop_gradient = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from copy import copy
 from typing import Any
 
@@ -47,7 +48,8 @@ class State:
         self.keep(streams, None)
 
     def restore(self) -> None:
-        with internals.dynamic_mode():
+        has_tensors = any(snapshot is _tensor for snapshot, _ in self._kept)
+        with internals.dynamic_mode() if has_tensors else nullcontext():
             for _, restore in reversed(self._kept.values()):
                 restore()
 
@@ -73,7 +75,7 @@ def streams(_: None) -> Restore:
 
 def _tensor(tensor: Any, live: Live | None = None) -> Restore:
     before, is_leaf, memory = live or Live.of(tensor), tensor.is_leaf, tensor.detach()
-    is_stopped, gradient = tensor.stop_gradient, _copy_of_gradient(tensor) if is_leaf else None
+    is_stopped, restore_gradient = tensor.stop_gradient, gradient_of(tensor) if is_leaf else lambda: None
 
     def restore() -> None:
         if before.array is not None and tensor.dtype == memory.dtype and tensor.is_dense():  # a cast is set-up
@@ -83,16 +85,25 @@ def _tensor(tensor: Any, live: Live | None = None) -> Restore:
                 internals.share_memory(memory.detach(), tensor)
         if is_leaf and not tensor.is_leaf:  # a buffer that took up a history
             tensor.detach_()
-        if is_leaf:
-            put_gradient(tensor, None if gradient is None else gradient.clone())
+        restore_gradient()
         tensor.stop_gradient = is_stopped
 
     return restore
 
 
-def _copy_of_gradient(tensor: Any) -> Any:
+def gradient_of(tensor: Any) -> Restore:
     gradient = tensor.grad
-    return gradient.detach().clone() if gradient is not None and internals.has_elements(gradient) else None
+    kept = _copy(gradient) if gradient is not None and internals.has_elements(gradient) else None
+    return lambda: put_gradient(tensor, None if kept is None else _copy(kept))
+
+
+def _copy(gradient: Any) -> Any:
+    """`clone` crashes on a sparse gradient."""
+    if not gradient.is_selected_rows():
+        return gradient.detach().clone()
+    twin = paddle.Tensor()
+    twin.copy_(gradient, True)
+    return twin
 
 
 def put_gradient(tensor: Any, gradient: Any) -> None:

@@ -28,7 +28,7 @@ def adapt(target: Any, args: tuple[object, ...], options: Options) -> Callable[[
     if issubclass(type(target), paddle.Model):
         if len(args) != 2:
             raise WrongTypeError("A paddle.Model needs a batch: call check(model, x, y).")
-        return partial(target.train_batch, *args)
+        return partial(target.train_batch, *(part if isinstance(part, list | tuple) else [part] for part in args))
     if is_layer(target):
         _refuse_wrong_arguments(target, args)
     return None

@@ -26,6 +26,15 @@ def methods_named(base: type, *names: str) -> list[tuple[type, str]]:
     return [(each, name) for each in classes for name in names if name in vars(each)]
 
 
+def stateful_methods() -> list[tuple[type, str]]:
+    """Those by which a step changes a scheduler, a metric or a loss scaler."""
+    return [
+        *methods_named(paddle.optimizer.lr.LRScheduler, "step"),
+        *methods_named(paddle.metric.Metric, "update", "reset"),
+        *methods_named(paddle.amp.AmpScaler, "step", "minimize", "update", "unscale_"),
+    ]
+
+
 class Training:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
@@ -45,11 +54,7 @@ class Training:
     def install(self, patches: Patches) -> None:
         for owner, name in methods_named(paddle.optimizer.Optimizer, "step", "minimize"):
             patches.wrap(owner, name, self._step)
-        for owner, name in methods_named(paddle.optimizer.lr.LRScheduler, "step"):
-            patches.wrap(owner, name, self._keeping)
-        for owner, name in methods_named(paddle.metric.Metric, "update", "reset"):
-            patches.wrap(owner, name, self._keeping)
-        for owner, name in methods_named(paddle.amp.AmpScaler, "step", "minimize", "update", "unscale_"):
+        for owner, name in stateful_methods():
             patches.wrap(owner, name, self._keeping)
         patches.wrap(paddle.amp.AmpScaler, "scale", self._scale)
         patches.wrap(paddle.Tensor, "clear_gradient", self._clear)
@@ -114,7 +119,7 @@ class Training:
         stack, parameters = capture.run.stacks.capture(), internals.optimizer_parameters(optimizer)
         self.optimizers[id(optimizer)] = optimizer
         with capture.busy():
-            for each in (optimizer, *filter(_is_optimizer, vars(optimizer).values())):
+            for each in (optimizer, *filter(is_optimizer, vars(optimizer).values())):
                 capture.state.keep_attributes(each)
 
         def note_writes() -> None:
@@ -180,5 +185,5 @@ class Training:
         return original(*args, **kwargs)
 
 
-def _is_optimizer(candidate: object) -> bool:
+def is_optimizer(candidate: object) -> bool:
     return issubclass(type(candidate), paddle.optimizer.Optimizer)

@@ -15,6 +15,7 @@ from gradviz.backends.paddle.backward import Observer
 from gradviz.backends.paddle.calls import Call, Slot
 from gradviz.backends.paddle.elements import RECORDED, Boundary, Live
 from gradviz.backends.paddle.state import State
+from gradviz.backends.paddle.vocabulary import REBINDING
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 
@@ -35,10 +36,8 @@ class Values:
         self.holders: dict[int, Holder] = {}  # by the tensor's id, as are the next three
         self.flags: dict[int, tuple[Any, Boundary]] = {}  # where the run set `stop_gradient`
         self.unused: dict[int, Any] = {}  # parameters that the run has made and not yet used: edits are set-up
-        self.born: set[int] = set()
         self.writes: dict[int, list[Write]] = defaultdict(list)  # by storage
         self.has_exits = False
-        self.has_old_graph = False
         self._state = state
         self._observer = observer
         self._in_sight = in_sight
@@ -59,7 +58,8 @@ class Values:
         boundary = self.flags[id(tensor)][1] if id(tensor) in self.flags else value.live.hidden_by
         if not is_tracked or boundary is None or value.step.origin is boundary:
             return value
-        step = self.add(boundary.op, Role.STOP, [value], boundary.stack or value.step.stack)
+        is_update = boundary.op == "no_grad" and value.live.from_gradient
+        step = self.add(REBINDING if is_update else boundary.op, Role.STOP, [value], boundary.stack or value.step.stack)
         step.label, step.scope, step.origin = boundary.label, boundary.scope, boundary
         return self.produce(step, tensor)
 
@@ -131,22 +131,11 @@ class Values:
 
     def adopt(self, op: str, tensors: Sequence[Any], stack: Stack, also: Iterable[Value] = ()) -> Step:
         """One step for a stretch of graph that was made unseen. Its inputs are where that graph meets the log."""
-        met: dict[Value, None] = {}
-        strangers, seen = set[int](), set[int]()
-        todo = [tensor.grad_fn for tensor in tensors if not tensor.stop_gradient]
-        while todo:
-            node = todo.pop()
-            if node is None or (address := node.node_ptr()) in seen:
-                continue
-            seen.add(address)
-            if address in self._by_node:
-                met.update(dict.fromkeys(self._by_node[address]))
-            elif node.name() == "GradNodeAccumulation":
-                strangers.add(address)
-            else:
-                todo += node.next_functions
+        ends = internals.ends_of_graph(tensors, self._by_node)
+        met = dict.fromkeys(value for address in ends for value in self._by_node.get(address, ()))
+        strangers = {address for address in ends if address not in self._by_node}
         for leaf in (*(holder.live for holder in self.log.holders), *self._in_sight()) if strangers else ():
-            if leaf.is_leaf and leaf.grad_fn is not None and leaf.grad_fn.node_ptr() in strangers:
+            if internals.node_of(leaf) in strangers:
                 met[self.of(leaf, stack)] = None
         others = [value for value in also if value not in met]
         step = self.add(op, Role.OTHER, [*met, *others], stack)
@@ -167,11 +156,14 @@ class Values:
 
     def _meet(self, tensor: Any, stack: Stack) -> Value:
         self.unused.pop(id(tensor), None)
-        if not tensor.is_leaf and (not tensor.stop_gradient or id(tensor) in self.flags):
-            self.has_old_graph = True
+        if not tensor.is_leaf:
+            if tensor.stop_gradient:  # only the attribute leaves a tensor its graph
+                self.flags.setdefault(id(tensor), (tensor, Boundary("stop_gradient", None)))
             step = self.adopt(tensor.grad_fn.name().removesuffix("GradNode").lower(), [tensor], stack)
             step.label = "computed unseen"
-            return step.outputs[0]
+            # `create_parameter(...) * 0.1` has lost its leaf, and is what the user takes for the parameter.
+            is_orphan = not step.inputs and not tensor.stop_gradient
+            return self.hold(tensor, step.outputs[0]) if is_orphan else step.outputs[0]
         if not tensor.stop_gradient or internals.is_parameter(tensor) or id(tensor) in self.flags:
             return self.hold(tensor, self.leaf(tensor, Role.STATE, stack))
         value = self.leaf(tensor, Role.INPUT, stack)

@@ -111,6 +111,7 @@ def kind_of(op: str, is_reflected: bool = False) -> OpKind:
     )
 
 
+REBINDING = "rebinding under no_grad"
 SPELLING = {
     "stop": "{x}.detach()",
     "freeze": "for p in {x}.parameters(): p.stop_gradient = True",
@@ -164,6 +165,8 @@ with_gradient = WithGradient.apply""",
     "lift stop_gradient": "Remove the assignment to `stop_gradient`. If another use of this tensor must stay fixed, "
     "give that one a `.detach()`.",
     "lift no_grad": "Move what must be trained out of the `no_grad` block. If it is meant to stay fixed, freeze it.",
+    f"lift {REBINDING}": "In Paddle `w -= x` makes a new tensor, with `stop_gradient=True`. Update in place: "
+    "`w.set_value(w - rate * w.grad)`.",
     "lift set_grad_enabled": "Switch autograd on again before this part runs: `paddle.set_grad_enabled(True)`.",
     "lift recompute": "`recompute` records nothing unless one of its inputs has `stop_gradient=False`: "
     "pass `use_reentrant=False`.",

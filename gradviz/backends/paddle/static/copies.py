@@ -1,0 +1,180 @@
+"""Running a copy of a program, in a scope of its own: for its values, and for the gradient on every edge."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import paddle
+
+from gradviz.backends.paddle import internals
+from gradviz.backends.paddle.elements import as_numbers
+from gradviz.backends.paddle.static.program import LEAF_OPS, Op, Program, Ref
+from gradviz.backends.paddle.static.runs import Execution
+from gradviz.trace.stats import Array
+
+_FLOATS = ("FLOAT", "BFLOAT", "COMPLEX")
+_NO_RULE = re.compile(r"op '\w+\.(\w+)' has no grad op")
+_SEED = "gradviz_seed"
+
+
+def is_float(value: Any) -> bool:
+    return bool(value.dtype.name.startswith(_FLOATS))
+
+
+@dataclass(slots=True)
+class Plan:
+    """How to differentiate. Whatever it does not name is as the program has it."""
+
+    stopped: set[Ref] = field(default_factory=set)
+    released: set[Ref] = field(default_factory=set)
+    bridges: dict[Ref, Ref] = field(default_factory=dict)  # a straight-through trial's result, and its entry
+    lit: set[Ref] = field(default_factory=set)  # results of cuts, which take a gradient to show what would arrive
+    seed: Array | None = None
+
+
+class NoRule(Exception):
+    """Paddle could not build the derivative of an op of this name."""
+
+
+class Copy:
+    """The ops that some values need. Its ops keep the positions that they have in the program."""
+
+    def __init__(self, program: Program, execution: Execution, needed: Collection[int]) -> None:
+        self._execution = execution
+        # Paddle cannot differentiate an op whose list of results is not unpacked.
+        unpacking = (op for op in program.ops if op.is_packing and op.name == "split" and op.operands[0][0] in needed)
+        self._needed = needed = {*needed, *(op.position for op in unpacking)}
+        self._ops = [op for op in program.ops if op.position in needed]
+        self._raw = program.raw.clone()
+        vars(self._raw).pop("lr_scheduler", None)  # the executor would look for its variable
+        block = self._raw.global_block()
+        self._twins = list(block.ops)
+        for position in reversed(range(len(self._twins))):
+            if position not in needed:
+                block.remove_op(self._twins[position])
+        names = {program.name_of(op) for op in self._ops if op.name in LEAF_OPS}
+        self._feed = {name: array for name, array in execution.feed.items() if name in names}
+        self._variables = {name: array for name, array in execution.variables.items() if name in names}
+
+    def value(self, ref: Ref) -> Any:
+        return self._twins[ref[0]].result(ref[1])
+
+    def fetch(self, values: Sequence[Any]) -> list[Array]:
+        scope, executor = paddle.static.Scope(), paddle.static.Executor(self._execution.place)
+        for name, array in self._variables.items():
+            scope.var(name).get_tensor().set(array, executor.place)
+        self._execution.rewind_streams()
+        with paddle.static.scope_guard(scope):
+            return [as_numbers(np.asarray(a)) for a in executor.run(self._raw, self._feed, list(values), scope=scope)]
+
+    def gradients(self, program: Program, loss: Ref, plan: Plan) -> tuple[dict[Ref, Any], dict[tuple[int, int], Any]]:
+        """Add the backward pass. Returns what arrives at each value, and what leaves each op by each slot."""
+        followed: dict[Ref, Any] = {}
+        edges: dict[tuple[int, int], Any] = {}
+        stand_ins: dict[Ref, Any] = {}
+        with paddle.static.program_guard(self._raw, paddle.static.Program()):
+            for op in (op for op in self._ops if not op.is_packing):
+                is_fed = self._give_edges(op, followed, edges)
+                for ref in (ref for ref in op.outputs if ref[0] in self._needed):
+                    entry = stand_ins.get(plan.bridges[ref]) if ref in plan.bridges else None
+                    if ref in plan.released and not internals.has_rule(op.raw):  # a detach
+                        entry = edges.get((op.position, 0))
+                    self._settle_flag(program, op, ref, plan, is_fed)
+                    stand_ins[ref] = self._stand_in(ref, plan, entry)
+                    if not stand_ins[ref].stop_gradient:
+                        followed[ref] = stand_ins[ref]
+            paddle.pir.reset_insertion_point_to_end()
+            if loss not in followed:
+                return {}, {}
+            root, seed = paddle.assign(followed[loss]), None
+            followed = {ref: value for ref, value in followed.items() if is_float(value) and not value.use_empty()}
+            if plan.seed is not None:
+                self._feed[_SEED] = plan.seed
+                seed = paddle.static.data(_SEED, plan.seed.shape, str(plan.seed.dtype)).astype(root.dtype)
+            try:
+                found = internals.static_gradients(root, [*followed.values(), *edges.values()], seed)
+            except ValueError as error:
+                if (named := _NO_RULE.search(str(error))) is not None:
+                    raise NoRule(named[1]) from error
+                raise
+        return dict(zip(followed, found, strict=False)), dict(zip(edges, found[len(followed) :], strict=True))
+
+    def _give_edges(self, op: Op, followed: Mapping[Ref, Any], edges: dict[tuple[int, int], Any]) -> bool:
+        """A copy of each input shows what this one consumer sends."""
+        for slot, (ref, use) in enumerate(op.inputs):
+            if ref in followed and use is not None and is_float(followed[ref]) and not op.raw.num_regions():
+                paddle.pir.set_insertion_point(self._twins[use[0]])
+                twin = edges[op.position, slot] = paddle.assign(followed[ref])
+                twin.stop_gradient = False
+                self._twins[use[0]].operand(use[1]).set_source(twin)
+        for _, use in op.inputs:
+            if use is not None and use[0] != op.position:  # the list that holds the input
+                members = self._twins[use[0]].operands_source()
+                self._twins[use[0]].result(0).stop_gradient = all(member.stop_gradient for member in members)
+        return any(ref in followed for ref, _ in op.inputs)
+
+    def _settle_flag(self, program: Program, op: Op, ref: Ref, plan: Plan, is_fed: bool) -> None:
+        """Paddle copies `stop_gradient` forward as it builds, so after a toggle each flag must be worked out again."""
+        if not op.inputs:
+            return
+        value, was_stopped = self.value(ref), program.value(ref).stop_gradient
+        was_fed = any(not program.value(source).stop_gradient for source, _ in op.inputs)
+        is_lifted = (not was_fed or ref in plan.released) and is_float(value) and internals.has_rule(op.raw)
+        is_own_source = not was_stopped and not was_fed
+        value.stop_gradient = not (is_own_source or (is_fed and (not was_stopped or is_lifted)))
+        if ref[0] != op.position and not value.stop_gradient:  # the list that holds the result
+            self._twins[ref[0]].operand_source(0).stop_gradient = False
+
+    def _stand_in(self, ref: Ref, plan: Plan, entry: Any) -> Any:
+        """What the value's consumers take in its place. With an entry, their gradient goes straight to that."""
+        value = self.value(ref)
+        if entry is None and ref not in plan.stopped and not (ref in plan.lit and value.stop_gradient):
+            return value
+        users = value.all_used_ops()
+        paddle.pir.set_insertion_point_after(self._twins[ref[0]])
+        stand_in = _stopped(value)
+        if entry is not None and not entry.stop_gradient:
+            stand_in = stand_in + (entry - _stopped(entry)).astype(value.dtype)
+        elif ref in plan.lit:
+            stand_in = paddle.assign(stand_in)
+            stand_in.stop_gradient = False
+        for user in users:
+            for operand in user.operands():
+                if operand.source().is_same(value):
+                    operand.set_source(stand_in)
+        return stand_in
+
+
+def _stopped(value: Any) -> Any:
+    """Not `detach`, whose result shares memory that the executor may then reuse."""
+    copy = paddle.assign(value)
+    copy.stop_gradient = True
+    return copy
+
+
+def values_of(
+    program: Program, execution: Execution, ops: Sequence[Op], refs: Collection[Ref]
+) -> tuple[dict[Ref, Array], tuple[Op, Exception] | None]:
+    """If an op raises: the values before it, and that op, which is found by halving."""
+
+    def run(count: int) -> dict[Ref, Array] | Exception:
+        wanted = [ref for op in ops[:count] for ref in op.outputs if ref in refs]
+        copy = Copy(program, execution, program.behind(wanted))
+        try:
+            return dict(zip(wanted, copy.fetch([copy.value(ref) for ref in wanted]), strict=True)) if wanted else {}
+        except Exception as error:
+            return error
+
+    if isinstance(everything := run(len(ops)), dict):
+        return everything, None
+    working = bisect_left(range(1, len(ops)), True, key=lambda count: isinstance(run(count), Exception))
+    before, error = run(working), run(working + 1)
+    return before if isinstance(before, dict) else {}, (
+        ops[working],
+        error if isinstance(error, Exception) else everything,
+    )

@@ -1,0 +1,127 @@
+"""The hooks of static mode: which programs the code ran, with what data and weights."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from inspect import signature
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import paddle
+
+from gradviz.backends.paddle import internals
+from gradviz.backends.paddle.elements import FRAMEWORK
+from gradviz.backends.paddle.state import Restore, State, streams
+from gradviz.backends.paddle.static.program import Objective, Program
+from gradviz.backends.patches import Patches
+from gradviz.trace.source import Stack
+from gradviz.trace.stats import Array
+
+if TYPE_CHECKING:
+    from gradviz.backends.run import Run
+
+_RUN = signature(paddle.static.Executor.run)
+
+
+@dataclass(slots=True)
+class Execution:
+    """One run of a program."""
+
+    program: Any
+    feed: dict[str, Any]
+    variables: dict[str, Array]  # as they were before it
+    rewind_streams: Restore
+    stack: Stack
+    fetched: list[Any]
+    place: Any = None
+    trains: bool = False
+    has_ended: bool = False  # the code ran it, and it did not raise
+
+
+def variables_in(scope: Any, names: list[str]) -> dict[str, Array]:
+    found = ((name, scope.find_var(name)) for name in names)
+    tensors = ((name, variable.get_tensor()) for name, variable in found if variable is not None)
+    return {name: np.array(tensor) for name, tensor in tensors if internals.has_elements(tensor)}
+
+
+class Runs:
+    def __init__(self, run: Run, state: State) -> None:
+        self._run = run
+        self._state = state
+        self.executions: list[Execution] = []
+        self.differentiated: list[Any] = []  # the losses that the code asked gradients of
+        self.failed_loss: Any = None  # the one for which that raised
+        self._programs: list[Any] = []  # the code may return a value and drop its program
+        self._read: dict[tuple[int, int], tuple[Program, list[Objective]]] = {}
+        self._places: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+
+    @property
+    def count(self) -> int:
+        """How much the code had to do with static programs."""
+        return sum(int(execution.program.num_ops()) for execution in self.executions) + len(self.differentiated)
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(paddle.static.Executor, "run", self._execute)
+        patches.wrap(*internals.place_of(internals.STATIC_GRADIENTS), self._differentiate)
+        patches.wrap(*internals.place_of(internals.SWITCH_PROGRAM), self._keep_program)
+
+    def _keep_program(self, original: Any, program: Any, *args: Any, **kwargs: Any) -> Any:
+        self._programs.append(program)
+        return original(program, *args, **kwargs)
+
+    def _differentiate(self, original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self.differentiated.append(outputs[0])
+        try:
+            return original(outputs, *args, **kwargs)
+        except Exception:
+            self.failed_loss = self.differentiated[-1]
+            raise
+
+    def _execute(self, original: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        given = _RUN.bind(executor, *args, **kwargs).arguments
+        raw = internals.program_in(given.get("program")) or paddle.static.default_main_program()
+        if not isinstance(raw, paddle.pir.Program):
+            self._run.note_unchecked("A program in the old format, from before Paddle 3, was not looked at.")
+            return original(executor, *args, **kwargs)
+        key = id(raw), raw.num_ops()
+        if key not in self._read:
+            self._read[key] = (program := Program(raw)), program.objectives()
+        program, objectives = self._read[key]
+        if not program.variables() and not objectives:  # a startup program is set-up, and its effect stays
+            return original(executor, *args, **kwargs)
+        run, stack, scope = self._run, self._run.stacks.capture(), given.get("scope") or paddle.static.global_scope()
+        if objectives:
+            run.loops.note_pass(stack)
+        for _ in program.ops:
+            run.count_op()
+        for name in program.variables():
+            self._state.keep(_variable, self._places.setdefault((id(scope), name), (scope, name, executor.place)))
+        feed, fetched = given.get("feed") or {}, given.get("fetch_list") or []
+        feed = {name: np.array(item) for name, item in (feed[0] if isinstance(feed, list | tuple) else feed).items()}
+        fetched = list(fetched) if isinstance(fetched, list | tuple) else [fetched]
+        variables = variables_in(scope, program.variables())
+        self.executions.append(
+            Execution(raw, feed, variables, streams(None), stack, fetched, executor.place, bool(objectives))
+        )
+        if run.journal is not None:
+            run.journal.about_to_run(FRAMEWORK, "Executor.run", stack, False)
+        try:
+            result = original(executor, *args, **kwargs)
+        finally:
+            if run.journal is not None:
+                run.journal.returned()
+        self.executions[-1].has_ended = True
+        if updated := [program.name_of(program.ops[op.operands[0][0]]) for each in objectives for op in each.updates]:
+            run.loops.note_update(updated)
+        return result
+
+
+def _variable(where: tuple[Any, str, Any]) -> Restore:
+    scope, name, place = where
+    before = variables_in(scope, [name])
+
+    def restore() -> None:
+        if before:
+            scope.find_var(name).get_tensor().set(before[name], place)
+
+    return restore

@@ -1,0 +1,43 @@
+"""`watch` for Paddle's dynamic mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import paddle
+
+from gradviz.backends.guard import Guard
+from gradviz.backends.names import names_seen_by
+from gradviz.backends.paddle import internals
+from gradviz.backends.paddle.layers import is_layer
+from gradviz.backends.paddle.parameters import wrt_leaves
+from gradviz.backends.paddle.watching.guarding import PaddleGuard
+from gradviz.backends.paddle.watching.inventory import is_paddles
+from gradviz.errors import WrongTypeError
+
+__all__ = ["guard", "refuse"]
+
+
+def refuse(target: object, wrt: object) -> None:
+    if issubclass(type(target), paddle.Model):
+        raise WrongTypeError(
+            "A paddle.Model's `fit` is not watched: call watch(model.train_batch) in a loop of your own."
+        )
+    if is_layer(target):
+        raise WrongTypeError(
+            f"A {type(target).__name__} is a layer, which has no loss: pass the function that runs one training "
+            "step, from the forward pass to optimizer.step()."
+        )
+    seen = names_seen_by(target).values()
+    if not paddle.in_dynamic_mode() and any(issubclass(type(item), paddle.static.Executor) for item in seen):
+        raise WrongTypeError(
+            "A static program's Executor loop is not watched: call check(loss, inputs=feed) on the failing feed."
+        )
+    if any(map(is_layer, seen)):
+        internals.require()
+    if is_paddles(wrt):
+        wrt_leaves(wrt)
+
+
+def guard(wrt: object, names: Callable[[], Mapping[str, object]]) -> Guard:
+    return PaddleGuard(wrt, names)

@@ -1,0 +1,55 @@
+"""What a guard measures: whether tensors are finite, in one transfer, and the condition of matrices."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+
+from gradviz.backends.frames import nearest_user_frame
+from gradviz.backends.guard import Reading, matrix_at
+from gradviz.backends.paddle import internals
+from gradviz.backends.paddle.elements import dtype_name, is_tensor, measure, on_host
+from gradviz.backends.paddle.vocabulary import role_of
+from gradviz.backends.patches import Patches
+from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
+from gradviz.trace.stats import condition_number
+
+
+def are_finite(tensors: Sequence[Any]) -> bool:
+    """A sum is finite only if every element is. One that is not may just have overflowed, so it is looked at again."""
+    present = [tensor for tensor in tensors if tensor is not None and internals.has_elements(tensor)]
+    quick = [tensor for tensor in present if tensor.dtype == paddle.float32 and tensor.is_dense()]
+    with paddle.no_grad(), internals.under_precision(None):
+        if quick and np.isfinite(paddle.stack([tensor.sum() for tensor in quick]).numpy()).all():
+            summed = set(map(id, quick))
+            present = [tensor for tensor in present if id(tensor) not in summed]
+    return all(stats is None or stats.is_finite for stats in map(measure, present))
+
+
+def note_norms(reading: Reading, gradients: Mapping[str, Any]) -> None:
+    for name, gradient in gradients.items():
+        stats = measure(gradient)
+        if stats is not None and (not stats.is_zero or not reading.norms.get(name)):
+            reading.norms[name] = stats.norm / (reading.loss_scale or 1.0)
+        reading.norms.setdefault(name, None)
+
+
+def watch_matrices(patches: Patches, reading: Reading, parameters: Mapping[str, Any]) -> None:
+    def note(op: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        matrix = next(iter((*args, *kwargs.values())), None)
+        array = on_host(matrix) if is_tensor(matrix) else None
+        if array is not None and (condition := condition_number(array)) is not None:
+            frame = nearest_user_frame(sys._getframe())
+            place = matrix_at(op, frame and frame.f_code.co_filename, frame and frame.f_lineno)
+            name = next((f"`{name}`" for name, tensor in parameters.items() if tensor is matrix), place)
+            reading.conditions[name] = max((condition, dtype_name(matrix)), reading.conditions.get(name, (0.0, "")))
+        return original(*args, **kwargs)
+
+    for module, alias, op in internals.op_bindings():
+        if role_of(op) in NEEDS_REGULAR_MATRIX:
+            patches.wrap(module, alias, partial(note, op))

@@ -1,0 +1,217 @@
+"""`watch` in dynamic mode. The oracle is the same run without a watcher."""
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+from paddle.amp.auto_cast import amp_global_state
+
+import gradviz
+from gradviz.errors import UsageError
+
+POISONED = 57
+
+
+class Job:
+    def __init__(self, compiled=False):
+        paddle.seed(0)
+        self.model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1D(8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 1))
+        self.schedule = paddle.optimizer.lr.ExponentialDecay(0.01, 0.99)
+        self.optimizer = paddle.optimizer.Adam(self.schedule, parameters=self.model.parameters())
+        if compiled:
+            paddle.jit.to_static(self.model, full_graph=True, backend=None)
+
+    def step(self, x):
+        self.schedule.step()
+        loss = (self.model(paddle.log(x)) - 1).square().mean()
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.clear_grad()
+        return loss.item()
+
+    def state(self):
+        slots = [item for item in self.optimizer.state_dict().values() if paddle.is_tensor(item)]
+        return [*(tensor.numpy() for tensor in (*self.model.state_dict().values(), *slots)), self.schedule.last_lr]
+
+
+def batches(count, poisoned=None):
+    arrays = np.random.default_rng(0).uniform(0.5, 2, (count, 6, 4)).astype("float32")
+    if poisoned is not None:
+        arrays[poisoned, 2, 1] = -1
+    return [paddle.to_tensor(array) for array in arrays]
+
+
+def assert_same(ours, theirs):
+    for one, other in zip(ours, theirs, strict=True):
+        np.testing.assert_array_equal(one, other)
+
+
+def until_bad(step, data):
+    with pytest.raises(gradviz.BadStep) as caught:
+        for batch in data:
+            step(batch)
+    return caught.value
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_poisoned_batch_is_caught_and_nothing_is_lost(compiled):
+    job, data = Job(compiled), batches(70, POISONED)
+    watcher = gradviz.watch(job.step, every=10)
+    bad = until_bad(watcher, data)
+    finding = bad.report.findings[0]
+    assert (bad.step, finding.kind, bad.report.nodes[finding.node].op) == (POISONED, "nonfinite_forward", "log")
+    assert "paddle.log(x)" in finding.source.code and "[2, 1]" in finding.message
+    at_the_stop = job.state()
+    losses = [watcher(batch) for batch in data[POISONED + 1 :]]
+    plain = Job(compiled)
+    for batch in data[:POISONED]:
+        plain.step(batch)
+    assert_same(at_the_stop, plain.state())
+    assert [plain.step(batch) for batch in data[POISONED + 1 :]] == losses
+
+
+def test_a_cross_entropy_that_reaches_the_log_of_zero_by_training():
+    def job():
+        paddle.seed(0)
+        model = nn.Sequential(nn.Linear(2, 16), nn.ReLU(), nn.Linear(16, 1))
+        optimizer, x = paddle.optimizer.Adam(0.05, parameters=model.parameters()), paddle.randn([32, 2])
+        y = (x[:, :1] > 0).astype("float32")
+
+        def step(_):
+            p = F.sigmoid(model(x))
+            loss = -(y * paddle.log(p) + (1 - y) * paddle.log(1 - p)).mean()
+            optimizer.clear_grad()
+            loss.backward()
+            optimizer.step()
+            return loss.item()
+
+        return step
+
+    plain = job()
+    first_bad = next(number for number in range(500) if not np.isfinite(plain(None)))
+    bad = until_bad(gradviz.watch(job()), range(500))
+    finding = bad.report.findings[0]
+    assert (bad.step, bad.report.nodes[finding.node].op) == (first_bad, "log") and first_bad > 5
+    assert "paddle.log(1 - p)" in finding.source.code
+
+
+def test_a_healthy_run_ends_with_the_same_weights_and_has_a_history():
+    job, data = Job(), batches(12)
+    watcher = gradviz.watch(job.step, every=5)
+    losses = [watcher(batch) for batch in data]
+    plain = Job()
+    assert [plain.step(batch) for batch in data] == losses
+    assert_same(job.state(), plain.state())
+    first = Job()
+    (first.model(paddle.log(data[0])) - 1).square().mean().backward()
+    steps, norms = watcher.history["4"]
+    assert steps == [0, 5, 10] and set(watcher.history) == {"0", "1", "4"}
+    assert norms[0] == pytest.approx(np.hypot(*(np.linalg.norm(p.grad) for p in first.model[4].parameters())), rel=1e-5)
+
+
+def test_the_first_of_two_updates_is_undone_too():
+    def job():
+        paddle.seed(0)
+        critic, generator = nn.Linear(4, 1), nn.Linear(4, 4)
+        first, second = (paddle.optimizer.Adam(0.01, parameters=net.parameters()) for net in (critic, generator))
+
+        def step(x):
+            first.clear_grad()
+            critic(x).square().mean().backward()
+            first.step()
+            second.clear_grad()
+            critic(generator(paddle.sqrt(x))).mean().backward()
+            second.step()
+
+        return step, lambda: [t.numpy() for t in (*critic.parameters(), *first.state_dict().values())]
+
+    (step, state), (plain, plain_state), data = job(), job(), batches(9, 7)
+    assert until_bad(gradviz.watch(step), data).step == 7
+    for batch in data[:7]:
+        plain(batch)
+    assert_same(state(), plain_state())
+
+
+def test_accumulated_gradients_are_kept():
+    model, data = nn.Linear(4, 1), batches(4, 3)
+
+    def step(x):
+        model(paddle.log(x)).sum().backward()
+
+    until_bad(gradviz.watch(step), data)
+    expected = sum(np.log(batch.numpy()).sum(axis=0) for batch in data[:3])
+    np.testing.assert_allclose(model.weight.grad.numpy()[:, 0], expected, rtol=1e-5)
+
+
+def test_a_backward_pass_that_raises():
+    model = nn.Linear(4, 4)
+
+    def step(number):
+        h = paddle.exp(model(paddle.ones([1, 4])))
+        if number == 3:
+            h.add_(h)
+        h.sum().backward()
+
+    bad = until_bad(gradviz.watch(step), range(5))
+    assert (bad.step, bad.report.findings[0].source.code) == (3, "h.add_(h)")
+
+
+def test_a_model_that_no_name_leads_to_and_another_that_is_spoiled():
+    spoiled, hidden = nn.Linear(1, 1), (lambda model: lambda x: model(x))(nn.Sequential(nn.Linear(4, 1)))
+    spoiled(paddle.full([1], np.nan)).backward()
+
+    def step(x):
+        assert spoiled.training
+        paddle.sqrt(hidden(x) * 0 + x.min().clip(0)).mean().backward()
+
+    assert until_bad(gradviz.watch(step), batches(5, 4)).step == 4
+
+
+def test_it_warns_of_an_idle_layer_and_of_a_drifting_matrix():
+    model = nn.LayerDict({"used": nn.Linear(2, 1), "idle": nn.Linear(2, 1)})
+
+    def step(number):
+        matrix = paddle.diag(paddle.to_tensor([1.0, 0.1**number]))
+        model["used"](paddle.linalg.inv(matrix)).tanh().mean().backward()
+
+    watcher = gradviz.watch(step, every=1)
+    with pytest.warns(RuntimeWarning) as caught:
+        for number in range(8):
+            watcher(number)
+    messages = [str(warning.message) for warning in caught]
+    assert sum("`idle.weight`" in message for message in messages) == 1
+    assert sum("enters `inverse`" in message and "singular" in message for message in messages) == 1
+
+
+def test_steps_that_a_scaler_skips_are_normal():
+    model = nn.Linear(4, 1)
+    # Paddle switches a scaler off on a CPU, though its kernels run there.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(paddle.base.framework._dygraph_tracer()._expected_place), "is_gpu_place", lambda _: True)
+        scaler = paddle.amp.GradScaler(init_loss_scaling=2.0**100, use_dynamic_loss_scaling=False)
+        patch.undo()
+        patch.setattr(amp_global_state(), "amp_dtype", "float16")
+        optimizer, before = paddle.optimizer.SGD(0.01, model.parameters()), model.weight.numpy()
+
+        def step(x):
+            scaler.scale(model(x).mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.clear_grad()
+
+        watcher = gradviz.watch(step)
+        watcher(batches(1)[0] * 1e12)
+        assert_same([model.weight.numpy()], [before])
+        for batch in batches(2):
+            watcher(batch)
+    assert np.isfinite(model.weight.numpy()).all() and (model.weight.numpy() != before).all()
+
+
+def test_what_cannot_be_watched_says_what_to_do():
+    with pytest.raises(UsageError, match="pass the function"):
+        gradviz.watch(nn.Linear(1, 1))
+    paddle.enable_static()
+    executor = paddle.static.Executor()
+    with pytest.raises(UsageError, match=r"check\(loss, inputs=feed\)"):
+        gradviz.watch(lambda feed: executor.run(feed=feed))
