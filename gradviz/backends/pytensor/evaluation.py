@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytensor.compile.builders import OpFromGraph
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 
@@ -118,7 +117,7 @@ class Evaluation:
         return step
 
     def leaf(self, role: Role, datum: Datum, stack: Stack, label: str, scope: Scope | None = None) -> Value:
-        step = self.add("Shared" if role is Role.STATE else role.name.capitalize(), role, (), stack, scope, None)
+        step = self.add(role.name.capitalize(), role, (), stack, scope, None)
         step.label, step.outputs = label, [Value(step, datum, False)]
         return step.outputs[0]
 
@@ -153,7 +152,7 @@ class Evaluation:
                 datum = Datum(variable.type, variable.data, variable if is_outer else None)
                 entry: Entry = Folded(datum, stack, variable.name or "")
             else:
-                role = Role.STATE if isinstance(variable, SharedVariable) else Role.INPUT
+                role = Role.INPUT if hasattr(variable.type, "dtype") else Role.STATE
                 datum = Datum(variable.type, self.values.get(variable, MISSING), variable)
                 entry = self.leaf(role, datum, stack, variable.name or "")
             self._store(variable, entry, entries)

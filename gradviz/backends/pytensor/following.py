@@ -66,8 +66,9 @@ class Following:
         for variables, stack, execution in self._hooks.updates:
             holders = [known.holders[each] for each in variables if each in known.holders]
             log.updates.append(UpdateRecord(holders, stack, self._applied.get(execution, [])))
-        shared = (step for step in log.steps if step.role is Role.STATE and step.outputs[0].holder is None)
-        data = [step.label for step in shared if step.outputs[0].live.is_float and step.outputs[0].live.shape]
+        inputs = (step.outputs[0] for step in log.steps if step.role is Role.INPUT)
+        shared = (each for each in inputs if each.holder is None and graphs.is_shared_float(each.live.variable))
+        data = [each.step.label for each in shared if each.live.shape]
         if data and not known.named:
             self._capture.run.note_unchecked(
                 f"No gradient is asked for {_listed(data)}, which was taken for data: name any weight in `wrt`."
@@ -138,9 +139,8 @@ class Following:
             pairs = zip(derivative.roots, roots, strict=True)
             record.seeds = [self._seed(derivative.seeds.get(root), value, job) for root, value in pairs]
         is_repeat = any(each.derivative.roots == derivative.roots for each in self.passes)
-        mode, error = (job.execution.mode, job.execution.error) if job.execution else (self._mode, None)
-        with_cost = job.execution is not None and derivative.roots[0] in job.execution.program.outputs
-        taken = Pass(derivative, evaluation, record, mode, is_repeat, with_cost, error)
+        mode = job.execution.mode if job.execution else self._mode
+        taken = Pass(derivative, evaluation, record, mode, is_repeat, job.execution)
         (self.passes if roots else self.never_begun).append(taken)
 
     def _seed(self, given: Variable | None, root: Value, job: Job) -> Any:

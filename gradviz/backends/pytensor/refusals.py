@@ -85,7 +85,7 @@ def fold_behind_stops(taken: Pass, raised: Iterable[Raised]) -> None:
     boxes = {stop: Scope(f"behind {_TYPED[stop.op]}", "subgraph", stop.scope) for stop in stops}
     moved: dict[tuple[Step, Scope], Scope] = {}
     for step, stop in behind.items():
-        if stop in boxes and step.role is not Role.STATE:
+        if stop in boxes and step.role not in (Role.INPUT, Role.STATE):
             scope, around = boxes[stop], stop.scope.chain if stop.scope else []
             for old in (each for each in (step.scope.chain if step.scope else ()) if each not in around):
                 scope = moved.setdefault((stop, old), Scope(old.name, old.type_name, scope))

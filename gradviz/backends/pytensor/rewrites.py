@@ -38,7 +38,7 @@ class Rewritten:
         try:
             results = self._symbolic.compiled([*self._symbolic.roots, *gradients])
         except Exception as error:
-            if isinstance(error, _ABOUT_VALUES):
+            if isinstance(error, _ABOUT_VALUES) and not self._pass.has_run:
                 self._judge(sweep, Outcome(describe(error)))
             else:
                 self.unchecked.append(f"The rewritten graph could not be run in Python ({describe(error)[:120]}).")

@@ -17,7 +17,7 @@ from gradviz.backends.pytensor import graphs, internals
 from gradviz.backends.pytensor.evaluation import Evaluation
 from gradviz.backends.pytensor.joints import ImpliedStop
 from gradviz.backends.pytensor.kernels import python_mode
-from gradviz.backends.pytensor.requests import Derivative
+from gradviz.backends.pytensor.requests import Derivative, Execution
 
 _OTHER_LINKERS = ("numba", "jax", "pytorch", "mlx")
 # These only make code faster, and in Python make it slower.
@@ -31,8 +31,20 @@ class Pass:
     record: PassRecord
     mode: Any
     is_repeat: bool  # of an earlier pass, on other values
-    with_cost: bool  # the user's function returns the cost too, which changes what rewrites can do
-    call_error: Exception | None  # what the compiled function that holds it raised
+    execution: Execution | None  # the call of the user's function that computed it
+
+    @property
+    def with_cost(self) -> bool:
+        """Whether that function returns the cost too, which changes what rewrites can do."""
+        return self.execution is not None and self.derivative.roots[0] in self.execution.program.outputs
+
+    @property
+    def call_error(self) -> Exception | None:
+        return self.execution.error if self.execution else None
+
+    @property
+    def has_run(self) -> bool:
+        return self.execution is not None and self.execution.error is None and self.derivative.by_user
 
 
 class Symbolic:

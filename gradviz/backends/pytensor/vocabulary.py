@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Apply, Constant
+from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.random.op import RandomVariable
 
 from gradviz.backends.frames import is_user_file
@@ -69,8 +70,8 @@ def name_of(op: Any) -> str:
         return str(op).partition("{")[2].rstrip("}") or kind
     if kind == "OpFromGraph":
         return op.name or kind
-    is_plain = printed.isidentifier() and printed not in ("Blockwise", "Elemwise") and core_of(op) is op
-    return printed if is_plain else printed if printed == "Matmul" else kind
+    is_plain = core_of(op) is op and printed.isidentifier() and not isinstance(op, CheckAndRaise)
+    return printed if is_plain or printed == "Matmul" else kind
 
 
 def is_users(op: Any) -> bool:

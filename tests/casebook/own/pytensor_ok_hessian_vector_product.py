@@ -11,7 +11,7 @@ def build():
     theta = pytensor.shared(np.array([0.3, -0.6, 0.9]), name="theta")
 
     def product():
-        states = pytensor.scan(lambda h: pt.tanh(h * theta + 0.2), outputs_info=pt.ones(3), n_steps=3, return_updates=False)
+        states = pytensor.scan(lambda h: pt.tanh(h * theta + 0.2), outputs_info=pt.ones(3), n_steps=3, mode="FAST_COMPILE", return_updates=False)
         cost = pt.sum((states[-1] - pytensor.gradient.disconnected_grad(pt.sort(theta))) ** 2)
         gradient = pytensor.grad(cost, theta)
         return pytensor.pushforward(gradient, theta, pt.ones(3)).eval(mode="FAST_COMPILE")
