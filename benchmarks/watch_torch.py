@@ -25,7 +25,7 @@ def transformer():
 
 def measure(build, is_compiled, updates):
     model, optimizer, x, y = build()
-    model = torch.compile(model.train()) if is_compiled else model.train()
+    model = torch.compile(model.train(), backend="aot_eager") if is_compiled else model.train()
 
     def step(x, y):
         for _ in range(updates):
@@ -34,26 +34,26 @@ def measure(build, is_compiled, updates):
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
 
-    watcher, sampler = gradviz.watch(step), gradviz.watch(step, every=1)
-    ways = {"watched": lambda: watcher(x, y), "sampled": lambda: sampler(x, y), "again": lambda: step(x, y)}
-    return ratios(lambda: step(x, y), ways, rounds=11, warm_up=2)
+    watcher = gradviz.watch(step)
+    ways = {"watched": lambda: watcher(x, y), "again": lambda: step(x, y)}  # the second shows the noise
+    return ratios(lambda: step(x, y), ways, rounds=21, warm_up=2)
 
 
 WORKLOADS = {
     "resnet50": (resnet, False, 1),
     "transformer": (transformer, False, 1),
-    "transformer-compiled": (transformer, True, 1),
+    "transformer-compiled": (transformer, True, 1),  # with aot_eager, which needs no C++ compiler
     "transformer-two-updates": (transformer, False, 2),  # so weights and optimizer state are copied
 }
 
 
 def main():
     torch.manual_seed(0)
-    print(f"{'':26}{'plain step':>12}{'watched':>10}{'every=1':>10}{'plain again':>13}")
+    print(f"{'':26}{'plain step':>12}{'watched':>10}{'plain again':>13}")
     for name in sys.argv[1:] or WORKLOADS:
         base, found = measure(*WORKLOADS[name])
         print(
-            f"{name:26}{base * 1e3:9.0f} ms{found['watched']:9.3f}×{found['sampled']:9.3f}×{found['again']:12.3f}×",
+            f"{name:26}{base * 1e3:9.0f} ms{found['watched']:9.3f}×{found['again']:12.3f}×",
             flush=True,
         )
 

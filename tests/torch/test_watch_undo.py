@@ -192,6 +192,8 @@ def out_of_sight():
 
 FORMS = [plain, accumulating, adversarial, twice, by_hand, rebinding, edited_first, with_closure]
 FORMS += [inside_the_pass, only_backward, carrying, out_of_sight]
+# Keeping the old gradients that these throw away would cost a large model as much memory as its weights.
+DROP_GRADIENTS_FIRST = [plain, edited_first, carrying, out_of_sight]
 
 
 def contents(item):
@@ -233,6 +235,8 @@ def test_nothing_is_lost(form, bad_at, is_large, request):
     expected = []
     for number in range(STEPS):
         expected.append(contents([state, torch.get_rng_state()]))
+        if number == bad_at and is_large and form in DROP_GRADIENTS_FIRST:
+            expected[-1][0][0][1] = [None] * len(expected[-1][0][0][1])
         step(*batch(number))
     expected.append(contents(state))
 

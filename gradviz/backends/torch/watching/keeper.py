@@ -58,7 +58,7 @@ class Keeper:
             self._snapshot.keep_leaves([*everything, *buffers])
             self._snapshot.copy(copied)
             if is_small or self._is_irregular:
-                self._snapshot.copy(grad for _, grad in self._snapshot.leaves.values() if grad is not None)
+                self._snapshot.copy(grad for _, grad in self._snapshot.gradients())
             marked = (each for each in everything if self._is_first or id(each) not in self._snapshot.copies)
             self._marks = {id(each): Mark(each, is_sampled) for each in marked}
 
@@ -71,8 +71,7 @@ class Keeper:
             if self._copies_weights:
                 self._copy(leaves)
             if accumulates:
-                old = snapshot.leaves.values()
-                snapshot.copy(grad for leaf, grad in old if grad is not None and (shares_buckets or leaf.grad is grad))
+                snapshot.copy(grad for leaf, grad in snapshot.gradients() if shares_buckets or leaf.grad is grad)
 
     def before_update(self, weights: Sequence[Any], slots: Callable[[], Iterable[Any]], is_regular: bool) -> None:
         self._note_going_on()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,7 @@ class Snapshot:
 
     def __init__(self, earlier: Snapshot | None) -> None:
         self.copies: dict[int, tuple[Any, Any]] = {}  # by a tensor's id: its data, and the copy
-        self.leaves: dict[int, tuple[Any, Any]] = {}  # by id: the leaf, and the `.grad` that it had
+        self._leaves: dict[int, tuple[Any, Callable[[], Any]]] = {}  # by id: the leaf, and the `.grad` that it had
         self._restores: dict[object, Restore] = {}
         self._held: list[object] = []  # so that no id in a key is used again
         # Writing into the last step's copies is many times faster than getting new memory.
@@ -38,11 +39,19 @@ class Snapshot:
             self._held.append(owner)
 
     def keep_leaves(self, tensors: Iterable[Any]) -> None:
-        """All but their elements."""
+        """All but their elements. Unless it is copied, a `.grad` that the step throws away is not kept alive."""
         for tensor in tensors:
-            if id(tensor) not in self.leaves and tensor.is_leaf:
-                self.leaves[id(tensor)] = tensor, tensor.grad
-                self.keep(leaf_state, tensor)
+            if id(tensor) not in self._leaves and tensor.is_leaf:
+                gradient, tensor.grad = tensor.grad, None
+                try:
+                    self.keep(leaf_state, tensor)
+                finally:
+                    tensor.grad = gradient
+                self._leaves[id(tensor)] = tensor, (lambda: None) if gradient is None else weakref.ref(gradient)
+
+    def gradients(self) -> Iterator[tuple[Any, Any]]:
+        """Each leaf that had a `.grad`, with that tensor."""
+        return ((leaf, gradient) for leaf, get in self._leaves.values() if (gradient := get()) is not None)
 
     def copy(self, tensors: Iterable[Any]) -> None:
         targets, sources = [], []
@@ -66,11 +75,14 @@ class Snapshot:
                     data.copy_(copy)
         for restore in reversed(self._restores.values()):
             restore()
+        for leaf, gradient in self.gradients():
+            if (leaf.shape, leaf.dtype, leaf.device) == (gradient.shape, gradient.dtype, gradient.device):
+                leaf.grad = gradient
 
     def let_go(self) -> None:
         """Only the memory of the copies stays, for the next step."""
         self.copies = {key: (None, copy) for key, (_, copy) in self.copies.items()}
-        self.leaves, self._restores, self._spare, self._held = {}, {}, {}, []
+        self._leaves, self._restores, self._spare, self._held = {}, {}, {}, []
 
 
 class Mark:
