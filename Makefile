@@ -1,10 +1,11 @@
 PYTHON ?= python3
+PYTHON_FOR_PYMC ?= python3.12
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 REQUIREMENTS := tests/requirements
 PINS := $(filter-out %-2.18.txt,$(wildcard $(REQUIREMENTS)/*.txt))
 
-.PHONY: lab test test-all lint bench notebooks browser
+.PHONY: lab test test-all test-pymc lint bench notebooks browser
 
 lab: .venv/lab-installed ## Set up, and open the tour in JupyterLab
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_OPTIONS) notebooks/tour.ipynb
@@ -12,9 +13,14 @@ lab: .venv/lab-installed ## Set up, and open the tour in JupyterLab
 test: .venv/test-installed browser ## The tests for every commit
 	$(BIN)/python $(PYTEST) -m "not slow"
 
-test-all: .venv/test-installed .venv-tf218/test-installed browser ## Also the slow tests, and TensorFlow 2.18
+test-all: .venv/test-installed .venv-tf218/test-installed browser ## Also the slow tests, TensorFlow 2.18 and PyMC
 	$(BIN)/python $(PYTEST)
 	.venv-tf218/bin/python $(PYTEST) tests/tensorflow
+	@if $(PYTHON_FOR_PYMC) -c '' 2>/dev/null; then $(MAKE) test-pymc; \
+	else echo "PyMC was not tested: it needs Python 3.12, as in make test-pymc PYTHON_FOR_PYMC=python3.12"; fi
+
+test-pymc: .venv-pymc/test-installed
+	.venv-pymc/bin/python -m pytest tests/pytensor/test_pymc.py
 
 lint: .venv/test-installed node_modules/.package-lock.json ## Style, types, import directions, and a fresh bundle
 	$(BIN)/ruff check
@@ -47,6 +53,11 @@ browser:
 
 .venv-tf218/test-installed: pyproject.toml $(REQUIREMENTS)/tensorflow-2.18.txt | .venv-tf218/bin/pip
 	.venv-tf218/bin/pip install --editable . --requirement $(filter %.txt,$^) hypothesis pytest pytest-xdist scikit-learn
+	@touch $@
+
+.venv-pymc/test-installed: pyproject.toml $(REQUIREMENTS)/extra/pymc.txt
+	$(PYTHON_FOR_PYMC) -m venv .venv-pymc
+	.venv-pymc/bin/pip install --editable . --requirement $(filter %.txt,$^)
 	@touch $@
 
 node_modules/.package-lock.json: package-lock.json

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import cast
 
 from gradviz.backends.guard import Watching
+from gradviz.backends.imports import is_imported
 from gradviz.backends.protocol import Backend
 
 # A framework's import name, which is also that of its backend's package, and its name for people.
@@ -21,7 +21,7 @@ def backend_of(framework: str) -> Backend:
 
 def awake_backends() -> list[Backend]:
     """Those whose framework the user has imported."""
-    return [backend_of(framework) for framework in FRAMEWORKS if framework in sys.modules]
+    return [backend_of(framework) for framework in FRAMEWORKS if is_imported(framework)]
 
 
 def watching_of(framework: str) -> Watching:
@@ -29,7 +29,7 @@ def watching_of(framework: str) -> Watching:
 
 
 def awake_watching() -> list[Watching]:
-    return [watching_of(framework) for framework in FRAMEWORKS if framework in sys.modules and _can_watch(framework)]
+    return [watching_of(framework) for framework in FRAMEWORKS if is_imported(framework) and _can_watch(framework)]
 
 
 @cache

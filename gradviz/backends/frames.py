@@ -68,7 +68,7 @@ class Stacks:
             frame = frame.f_back
         stack = self._by_key.get(tuple(key))
         if stack is None:
-            places = [(frame.f_code, frame.f_lasti, frame.f_lineno) for frame in self._frames()]
+            places = [(frame.f_code, frame.f_lasti, None) for frame in self._frames()]
             stack = self._by_key[tuple(key)] = self._stack(places[::-1])
         return stack
 
@@ -142,6 +142,8 @@ class Stacks:
         key = (id(code), offset)
         if key not in self._sources:
             columns = _columns(code, offset) if is_user_file(code.co_filename) else None
+            if line is None:  # left until now, since a live frame works it out anew each time
+                line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
             self._sources[key] = self.source_at(code.co_filename, line or 0, code.co_name, columns)
         return self._sources[key]
 

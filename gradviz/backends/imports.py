@@ -13,6 +13,11 @@ FRONT_ENDS = ("keras", "tf_keras")
 _Waiter = tuple[str, Callable[[], object]]
 
 
+def is_imported(name: str) -> bool:
+    """A mere folder of that name, which Python imports as an empty package, does not count."""
+    return getattr(sys.modules.get(name), "__file__", None) is not None
+
+
 class _Watcher:
     def __init__(self) -> None:
         self.waiting: list[_Waiter] = []
@@ -21,7 +26,7 @@ class _Watcher:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         is_watched = name in FRONT_ENDS or any(name == awaited for awaited, _ in self.waiting)
         spec = PathFinder.find_spec(name, path, target) if is_watched else None
-        if spec is None or spec.loader is None:
+        if spec is None or spec.loader is None or not spec.has_location:
             return None
         loader, execute = spec.loader, spec.loader.exec_module
 
@@ -38,7 +43,7 @@ class _Watcher:
         return spec
 
     def _wake(self) -> None:
-        for waiter in [] if self._depth else [waiter for waiter in self.waiting if waiter[0] in sys.modules]:
+        for waiter in [] if self._depth else [waiter for waiter in self.waiting if is_imported(waiter[0])]:
             self.waiting.remove(waiter)
             waiter[1]()
 
@@ -49,7 +54,7 @@ _WATCHER = _Watcher()
 @contextmanager
 def once_imported(name: str, wake: Callable[[], object]) -> Iterator[None]:
     """Call `wake` now if the module is imported, else when the block imports it."""
-    if name in sys.modules:
+    if is_imported(name):
         wake()
         yield
         return

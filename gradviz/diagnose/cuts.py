@@ -37,7 +37,9 @@ def describe_cut(case: Case, flow: Flow, barrier: Barrier) -> Account:
 def _arrival(flow: Flow, tensor: int, where: str = "here") -> str:
     """The gradient may arrive a few integer or host steps further on."""
     for candidate in (tensor, *(hop.output for hop, _ in zip(flow.path(tensor), range(50), strict=False))):
-        if (arrived := flow.backward.arrived.get(candidate)) is not None and flow.trace.has_values:
+        arrived = flow.backward.arrived.get(candidate)
+        is_formal = arrived is not None and arrived.is_zero and not flow.trace.tensors[candidate].differentiable
+        if arrived is not None and not is_formal and flow.trace.has_values:  # some frameworks hand integers zeros
             return f"The gradient arrives {where} with norm {words.number(arrived.norm)} and goes no further."
         if flow.trace.tensors[candidate].differentiable:
             break

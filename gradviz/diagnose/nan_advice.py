@@ -117,7 +117,10 @@ def _too_large(case: Case, node: Node, dtype: str, operand: Stats | None) -> tup
     if is_small and (known := case.phrase(f"nonfinite {node.op}", "")):
         cause, _, fix = known.partition(".\n")
         return cause, fix
-    if is_small or node.role in (Role.HOST_CALL, Role.CUSTOM, Role.RANDOM, Role.SPECTRAL, Role.CHOLESKY):
+    if node.role is Role.CHOLESKY:
+        fix = f"Build it from a factor: `m = a @ a.T + 1e-3 * {case.spell('identity_matrix', 'n')}`."
+        return "the matrix is not positive definite", fix
+    if is_small or node.role in (Role.HOST_CALL, Role.CUSTOM, Role.RANDOM, Role.SPECTRAL):
         return cause, "Keep the inputs inside the range that it is defined for."
     cause += f", and {dtype} ends at {_LARGEST[dtype]}" if cause and dtype in _LARGEST else ""
     if dtype == "float16":

@@ -9,7 +9,7 @@ from gradviz.diagnose import words
 from gradviz.diagnose.case import Case, site
 from gradviz.diagnose.cuts import describe_cut
 from gradviz.diagnose.flow import CUTS, Block, Flow
-from gradviz.diagnose.results import Finding, Severity
+from gradviz.diagnose.results import Finding, Severity, State
 from gradviz.diagnose.zeros import describe_zero
 from gradviz.trace.model import Node
 from gradviz.trace.roles import Role
@@ -86,6 +86,10 @@ def _finding(case: Case, number: int, term: int, dead: set[int], reported: set[t
     barrier = barriers[0]
     if barrier.node.role is Role.STOP and barrier.node.label:
         return None  # a library's own trick, such as the shift in logsumexp
+    if _only_guards_a_range(flow, start) or any(case.parameters[name].state is State.NONFINITE for name in names):
+        return None
+    if barrier.block is Block.ZERO and barrier.node.role is Role.POWER:
+        return None  # a penalty or a prior at its minimum
     reported.add(site(barrier.node))
     account = describe_cut(case, flow, barrier) if barrier.block in CUTS else describe_zero(case, flow, barrier)
     value = case.trace.tensors[term].value
@@ -107,6 +111,13 @@ def _finding(case: Case, number: int, term: int, dead: set[int], reported: set[t
         path=flow.nodes_between([start], account.node.index),
         number=number,
     )
+
+
+def _only_guards_a_range(flow: Flow, start: int) -> bool:
+    """A uniform density is a constant inside its bounds, and infinite outside them."""
+    selects = (hop.node for hop in flow.path(start) if hop.node.role is Role.SELECT and hop.slot == 0)
+    values = (flow.trace.tensors[tensor].value for node in selects for tensor in node.inputs[1:])
+    return any(value is not None and math.isinf(value.norm) for value in values)
 
 
 def _serves_elsewhere(whole: Flow, term: int, cut: Node, dead: set[int]) -> bool:

@@ -59,6 +59,10 @@ def _left_out(case: Case, names: Sequence[str], reason: str, owner: str | None) 
     if reason == "untracked":
         message = f"{gets}, but `{owner}` does not track a plain variable, so it is not among the trainable weights."
         fix = f"Create it with `{case.spell('add_weight')}`."
+    elif not any(update.parameters for update in case.trace.updates):
+        source = case.trace.updates[0].stack.source
+        message = f"{gets}, but the update{f' at line {source.line}' if source else ''} finds none to apply."
+        fix = "Take the gradient before the update, and clear it only afterwards."
     else:
         source = case.trace.updates[0].stack.source
         message = f"{gets}, but no update touches it" + (f"; the first is at line {source.line}." if source else ".")

@@ -49,7 +49,7 @@ def draw_history(history: History, top: float, width: float) -> tuple[list[str],
     if not history.steps or not history.norms:
         return [*parts, svg.text(_EDGE, top + 46, "No step has been sampled yet.", "gv-prose gv-faint")], top + 62
     rows, columns = _rows(history), _columns(history.steps)
-    left = _EDGE + 8 + round(_CELL * max(cells(name) for name, _ in rows))
+    left = _EDGE + 8 + round(_CELL * max(cells(name) for name in ("step  ", *dict(rows))))
     pitch = (width - _EDGE - left) / len(columns)
     low, high = _decades(rows)
     top += 36

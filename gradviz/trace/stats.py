@@ -55,6 +55,10 @@ class Stats:
         """Measure an array that nobody will change. It stays referenced until `shrink`."""
         return cls(array.shape, norm_of(array), elements=array)
 
+    def rearranged(self, array: Array) -> Stats:
+        """Those of the same elements in another shape or order."""
+        return Stats(array.shape, self.norm, elements=array)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
@@ -92,7 +96,7 @@ class Stats:
 
 def norm_of(array: Array) -> float:
     """The Euclidean norm: exactly 0 only for all zeros, and finite whenever every element is."""
-    flat = _real(array).reshape(-1)
+    flat = _real(array).ravel()
     squares = float(np.vdot(flat, flat))
     if _TRUSTED_SQUARES[0] < squares < _TRUSTED_SQUARES[1]:
         return math.sqrt(squares)
@@ -104,7 +108,7 @@ def norm_of(array: Array) -> float:
 
 
 def _real(array: Array) -> Array:
-    if array.dtype in (np.float32, np.float64):
+    if array.dtype.char in "fd":
         return array
     if array.dtype.kind == "c":
         return np.abs(array)

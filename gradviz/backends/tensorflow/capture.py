@@ -112,7 +112,7 @@ class Capture:
         key = tensor_id(tensor)
         if (value := self.values.get(key)) is not None:
             return value
-        if tensor.dtype == tf.resource and (holder := self.variable_at(tensor)) is not None:
+        if internals.is_handle(tensor) and (holder := self.variable_at(tensor)) is not None:
             return self.version_of(holder, stack)
         origin = self.origins.pop(key, None) or Origin(Role.INPUT)
         step = self.log.add(origin.role.capitalize(), origin.role, [], origin.stack or stack)

@@ -101,6 +101,7 @@ def require() -> None:
             raise WrongStateError(_UNSUPPORTED.format(name))
 
 
+_RESOURCE = tf.resource.as_datatype_enum
 EagerTensor: Any = ops.EagerTensor
 Fallback: Any = getattr(core, "_FallbackException", None)
 eager_mode = context.eager_mode
@@ -161,6 +162,15 @@ def outside_forward_mode() -> Iterator[None]:
 
 def tensor_id(tensor: Any) -> int:
     return tensor._id  # type: ignore[no-any-return]
+
+
+def dtype_number(tensor: Any) -> int:
+    """Far quicker than `dtype`."""
+    return tensor._datatype_enum()  # type: ignore[no-any-return]
+
+
+def is_handle(tensor: Any) -> bool:
+    return tensor._datatype_enum() == _RESOURCE  # type: ignore[no-any-return]
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:

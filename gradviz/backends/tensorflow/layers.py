@@ -88,7 +88,7 @@ def _plain_variables(layer: Any) -> Iterator[tuple[str, Any]]:
             continue
         items = held.items() if isinstance(held, dict) else enumerate(held) if isinstance(held, list | tuple) else None
         for key, item in [(None, held)] if items is None else items:
-            if isinstance(item, tf.Variable) and item.trainable:
+            if tf.Variable in type(item).__mro__ and item.trainable:  # isinstance asks a slow metaclass
                 yield attribute if key is None else f"{attribute}[{key!r}]", item
 
 

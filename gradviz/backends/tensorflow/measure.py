@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,12 @@ import tensorflow as tf
 from gradviz.backends.assemble import Attributes, Measures
 from gradviz.backends.log import PassRecord, Step, Value
 from gradviz.backends.tensorflow import internals
-from gradviz.trace.model import Tensor
+from gradviz.trace.model import Tensor, Trace
 from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
 from gradviz.trace.stats import Array, Stats, condition_number
 
 _LONGEST_ATTRIBUTE = 80
+_KEEP_ELEMENTS = frozenset({"ReadVariableOp", "Identity", "Reshape", "Transpose", "ExpandDims", "Squeeze"})
 
 
 @dataclass(slots=True)
@@ -32,22 +34,28 @@ class Call:
 
 
 @cache
-def _traits(dtype: Any) -> tuple[str, bool, bool]:
+def _traits_of(dtype_number: int) -> tuple[str, bool, bool]:
     """The name, whether it can carry a gradient, and whether it has numbers to measure."""
+    dtype = tf.as_dtype(dtype_number)
     is_real = bool(dtype.is_floating or dtype.is_complex)
     return dtype.name, is_real or dtype == tf.variant, is_real or bool(dtype.is_integer or dtype.is_bool)
 
 
+def _traits(tensor: Any) -> tuple[str, bool, bool]:
+    is_eager = type(tensor) is internals.EagerTensor
+    return _traits_of(internals.dtype_number(tensor) if is_eager else tensor.dtype.as_datatype_enum)
+
+
 def carries_gradient(tensor: Any) -> bool:
-    return tensor is not None and _traits(tensor.dtype)[1]
+    return tensor is not None and _traits(tensor)[1]
 
 
 def is_numeric(candidate: object) -> bool:
-    return type(candidate) is internals.EagerTensor and _traits(getattr(candidate, "dtype", None))[2]
+    return type(candidate) is internals.EagerTensor and _traits(candidate)[2]
 
 
 def array_of(tensor: Any) -> Array | None:
-    return np.asarray(internals.view_of(tensor)) if tensor is not None and _traits(tensor.dtype)[2] else None
+    return np.asarray(internals.view_of(tensor)) if tensor is not None and _traits(tensor)[2] else None
 
 
 def value_stats(value: Value) -> Stats | None:
@@ -79,12 +87,17 @@ def _sparse_stats(gradient: Any) -> Stats | None:
     return stats.shrink()
 
 
-def _tensor(value: Value, producer: int) -> Tensor:
+def _tensor(value: Value, producer: int, earlier: Sequence[Tensor]) -> Tensor:
     if value.live is None:
         return Tensor(producer, (), "unknown", False, None)
-    name, differentiable, _ = _traits(value.live.dtype)
+    name, differentiable, has_numbers = _traits(value.live)
     shape = internals.shape_of(value.live)
-    return Tensor(producer, shape, name, differentiable and not value.on_host, value_stats(value))
+    stats, step = None, value.step
+    if has_numbers:
+        array = np.asarray(internals.view_of(value.live))
+        same = earlier[step.inputs[0].index].value if step.op in _KEEP_ELEMENTS and step.inputs else None
+        stats = same.rearranged(array) if same is not None and same.size == array.size else Stats.of(array)
+    return Tensor(producer, shape, name, differentiable and not value.on_host, stats)
 
 
 def _attributes(step: Step) -> Attributes:
@@ -125,4 +138,5 @@ def _scalar(record: PassRecord, root: Value) -> float | None:
         return float(np.sum(wide))
 
 
-MEASURES = Measures(_tensor, _attributes, _condition, _scalar)
+def measures_for(trace: Trace) -> Measures:
+    return Measures(partial(_tensor, earlier=trace.tensors), _attributes, _condition, _scalar)

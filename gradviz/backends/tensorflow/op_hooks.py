@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from gradviz.backends.log import Step
 from gradviz.backends.patches import Patches
@@ -68,7 +67,7 @@ class OpHooks:
             return self._plumbing(op, kind, inputs, run)
         if op == "AssignVariableOp" and self._writes.is_first(inputs[0]):
             return self._writes.initialise(inputs[0], inputs[1], run)
-        written = [capture.variable_at(t) for t in inputs if t.dtype == tf.resource] if kind.may_write else ()
+        written = [capture.variable_at(t) for t in inputs if internals.is_handle(t)] if kind.may_write else ()
         if any(written):
             return self._writes.write(op, [holder for holder in written if holder], inputs, run)
         if not capture.is_recording:
@@ -81,7 +80,7 @@ class OpHooks:
         if kind.role is Role.STOP:
             step.label = _library_function(stack)
         enclosure = capture.enclosure
-        if enclosure and not enclosure.passes_variables and any(tensor.dtype == tf.resource for tensor in inputs):
+        if enclosure and not enclosure.passes_variables and any(map(internals.is_handle, inputs)):
             step.tapes, step.label = NO_TAPES, enclosure.name
         outputs = capture.run_step(step, run, inputs)
         if kind.role is Role.RANDOM:

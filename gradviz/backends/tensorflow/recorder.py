@@ -23,7 +23,7 @@ from gradviz.backends.tensorflow.compiled import compare_compiled_calls
 from gradviz.backends.tensorflow.errors import advice_for, is_about_missing_gradients
 from gradviz.backends.tensorflow.hooks import Hooks
 from gradviz.backends.tensorflow.layers import as_variable
-from gradviz.backends.tensorflow.measure import MEASURES, is_numeric, value_stats
+from gradviz.backends.tensorflow.measure import is_numeric, measures_for, value_stats
 from gradviz.backends.tensorflow.parameters import Naming, wrt_leaves
 from gradviz.backends.tensorflow.probes import verify_ops
 from gradviz.backends.tensorflow.recording import TensorFlowRecording
@@ -75,7 +75,7 @@ class TensorFlowRecorder:
             steps = assemble.forward_steps(capture.log, records)
             trace = Trace(FRAMEWORK, unchecked=self._run.unchecked, toggles=self._edits.toggles, spelling=SPELLING)
             trace.cut_off, trace.has_values = self._run.cut_off, hooks.sessions.has_values
-            assemble.add_nodes(trace, steps, MEASURES)
+            assemble.add_nodes(trace, steps, measures_for(trace))
             assemble.name_parameters(trace, naming.chosen)
             trace.updates = assemble.updates_of(capture.log)
             recording = TensorFlowRecording(self._run, hooks, trace, steps, records, type(self))

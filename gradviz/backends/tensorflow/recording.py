@@ -15,7 +15,7 @@ from gradviz.backends.run import Run, exclusive
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.differentiation import Differentiator, blocked_slots
 from gradviz.backends.tensorflow.hooks import Hooks
-from gradviz.backends.tensorflow.measure import MEASURES
+from gradviz.backends.tensorflow.measure import measures_for
 from gradviz.backends.tensorflow.replay import Replayer
 from gradviz.backends.tensorflow.state import Moment
 from gradviz.trace.model import Comparison, Toggles, Trace
@@ -58,7 +58,7 @@ class TensorFlowRecording:
             seen = record.gradients if was_observed else differentiator.run(record)
             differentiator.look_closer(record, seen, others)
             unwatched = hooks.tapes.unwatched(record, seen)
-            trace.passes.append(assemble.backward_pass(log, record, seen, unwatched, self._steps, MEASURES))
+            trace.passes.append(assemble.backward_pass(log, record, seen, unwatched, self._steps, measures_for(trace)))
             trace.passes[-1].loss = trace.passes[-1].loss if trace.has_values else None
             self._ask_dark_ops(record, seen, known)
 
