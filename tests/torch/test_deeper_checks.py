@@ -55,6 +55,12 @@ def test_verify_is_quiet_on_common_layers():
     assert report.ok, str(report)
 
 
+def test_verify_does_not_blame_a_rule_that_needs_normalised_inputs():
+    w, labels = weights(6, 1, 4), torch.tensor([[1, 2]])
+    report = gradviz.check(lambda: F.ctc_loss(w.log_softmax(-1), labels, [6], [2]), verify=True)
+    assert report.ok and "`ctc_loss`" in report.unchecked[0]
+
+
 @pytest.fixture
 def compile_afresh():
     """With the tracing and the derivatives of torch.compile, and without its C++ compiler."""
@@ -209,3 +215,12 @@ def test_keras_on_torch(tmp_path):
         assert released.ok, str(released)
     """
     run_script(tmp_path, code)
+
+
+def test_an_operator_that_needs_the_compiler_is_listed_as_unchecked():
+    w = weights(4)
+
+    def loss():
+        return torch.while_loop(lambda n, h: n < 2, lambda n, h: (n + 1, h.sin()), (torch.tensor(0), w * 2))[1].sum()
+
+    assert any("higher-order" in sentence for sentence in gradviz.check(loss).unchecked)

@@ -184,7 +184,7 @@ FIXES = {
         setup="v = nn.Parameter(torch.ones(3))\noptimizer = torch.optim.SGD($, 0.1)",
     ),
     "cleared": Fix(
-        "before `backward()`",
+        "clear it only afterwards",
         "loss.backward(); optimizer.zero_grad()",
         ["optimizer.zero_grad(); loss.backward()"],
         TRAINS + "$\noptimizer.step()",

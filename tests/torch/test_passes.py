@@ -186,3 +186,47 @@ def test_a_toggle_in_a_training_loop_changes_the_later_steps(steps):
     released = report.rerun(release=ids_of(report, "detach"))
     assert released.ok and released.loss == pytest.approx(train(model, lambda h: h)), str(released)
     assert (released.loss == report.loss) is (steps == 1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_anomaly_mode_does_not_hide_the_cause():
+    model = small_model()
+    with torch.autograd.detect_anomaly():
+        report = gradviz.check(lambda: (model(X) * 0).sqrt().sum().backward())
+        assert torch.is_anomaly_check_nan_enabled()
+    assert "`sqrt`" in only_alarm(report, "nonfinite_backward").message
+
+
+def test_a_step_without_a_pass():
+    model = small_model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(mend):
+        loss = model(X).square().mean()
+        mend(loss)
+        optimizer.step()
+        return loss
+
+    assert "before the update" in only_alarm(gradviz.check(step, id), "not_optimized").fix
+    assert gradviz.check(step, torch.Tensor.backward).ok
+    with pytest.raises(ValueError, match="no gradient was taken"):
+        gradviz.check(lambda: step(id) and None)
+
+
+LIBRARY_USES = {
+    "vectorised": lambda m: torch.autograd.functional.jacobian(m, X[0], create_graph=True, vectorize=True) + m(X),
+    "hessian": lambda m: torch.autograd.functional.hessian(lambda x: m(x).square().sum(), X[0], create_graph=True),
+    "traced": lambda m: torch.jit.trace(m, X)(X),
+    "exported": lambda m: torch.export.export(m, (X,)).module()(X),
+    "cond": lambda m: torch.cond(X.sum() > 0, lambda x: m(x).sin(), lambda x: m(x).cos(), (X,)),
+    "jagged": lambda m: m(torch.nested.nested_tensor([X[:3], X[3:]], layout=torch.jagged)).values(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("use", LIBRARY_USES.values(), ids=LIBRARY_USES)
+def test_libraries_that_run_the_model_their_own_way(use):
+    model = small_model()
+    report = gradviz.check(lambda: use(model).square().sum(), wrt=model)
+    assert report.ok, str(report)
+    assert_norms(report, plain_gradients(lambda: use(model).square().sum(), model))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from gradviz.backends.log import Gradients, Step, Value
 from gradviz.backends.torch import internals
@@ -125,7 +127,8 @@ class Observer:
         outer = self._seen, self._is_partial, self._sums
         self._seen, self._is_partial, self._sums, self.running = seen, is_partial, {}, None
         try:
-            yield
+            with _without_nan_check():
+                yield
         finally:
             for edge, total in self._sums.items():
                 self._note_left(seen, edge, total)
@@ -164,7 +167,8 @@ class Observer:
         for position, slot, is_shared in edges:
             gradient = leaving[position]
             if gradient is None:
-                if any(g is not None for g in arriving) and (not self._is_partial or step.role is Role.CUSTOM):
+                is_asked = not self._is_partial or step.role is Role.CUSTOM or internals.is_edge_needed(position)
+                if is_asked and any(g is not None for g in arriving):
                     seen.left.setdefault((step, slot), None)
             elif is_shared:
                 self._add(step, slot, gradient)
@@ -187,6 +191,11 @@ class Observer:
     def _note_left(self, seen: Gradients, edge: tuple[Step, int], gradient: Any) -> None:
         if (stats := self.meter.measure(gradient)) is not None:
             seen.left[edge] = stats
+
+
+def _without_nan_check() -> AbstractContextManager[object]:
+    """Anomaly mode would end the pass at a NaN's first victim, and hide how far it gets."""
+    return torch.autograd.set_detect_anomaly(True, check_nan=False) if torch.is_anomaly_enabled() else nullcontext()
 
 
 def _leaf_behind(node: Any, edges: Edges, step: Step) -> Any:

@@ -17,6 +17,7 @@ from gradviz.backends.torch.arguments import Kwargs
 from gradviz.backends.torch.backward import FRAMEWORK, Edges, Observer, edges_of
 from gradviz.backends.torch.calls import FIRST_SLOTS, Call, Window, autocast_for, tensors_in
 from gradviz.backends.torch.errors import classify_forward
+from gradviz.backends.torch.housekeeping import is_housekeeping
 from gradviz.backends.torch.measure import carries_gradient
 from gradviz.backends.torch.memory import Edit, Live, Region
 from gradviz.backends.torch.randomness import Draw
@@ -30,14 +31,6 @@ from gradviz.trace.source import NO_STACK, Stack
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
 
-# Library functions whose ops are no part of the model's graph.
-_HOUSEKEEPING = frozenset(
-    {"<module>", "reset_parameters", "_reset_parameters", "_init_weights", "from_pretrained", "post_init"}
-    | {"load_state_dict", "_infer_parameters", "add_weight"}
-    | {"zero_grad", "clip_grad_norm_", "clip_grad_value_", "unscale_", "_maybe_opt_step"}
-)
-_BUILDS_LAYERS = ("torch/nn/", "transformers/models/", "torch/optim/", "torch/utils/data/")
-_TRIES_SHAPES = frozenset({"compute_output_spec", "_symbolic_build"})  # these also call the user's layers
 _SHARES_MEMORY = frozenset({".numpy()", "np.asarray", "dlpack"})
 _UNRECORDED = Edit("An in-place op", NO_STACK)
 
@@ -71,8 +64,7 @@ class Capture:
             return None
         stack = self.run.stacks.capture()
         if stack not in self._set_up:
-            is_trial = any(frame._function in _TRIES_SHAPES for frame in stack.frames)
-            self._set_up[stack] = is_trial or any(map(_is_set_up, stack.library_frames))
+            self._set_up[stack] = is_housekeeping(stack)
         return None if self._set_up[stack] else stack
 
     def op(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> Any:
@@ -292,9 +284,3 @@ class Capture:
             memory.writer = value
             if memory.holder is not None and value.live.from_gradient:
                 self.on_written(memory.holder, value, step.stack)
-
-
-def _is_set_up(frame: Any) -> bool:
-    file = frame.file.replace("\\", "/")
-    is_constructor = frame._function in ("__init__", "_apply") and file.startswith(_BUILDS_LAYERS)
-    return is_constructor or frame._function in _HOUSEKEEPING or file == "torch/nn/init.py"

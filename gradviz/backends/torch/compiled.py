@@ -68,6 +68,11 @@ class CompiledCalls:
 
     def _enter(self, original: Any, callback: Any) -> Any:
         capture = self._capture
+        if any(internals.HIGHER_ORDER_OPS in frame.file for frame in capture.run.stacks.capture().library_frames):
+            capture.run.note_unchecked(
+                "A higher-order operator (`while_loop`, `scan`, `map`) ran without the compiler that it relies on: "
+                "tensors that its functions close over may lack their gradient here."
+            )
         entered = internals.entered_compiled_call(sys._getframe(1)) if torch.is_grad_enabled() else None
         stack = None if entered is None else capture.here()
         if entered is not None and stack is not None and id(entered[1]) not in self.calls:

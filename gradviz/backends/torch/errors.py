@@ -15,7 +15,7 @@ from gradviz.trace.model import Failure, FailureKind
 
 _NO_KERNEL = re.compile(r"not implemented for '\w+'|Could not run '.*' with arguments from|dtypes not supported")
 _NO_FORWARD_RULE = re.compile(r"forward AD with|implement the jvp")
-_NO_RULE = re.compile(r"derivative for .* is not implemented|must implement either the backward")
+_NO_RULE = re.compile(r"derivative for .* is not implemented|must implement either the backward|no autograd formula")
 _NO_GRAPH = re.compile(r"does not require grad and does not have a grad_fn")
 _MISSING_GRADIENTS = re.compile(
     rf"{_NO_GRAPH.pattern}|differentiated Tensor|NoneType|No gradients provided|No inf checks were recorded"

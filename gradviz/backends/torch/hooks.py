@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from gradviz.backends.edits import Edits
 from gradviz.backends.imports import once_imported
 from gradviz.backends.patches import Patches
@@ -40,6 +42,7 @@ class Hooks:
         for part in (capture.regions, self.training, differentiation, self.modules, self.loaders):
             part.install(patches)
         self.distributed.install(patches)
+        patches.wrap(torch, "cond", _take_branch)
         CustomFunctions(capture, differentiation).install(patches)
         keras = KerasHooks(capture, self.training)
         patches.enter_context(once_imported("keras", lambda: keras.install(patches)))
@@ -63,3 +66,8 @@ class Hooks:
         self.modules.places.clear()
         self.training.optimizers.clear()
         self.training.prepared.clear()
+
+
+def _take_branch(original: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """`torch.cond` compiles its branches, which would hide their ops."""
+    return (true_fn if pred else false_fn)(*operands)

@@ -25,11 +25,13 @@ _NAMES = """
     Tensor._base Tensor._version Tensor._backward_hooks autograd._engine_run_backward
     autograd.function._SingleLevelFunction nn.modules.module._has_any_global_hook overrides.redispatch_function
     utils.data.dataloader._BaseDataLoaderIter _C._is_any_autocast_enabled
+    _C._will_engine_execute_node _C._current_autograd_node
 """
 DYNAMO = "torch._dynamo"
 ENGINE = (torch.autograd, "_engine_run_backward")
 HAS_GLOBAL_HOOKS = (torch.nn.modules.module, "_has_any_global_hook")
 MODULE_TABLES = ("_parameters", "_buffers")
+HIGHER_ORDER_OPS = "_higher_order_ops"
 COMPILED_CHILD = "_orig_mod"
 
 
@@ -128,6 +130,14 @@ def node_number(node: Any) -> int:
 def leaf_of(node: Any) -> Any:
     """The tensor into whose `.grad` the node accumulates, or None."""
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
+
+
+def is_edge_needed(position: int) -> bool:
+    """From a node's hook: whether the running pass wants the gradient on this edge."""
+    try:
+        return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node().next_functions[position][0]))
+    except RuntimeError:  # its way of saying that the edge ends at one of the pass's sources
+        return True
 
 
 def saves_its_result(node: Any) -> bool:

@@ -38,6 +38,7 @@ class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             Handling.SET_GRAD: self._set_grad,
             Handling.SET_DATA: self._set_data,
             Handling.SET_REQUIRES_GRAD: self._set_requires_grad,
+            Handling.BROADCAST: self._broadcast,
             Handling.ADD_HOOK: self._add_hook,
         }
         capture.on_result = self._after_op
@@ -63,6 +64,14 @@ class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         return self._handlers[kind.handling](func, *args, **kwargs)
+
+    def _broadcast(self, function: Any, *tensors: Any) -> Any:
+        """One op for each tensor, since no result depends on the others' values."""
+        results = function(*tensors)
+        if not all(isinstance(tensor, torch.Tensor) for tensor in tensors):
+            return results
+        with self:
+            return tuple(tensor.expand(result.shape) for tensor, result in zip(tensors, results, strict=True))
 
     def _switch_grad_mode(self, function: Any, is_on: bool) -> Any:
         self._capture.regions.note_switch(is_on)

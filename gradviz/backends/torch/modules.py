@@ -52,6 +52,7 @@ class Modules:
         self._thread = threading.get_ident()
         self.called: dict[int, Any] = {}  # the outermost ones
         self.parameters: dict[int, Any] = {}  # theirs, when they were first called
+        self.lent: set[int] = set()  # the ids of those that `functional_call` ran with other weights
         self.fed: set[int] = set()  # the ids of the tensors that were handed to them
         self.places: dict[int, Place] = {}  # by the module's id
         self._running: list[tuple[Any, Scope | None]] = []
@@ -68,6 +69,8 @@ class Modules:
         if id(module) not in self.called:
             self.called[id(module)] = module
             with internals.unseen():
+                if not all(isinstance(parameter, torch.nn.Parameter) for parameter in module.parameters()):
+                    self.lent.add(id(module))
                 self.parameters |= {id(parameter): parameter for _, parameter in named_parameters(module)}
                 self._capture.state.keep_module(module)
             self._find(module)
@@ -79,7 +82,7 @@ class Modules:
         if not self._running and capture.here() is not None:
             self.note_called(module)
             self.fed.update(map(id, tensors_in(args)))
-        elif capture.quiet is None and not keras_support.is_layer(module):
+        elif id(module) not in self.places and not keras_support.is_layer(module) and capture.here() is not None:
             self._find(module)  # one that its caller does not own
         outer = log.scope
         if capture.quiet is None and internals.wrapped_by_compile(module) is None:

@@ -134,7 +134,8 @@ class Naming:
         """Those of the modules that were called, the trainable ones that were read, and the sources of passes."""
         values = self._values
         owned = [values.holder_of(parameter) for parameter in self._modules.parameters.values()]
-        for module in self._modules.called.values():  # a lazy module has made its own by now
+        own_weights = (module for key, module in self._modules.called.items() if key not in self._modules.lent)
+        for module in own_weights:  # a lazy module has made its own by now
             late = (values.holder_of(parameter) for _, parameter in named_parameters(module))
             owned += [holder for holder in late if not _is_rewrapped(holder)]
         read = {value.holder for step in self._log.steps if step.role is not Role.STOP for value in step.inputs}

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 # These read one triangle of a symmetric matrix, and their rules assume that both triangles move together.
 _TAKES_SYMMETRIC = frozenset({"cholesky", "cholesky_ex", "eigh", "eigvalsh"})
+# A random step would leave their domain: normalised log-probabilities, a triangular factor, a matrix of full rank.
+_TAKES_SPECIAL = frozenset({"ctc_loss", "cholesky_solve", "cholesky_inverse", "lstsq"})
 
 
 def verify_ops(steps: Sequence[Step], trace: Trace, run: Run) -> None:
@@ -32,6 +34,9 @@ def verify_ops(steps: Sequence[Step], trace: Trace, run: Run) -> None:
         step = steps[node.index]
         if not _can_run(step):
             run.note_unchecked(f"`{step.op}` cannot be run by itself, so it was not compared with finite differences.")
+            return None
+        if step.op in _TAKES_SPECIAL or step.call.kwargs.get("hermitian"):
+            run.note_unchecked(f"`{step.op}` has a rule only for inputs of a special form, so it was not compared.")
             return None
         if step.op == "register_hook" or _is_altered(step.call):
             return None

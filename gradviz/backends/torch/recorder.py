@@ -28,7 +28,7 @@ from gradviz.backends.torch.probes import verify_ops
 from gradviz.backends.torch.recording import TorchRecording
 from gradviz.backends.torch.values import TAPE
 from gradviz.backends.torch.vocabulary import SPELLING
-from gradviz.errors import UsageError
+from gradviz.errors import UsageError, WrongValueError
 from gradviz.trace.model import Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.source import NO_STACK
@@ -80,6 +80,10 @@ class TorchRecorder:
             link_reentries(log.steps, run.stacks, reader.stats, log.passes)
             records = self._choose_passes(returned, self._wrt(error), naming)
             if error is None and not run.was_halted and not log.raised:
+                if log.updates and not records:
+                    raise WrongValueError(
+                        "An optimizer stepped and no gradient was taken: call `loss.backward()` first."
+                    )
                 refuse_nothing_to_check(log, records, result)
             naming.label_leaves()
             self._link_earlier(records, naming)

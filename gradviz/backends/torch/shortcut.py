@@ -50,4 +50,6 @@ class _Recorded(internals.KernelMode):
         kernel = func.overloadpacket.__name__
         if kernel not in self._kernels:
             return func(*args, **(kwargs or {}))
-        return self._result.reshape(*args[-2].shape[:-1], -1) if kernel in _PRODUCTS else self._result.detach()
+        if kernel in _PRODUCTS:
+            return self._result.reshape(*args[-2].shape[:-1], args[-1].shape[-1])
+        return self._result.detach()

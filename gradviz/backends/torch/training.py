@@ -17,7 +17,7 @@ from gradviz.backends.torch import internals
 from gradviz.backends.torch.calls import Call, tensors_in
 from gradviz.backends.torch.capture import Capture
 from gradviz.backends.torch.memory import Edit
-from gradviz.backends.torch.vocabulary import AFTER_CLEARING, AFTER_REBINDING
+from gradviz.backends.torch.vocabulary import AFTER_REBINDING
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 
@@ -39,7 +39,6 @@ class Training:
         self.heirs: dict[Holder, Holder] = {}  # a tensor that a hand-written update made, and the one that it replaces
         self.inspected: set[int] = set()  # the ids of tensors whose `.grad` the code read
         self.read_gradients: dict[Value, tuple[int, PassRecord]] = {}  # for each, that id and the last pass
-        self._has_cleared_gradients = False  # between a pass and its update
         self.has_missed_gradient = False  # it read the `.grad` of a tensor that is no leaf
         self._fresh: list[PassRecord] = []  # since the last update
         self._group: list[PassRecord] = []  # those that the current updates apply
@@ -72,7 +71,7 @@ class Training:
         """Advice that fits what this run did better than the usual one."""
         stops = (step for step in self._capture.log.steps if step.op == "no_grad")
         is_rebinding = any(step.inputs[0].live.from_gradient for step in stops)
-        return (AFTER_CLEARING if self._has_cleared_gradients else {}) | (AFTER_REBINDING if is_rebinding else {})
+        return AFTER_REBINDING if is_rebinding else {}
 
     def note_pass(self, record: PassRecord) -> None:
         self.accumulating.append(record)
@@ -196,7 +195,6 @@ class Training:
             passes = self._capture.log.passes
             if passes and passes[-1].end == since:  # zeroed after the last pass, unless the code filled them again
                 updated = [parameter for parameter in updated if parameter.grad is None or parameter.grad.any()]
-                self._has_cleared_gradients |= not updated
             self.note_step(parameters_of(optimizer), updated, stack, since)
 
     def _schedule(self, original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,7 @@ _OPS = {
     Role.ASSIGN: "tensor new_tensor deepcopy",
     Role.RANDOM: "dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout feature_dropout "
     "native_dropout rrelu bernoulli multinomial normal poisson binomial uniform exponential geometric cauchy "
-    "log_normal random standard_gamma sample_dirichlet fractional_max_pool2d fractional_max_pool3d",
+    "log_normal random standard_gamma sample_dirichlet",
     Role.ARGMAX: "argmax argmin argsort topk",
     Role.COMPARE: "gt ge lt le eq ne greater greater_equal less less_equal not_equal isnan isinf isfinite isclose",
     Role.ROUND: "round floor ceil trunc fix floor_divide",
@@ -24,7 +24,7 @@ _OPS = {
     Role.CAST: "to type type_as float double half bfloat16 long int short char byte bool",
     Role.ONE_HOT: "one_hot",
     Role.MOVE: "view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze transpose t T mT permute "
-    "movedim moveaxis swapaxes swapdims expand expand_as broadcast_to broadcast_tensors repeat tile contiguous clone "
+    "movedim moveaxis swapaxes swapdims expand expand_as broadcast_to repeat tile contiguous clone "
     "copy repeat_interleave getitem setitem select narrow index_select gather take take_along_dim masked_select cat "
     "concat concatenate stack hstack vstack split chunk unbind tensor_split flip roll pad embedding as_strided unfold "
     "diagonal cpu cuda as_tensor asarray make_dual real imag unpack_dual",
@@ -85,7 +85,10 @@ _IGNORED = """
 _IGNORED_NAMES = frozenset(_IGNORED.split())
 # Python functions of several steps, each of which may be the faulty one.
 _OPENED = frozenset({"multi_head_attention_forward", "gumbel_softmax"})
-_DRAWS_INSIDE = frozenset({"scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu"})
+_DRAWS_INSIDE = frozenset(
+    {"scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+    | {"fractional_max_pool2d", "fractional_max_pool3d"}
+)
 _ONLY_FIRST_COUNTS = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 _TAKES_NUMBERS = frozenset(
     {Role.ADD, Role.SUBTRACT, Role.MULTIPLY, Role.DIVIDE, Role.POWER, Role.SELECT, Role.CLIP, Role.MOVE}
@@ -102,6 +105,7 @@ class Handling(Enum):
     OP = auto()
     IGNORE = auto()
     OPEN = auto()
+    BROADCAST = auto()
     SWITCH_GRAD_MODE = auto()
     GET_GRAD = auto()
     SET_GRAD = auto()
@@ -119,6 +123,7 @@ _SPECIAL = {
     "__set__ requires_grad": Handling.SET_REQUIRES_GRAD,
     "requires_grad_": Handling.SET_REQUIRES_GRAD,
     "register_hook": Handling.ADD_HOOK,
+    "broadcast_tensors": Handling.BROADCAST,
 }
 
 
@@ -171,7 +176,7 @@ def _kind_of(function: Any) -> OpKind:
         counted=counted,
         is_reflected=raw.startswith("__r") and raw in _RENAMED,
         takes_numbers=role in _TAKES_NUMBERS or stem in ("fill", "full", "full_like"),
-        draws=role is Role.RANDOM or stem in _DRAWS_INSIDE,
+        draws=role is Role.RANDOM or stem.removesuffix("_with_indices") in _DRAWS_INSIDE,
         keeps_statistics=stem.endswith(("batch_norm", "instance_norm", "fake_quant")),
         is_arithmetic=raw in _ARITHMETIC and not hasattr(function, "overloads"),
         bias=2 if stem.startswith("conv") and role is Role.LINEAR else _BIAS_POSITION.get(stem),
@@ -187,7 +192,6 @@ def _written(function: Any, name: str) -> tuple[int, ...]:
 
 
 _OUT_OF_BLOCK = "Move what must be trained out of the `{}` block. If it is meant to stay fixed, freeze it instead."
-AFTER_CLEARING = {"optimize": "Call `zero_grad()` before `backward()`, not between it and `step()`."}
 AFTER_REBINDING = {"lift no_grad": "An update under `no_grad` must be in place: `w -= step`, not `w = w - step`."}
 SPELLING = {
     "stop": "{x}.detach()",
