@@ -244,3 +244,13 @@ def test_minimize_raises_for_a_missing_second_derivative():
     report = gradviz.check(cell)
     assert alarms(report)[0].kind == "no_gradient_defined" and "has no grad op" in report.exception, str(report)
     assert alarms(report)[0].source is not None
+
+
+def test_one_hot_on_the_labels_needs_no_gradient():
+    net = Net()
+    with net.building():
+        wanted = F.one_hot(paddle.unsqueeze(paddle.argmax(net.x, axis=1), 1), 4)
+        loss = (net.first(net.x).unsqueeze(1) * wanted).sum()
+    net.start()
+    report = gradviz.check(loss, inputs={"x": X}, wrt=net.first, session=net.scope)
+    assert report.ok and "needs no gradient" in report.findings[0].message

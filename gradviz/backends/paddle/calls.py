@@ -84,3 +84,12 @@ def tensors_in(nest: Any) -> list[Any]:
         elif issubclass(type(item), list | tuple | dict):
             todo += reversed(item.values() if isinstance(item, dict) else item)
     return found
+
+
+def new_tensors(call: Call, result: Any, inputs: set[int]) -> list[Any]:
+    """An op that has nothing to do returns its input, and some leave a result unfilled."""
+    results = tensors_in(result)
+    kept = tuple(at for at, tensor in enumerate(results) if id(tensor) not in inputs and internals.has_elements(tensor))
+    if len(kept) < len(results):
+        call.kept = kept
+    return [results[position] for position in kept]

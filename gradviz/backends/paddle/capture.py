@@ -16,12 +16,13 @@ from gradviz.backends.names import named_objects
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.backward import Observer, is_followed, own_edge
 from gradviz.backends.paddle.boundaries import Boundaries
-from gradviz.backends.paddle.calls import Call, Slot, swapped, tensors_in
+from gradviz.backends.paddle.calls import Call, Slot, new_tensors, swapped, tensors_in
 from gradviz.backends.paddle.elements import FRAMEWORK, Boundary, is_tensor
 from gradviz.backends.paddle.errors import classify_forward
+from gradviz.backends.paddle.ops import hook_ops
 from gradviz.backends.paddle.state import State
 from gradviz.backends.paddle.values import Values, Write
-from gradviz.backends.paddle.vocabulary import METHODS, OpKind, kind_of
+from gradviz.backends.paddle.vocabulary import OpKind
 from gradviz.backends.patches import Patches
 from gradviz.trace.roles import Role
 from gradviz.trace.source import NO_STACK, Source, Stack
@@ -55,10 +56,7 @@ class Capture:
 
     def install(self, patches: Patches) -> None:
         self.boundaries.install(patches)
-        for module, alias, op in internals.op_bindings():
-            patches.wrap(module, alias, partial(self.op, kind_of(op)))
-        for method, op in (METHODS | internals.TENSOR_OPS).items():
-            patches.wrap(paddle.Tensor, method, partial(self.op, kind_of(op, method.startswith("__r"))))
+        hook_ops(patches, self.op)
 
     @contextmanager
     def quietly(self, is_quiet: bool = True, is_busy: bool = False) -> Iterator[None]:
@@ -175,7 +173,7 @@ class Capture:
             self.observer.tap(step, call.written[0], targets[0])
         result = self.attempt(kind.name, stack, partial(function, *args, **kwargs), add)
         originals = {id(twin): given[slot] for slot, twin in edges.items()}
-        outputs = targets or _new_tensors(call, result, {*map(id, given), *originals})
+        outputs = targets or new_tensors(call, result, {*map(id, given), *originals})
         if outputs:
             self._finish(add(), outputs, edges, boundary, bool(targets))
             self._note_fill(values.log.steps[-1], args)
@@ -260,12 +258,3 @@ def _is_set_up(frame: Source) -> bool:
     is_constructor = frame._function == "__init__" and file.startswith(("paddle/nn/", "paddle/optimizer/"))
     is_housekeeper = file.startswith(_HOUSEKEEPERS) and frame._function != "scale"
     return is_constructor or is_housekeeper or frame._function in _HOUSEKEEPING
-
-
-def _new_tensors(call: Call, result: Any, inputs: set[int]) -> list[Any]:
-    """An op that has nothing to do returns its input, and some leave a result unfilled."""
-    results = tensors_in(result)
-    kept = tuple(at for at, tensor in enumerate(results) if id(tensor) not in inputs and internals.has_elements(tensor))
-    if len(kept) < len(results):
-        call.kept = kept
-    return [results[position] for position in kept]

@@ -51,13 +51,13 @@ def execution_of(loss: Any, earlier: Sequence[Execution], run: Run) -> tuple[Exe
     needed = program.behind(filter(None, [program.ref(loss)]))
     leaves = {program.name_of(op): op for op in program.ops if op.name in ("data", "parameter")}
     feed = _feed(inputs or {}, {name: op for name, op in leaves.items() if name not in program.variables()})
-    variables = variables_in(_scope(evaluated(run.options.session)), program.variables())
+    variables = _fitting(variables_in(_scope(evaluated(run.options.session)), program.variables()), leaves)
     missing = [name for name, op in leaves.items() if op.position in needed and name not in feed | variables]
     kept = set(program.variables())
     if inputs is not None and (unfed := [name for name in missing if name not in kept]):
         raise WrongValueError(f"inputs has no value for {', '.join(map(repr, unfed))}: the loss needs it.")
     if not kept.isdisjoint(missing):
-        variables = _freshly_initialised(program) | variables
+        variables = _fitting(_freshly_initialised(program), leaves) | variables
         fresh = [name for name in missing if name in variables]
         missing = [name for name in missing if name not in variables]
         if fresh:
@@ -71,6 +71,11 @@ def execution_of(loss: Any, earlier: Sequence[Execution], run: Run) -> tuple[Exe
             f"only the structure was checked: not NaN, zeros or scale. {how}."
         )
     return Execution(program.raw, feed, variables, streams(None), NO_STACK, []), not missing
+
+
+def _fitting(variables: Mapping[str, Array], leaves: Mapping[str, Op]) -> dict[str, Array]:
+    """A scope may hold another program's variable under the same name."""
+    return {name: a for name, a in variables.items() if list(a.shape) == list(leaves[name].raw.result(0).shape)}
 
 
 def _scope(session: object) -> Any:

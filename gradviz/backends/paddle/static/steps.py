@@ -52,6 +52,7 @@ class Steps:
         self.current: dict[Ref, Value] = {}  # as its consumers take it: behind its flag, if that is a boundary
         self.of_op: dict[int, Step] = {}
         self.slots: dict[tuple[int, int], int] = {}  # from an op's position and slot to the step's slot
+        self._users: dict[tuple[Value, str], Step] = {}  # the op of a name that takes or makes a value
         self._log = log
         self._stacks = stacks
         self._arrays = arrays
@@ -65,6 +66,7 @@ class Steps:
             step = self.of_op[op.position] = self._step(op, [self.current[ref] for _, ref in taken])
             for ref in op.outputs:
                 self.values[ref] = self.current[ref] = self._produce(step, ref)
+            self._users.update(((value, step.op), step) for value in (*step.inputs, *step.outputs))
             if self._is_flagged(op, step):
                 for ref in (ref for ref in op.outputs if self.values[ref].live.is_float):
                     name, stack = self._lines.of_flag(step.stack)
@@ -82,6 +84,9 @@ class Steps:
             step.label = self.program.name_of(op)
             return step
         name = op.name.rstrip("_")
+        if stack.source is None and name.endswith("_grad"):  # an inner gradient's op has no line of its own
+            twins = (self._users.get((value, name.removesuffix("_grad"))) for value in inputs)
+            stack = next((twin.stack for twin in twins if twin is not None), stack)
         if kind.role is Role.STOP and inputs:
             name, stack = "detach", stack if stack.frames else self._lines.of_detach(inputs[0].step.stack)
         step = self._log.add(name, kind.role if inputs else Role.CONSTANT, inputs, stack, RECORDED)
