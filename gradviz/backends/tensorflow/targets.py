@@ -13,7 +13,6 @@ import tensorflow as tf
 from gradviz.backends.protocol import Options
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.layers import is_layer, is_model
-from gradviz.backends.tensorflow.parameters import wrt_leaves
 from gradviz.errors import WrongTypeError, WrongValueError
 
 
@@ -22,8 +21,6 @@ def adapt(target: object, args: tuple[object, ...], options: Options) -> Callabl
         if args:
             raise WrongTypeError("A symbolic target takes no arguments: pass its placeholders' values as `inputs`.")
         return lambda: target
-    if options.wrt is not None and (is_layer(target) or not is_layer(options.wrt)):
-        _refuse_bad_wrt_early(options.wrt)
     if not is_layer(target):
         return None
     if not args:
@@ -36,14 +33,6 @@ def adapt(target: object, args: tuple[object, ...], options: Options) -> Callabl
     if is_model(target) and len(args) > 1 and not internals.takes_positional(target, len(args)):
         raise WrongValueError("The model has no loss: call model.compile(loss=...) first, or check a function.")
     return partial(_output, target, *args)
-
-
-def _refuse_bad_wrt_early(wrt: object) -> None:
-    """A model that is built by its first call has no variables yet, so only the type can be judged now."""
-    try:
-        wrt_leaves(wrt)
-    except WrongValueError:
-        return
 
 
 def _is_compiled(model: Any) -> bool:
