@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from gradviz.trace.source import Source, Stack
+from functools import lru_cache
+
+from gradviz.trace.source import Stack
 
 _FUNCTIONS = frozenset(
     {"<module>", "reset_parameters", "_reset_parameters", "_init_weights", "from_pretrained", "post_init"}
@@ -16,17 +18,18 @@ _TRIAL_FILES = ("torch/export/", "torch/jit/_trace.py", "torch/_vmap_internals.p
 
 
 def is_housekeeping(stack: Stack) -> bool:
-    return any(map(_is_trial, stack.frames)) or any(map(_is_set_up, stack.library_frames))
+    return any(_is_trial(frame.file, frame._function) for frame in stack.frames) or any(
+        _is_set_up(frame.file, frame._function) for frame in stack.library_frames
+    )
 
 
-def _is_trial(frame: Source) -> bool:
-    return frame._function in _TRIAL_FUNCTIONS or _file(frame).startswith(_TRIAL_FILES)
+@lru_cache(maxsize=4096)
+def _is_trial(file: str, function: str) -> bool:
+    return function in _TRIAL_FUNCTIONS or file.replace("\\", "/").startswith(_TRIAL_FILES)
 
 
-def _is_set_up(frame: Source) -> bool:
-    is_constructor = frame._function in ("__init__", "_apply") and _file(frame).startswith(_CONSTRUCTED_IN)
-    return is_constructor or frame._function in _FUNCTIONS or _file(frame) == "torch/nn/init.py"
-
-
-def _file(frame: Source) -> str:
-    return frame.file.replace("\\", "/")
+@lru_cache(maxsize=4096)
+def _is_set_up(file: str, function: str) -> bool:
+    file = file.replace("\\", "/")
+    is_constructor = function in ("__init__", "_apply") and file.startswith(_CONSTRUCTED_IN)
+    return is_constructor or function in _FUNCTIONS or file == "torch/nn/init.py"

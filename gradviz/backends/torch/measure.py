@@ -87,6 +87,7 @@ class Meter:
         self._batches: dict[tuple[Any, bool], list[tuple[_BatchedStats, Any]]] = defaultdict(list)
         self._batched: dict[int, Stats] = {}  # by the tensor's id: a gradient comes by again at the edge's other end
         self._waiting: dict[object, list[tuple[_DeviceStats, Any, Any, bool]]] = defaultdict(list)
+        self._last: tuple[weakref.ref[Any], int | None, Stats | None] | None = None  # the same for a large one
         self._waiting_bytes = 0
         self._norms: dict[tuple[int, int], tuple[weakref.ref[Any], int | None, float]] = {}
 
@@ -102,10 +103,15 @@ class Meter:
             self._batches[shape, is_lasting].append((stats, tensor))
             return stats
         with internals.unseen():
+            version, last = internals.version_of(tensor), self._last
+            if last is not None and last[0]() is tensor and last[1] == version:
+                return last[2]
             try:
-                return self._measure(internals.layers_of(tensor)[-1], is_lasting)
+                measured = self._measure(internals.layers_of(tensor)[-1], is_lasting)
             except (RuntimeError, TypeError):  # nested and quantised tensors, and wrappers
                 return None
+        self._last = weakref.ref(tensor), version, measured
+        return measured
 
     def of_source(self, gradient: Any) -> Stats | None:
         """A gradient without numbers is there all the same, so it gets a stand-in."""
@@ -128,6 +134,7 @@ class Meter:
     def flush_batches(self) -> None:
         """Also before the user's code gets a gradient, which it may edit in place."""
         batches, self._batches, self._batched = self._batches, defaultdict(list), {}
+        self._last, self._norms = None, {}
         with internals.unseen(), torch.set_grad_enabled(False):
             for (_, is_lasting), batch in batches.items():
                 _BatchedStats.complete_all(batch, is_lasting)
