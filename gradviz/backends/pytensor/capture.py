@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pytensor.graph.basic import Apply
+
 from gradviz.backends.log import Log, Step, Value
 from gradviz.backends.pytensor.places import Places
 from gradviz.backends.pytensor.rules import Rules
@@ -24,6 +26,7 @@ class Capture:
         self.log = Log(run.stacks)
         self.rules = Rules()
         self.places = Places(run)
+        self.origins: dict[Apply, Apply] = {}  # from a node of a gradient to the one that it differentiates
 
     def add(self, op: str, role: Role, inputs: list[Value], stack: Stack, scope: Scope | None) -> Step:
         run = self.run

@@ -78,7 +78,7 @@ class Evaluation:
 
     def run(self, outputs: Sequence[Variable]) -> list[Value | Raised]:
         known = self.entries.keys() | self.values.keys()
-        self._walk(self._schedule(outputs, known), self.entries, None, self._stack)
+        self._walk(self._schedule([*outputs, *self._origins(outputs, known)], known), self.entries, None, self._stack)
         found = (self._entry(each, self.entries, self._stack) for each in outputs)
         return [each if isinstance(each, Raised) else self.logged(each, None) for each in found]
 
@@ -139,6 +139,13 @@ class Evaluation:
         entry.value = entry.value or self.leaf(Role.CONSTANT, entry.datum, entry.stack, entry.label, scope)
         return entry.value
 
+    def _origins(self, outputs: Sequence[Variable], known: Collection[Variable]) -> list[Variable]:
+        """The ops that an inner gradient differentiates. Its graph need not hold them, but a finding may name one."""
+        origins = self.capture.origins
+        nodes = (each.owner for each in graphs.ancestors(outputs, known)) if origins else ()
+        found = [origins[node].outputs[0] for node in nodes if node in origins]
+        return [] if self.asks_forward_rules or graphs.free_inputs(found, known) else found
+
     def _schedule(self, outputs: Sequence[Variable], known: Collection[Variable]) -> list[Apply]:
         order = graphs.schedule(outputs, known)
         self.read_whole |= graphs.read_whole(order).union(outputs)
@@ -171,7 +178,11 @@ class Evaluation:
             inputs = [self._entry(each, entries, places.of(node.outputs[0])) for each in node.inputs]
             beside = map(_stack_of, inputs if entries is self.entries else ())
             stack = places.of_node(node, beside, around)
-            results = self._apply(node, inputs, stack, scope)
+            first, results = len(self.steps), self._apply(node, inputs, stack, scope)
+            origin = self.capture.origins.get(node)
+            if origin is not None and isinstance(differentiated := entries.get(origin.outputs[0]), Value):
+                for step in filter(lambda step: step.inputs, self.steps[first:]):
+                    step.derivative_of = differentiated.step
             for variable, result in zip(node.outputs, results, strict=True):
                 if entries is self.entries and isinstance(result, Value) and result.live.variable is None:
                     result.live.variable = variable

@@ -1,11 +1,14 @@
-"""Parameters that reach the cost only as arrays, by way of `get_value` or `eval`."""
+"""Where a parameter went that is no part of the cost: out as an array, or into a result that nothing uses."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pytensor.graph.basic import Apply, Variable
 
 from gradviz.backends.links import link_reentries
-from gradviz.backends.log import Value
+from gradviz.backends.log import Raised, Value
 from gradviz.backends.pytensor import graphs
 from gradviz.backends.pytensor.evaluation import Evaluation
 from gradviz.backends.pytensor.joints import ImpliedStop
@@ -14,18 +17,38 @@ from gradviz.backends.pytensor.requests import Derivative, Exit
 from gradviz.backends.pytensor.state import State
 from gradviz.trace.roles import Role
 
+_MOST_BRANCHES = 8
 
-def log_exits(evaluation: Evaluation, derivative: Derivative, exits: Iterable[Exit], state: State) -> bool:
-    """Those that may explain why a parameter is no part of the cost. Returns whether there were any."""
-    absent = set(derivative.wrt).difference(graphs.ancestors(derivative.roots, by_value=True))
+
+def absent_from(derivative: Derivative) -> set[Variable]:
+    return set(derivative.wrt).difference(graphs.ancestors(derivative.roots, by_value=True))
+
+
+def log_lost_branches(evaluation: Evaluation, absent: set[Variable], built: Iterable[Apply], state: State) -> None:
+    carriers: dict[Variable, bool] = dict.fromkeys(absent, False)  # whether it is the end of its branch
+    for node in built if absent else ():
+        if taken := [
+            each for slot, each in enumerate(node.inputs) if each in carriers and slot != graphs.shape_slot(node)
+        ]:
+            carriers |= dict.fromkeys(taken, False) | dict.fromkeys(node.outputs, True)
+    for end in [variable for variable, is_end in carriers.items() if is_end][-_MOST_BRANCHES:]:
+        if not evaluation.has_values or not graphs.free_inputs([end], evaluation.values):
+            _run(evaluation, end, {}, state)
+
+
+def _run(evaluation: Evaluation, variable: Variable, values: Mapping[Variable, Any], state: State) -> Value | Raised:
+    shared = {each: state.read(each) for each in graphs.ancestors([variable]) if graphs.is_shared(each)}
+    evaluation.values = {**shared, **values, **evaluation.values}
+    return evaluation.run([variable])[0]
+
+
+def log_exits(evaluation: Evaluation, absent: set[Variable], exits: Iterable[Exit], state: State) -> bool:
+    """Returns whether there were any."""
     count = len(evaluation.steps)
     for left in exits if absent and evaluation.has_values else ():
-        behind = graphs.ancestors([left.variable])
-        if absent.isdisjoint(behind):
+        if absent.isdisjoint(graphs.ancestors([left.variable])):
             continue
-        shared = {each: state.read(each) for each in behind if graphs.is_shared(each)}
-        evaluation.values = {**shared, **left.values, **evaluation.values}
-        [value] = evaluation.run([left.variable])
+        value = _run(evaluation, left.variable, left.values, state)
         if isinstance(value, Value):
             step = evaluation.add(left.op, Role.EXIT, [value], left.stack, None, ImpliedStop(gives_zeros=False))
             step.outputs = [Value(step, Datum(value.live.type, value.live.data), True, on_host=True)]

@@ -119,7 +119,9 @@ class Following:
         return [] if failures else [each for each in results if isinstance(each, Value)]
 
     def _add_pass(self, job: Job, derivative: Derivative, evaluation: Evaluation) -> None:
-        has_exits = exits.log_exits(evaluation, derivative, self._hooks.exits.values(), self._hooks.state)
+        absent, hooks = exits.absent_from(derivative), self._hooks
+        exits.log_lost_branches(evaluation, absent, hooks.built, hooks.state)
+        has_exits = exits.log_exits(evaluation, absent, hooks.exits.values(), hooks.state)
         roots, log = self._roots(evaluation, derivative.roots, job), self._capture.log
         if has_exits:
             exits.link_constants(evaluation)

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytensor
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Apply, Variable
 
 from gradviz.backends.loops import INNER_FACTOR
 from gradviz.backends.patches import Patches
@@ -54,13 +54,14 @@ class Hooks:
         self.last_evaluation: Execution | None = None  # of a cost alone
         self.updates: list[tuple[list[Variable], Stack, Execution | None]] = []
         self.exits: dict[tuple[Variable, Stack], Exit] = {}
+        self.built: list[Apply] = []  # before the first derivative
         self.has_hidden_graph = False
         self._capture = capture
         self._run = capture.run
         self._programs: dict[Any, Program] = {}
         self._trained: set[Variable] = set()
         self._evaluated: Variable | None = None
-        self._is_busy = False
+        self._is_busy = self._is_differentiating = False
 
     def install(self, patches: Patches) -> None:
         patches.callback(self.state.restore)
@@ -71,6 +72,7 @@ class Hooks:
         _divert(patches, pytensor.function, self._compile)
         _divert(patches, pytensor.scan, self._scan)
         patches.wrap(internals.Function, "__call__", self._call)
+        patches.wrap(Apply, "__init__", self._build)
         patches.wrap(Variable, "eval", self._eval)
         patches.wrap(SharedVariable, "set_value", self._set_value)
         patches.wrap(SharedVariable, "get_value", self._get_value)
@@ -84,6 +86,13 @@ class Hooks:
         finally:
             self._is_busy = before
 
+    def _build(self, original: Any, node: Apply, *args: Any, **kwargs: Any) -> None:
+        original(node, *args, **kwargs)
+        if self._is_differentiating and (origin := internals.node_being_differentiated()) is not None:
+            self._capture.origins[node] = origin
+        elif not (self._is_busy or self.derivatives) and len(self.built) < self._run.options.max_ops:
+            self.built.append(node)
+
     def _differentiate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_busy:
             return original(*args, **kwargs)
@@ -94,12 +103,15 @@ class Hooks:
         derivative.names = stacks.user_locals()
         self.derivatives.append(derivative)
         self._trained.update(derivative.wrt)
+        self._is_differentiating = True
         try:
             with self.busy():
                 result = original(*args, **kwargs)
         except Exception as error:
             derivative.error = error
             raise
+        finally:
+            self._is_differentiating = False
         derivative.results = {each for each in variables_in(result) if each.owner is not None}
         return result
 

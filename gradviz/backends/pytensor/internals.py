@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import pytensor
@@ -19,6 +21,7 @@ Place = tuple[str, int, str]
 
 # Those that differentiate. The others (`pullback`, `Rop`, `hessian_vector_product`) end in one of these.
 DIFFERENTIATORS = (gradient.grad, gradient.pushforward, gradient.jacobian, gradient.hessian)
+_GRAD_HELPERS = ("access_term_cache", "access_grad_cache")  # run a rule, and add up the results
 _CHECKED = (ScanInfo.tap_array, ScanInfo.n_mit_mot, OpFromGraph.pullback, pytensor.tensor.scalar().auto_name)
 
 
@@ -52,6 +55,14 @@ def nodes_in_traceback(error: BaseException) -> list[Apply]:
             pending = node
         entry = entry.tb_next
     return [pending, *nodes] if pending else nodes
+
+
+def node_being_differentiated() -> Apply | None:
+    """The node whose rule `grad` is running, if any."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name not in _GRAD_HELPERS:
+        frame = frame.f_back
+    return frame.f_locals.get("node") if frame and frame.f_code.co_name == _GRAD_HELPERS[0] else None
 
 
 def storage_of(shared: Variable) -> list[Any]:

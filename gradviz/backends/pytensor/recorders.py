@@ -59,6 +59,7 @@ class PyTensorRecorder:
             with suppress(Halt):
                 following.follow(jobs)
             following.close()
+            capture.origins.clear()
             return PyTensorRecording(capture, following, error)
 
     @staticmethod

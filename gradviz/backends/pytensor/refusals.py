@@ -114,6 +114,8 @@ def _explained(taken: Pass, raised: Raised, stop: Step | None) -> Failure:
     boundary = f"`{_TYPED[stop.op]}`{f' at {short_place(source)}' if source else ''}" if stop else ""
     gives_zeros = stop is not None and stop.op == "ZeroGrad"
     hints, advice = [], ""
+    if step.derivative_of is not None:
+        hints.append(f"It is part of the first derivative of `{step.derivative_of.op}`, which has no second one.")
     if isinstance(raised.error, NullTypeGradError):
         hints.append("The exception speaks of a NaN, but no number is at fault: the op's gradient is a `NullType`.")
     if raised.kind is FailureKind.NO_FORWARD_RULE:
