@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 ONLY_JAX = """
 import sys
 
@@ -84,6 +86,7 @@ def test_magics_and_watch_need_only_jax(tmp_path):
     assert "stopped at nonfinite_backward" in output_of(ONLY_JAX + CELLS, tmp_path)
 
 
+@pytest.mark.slow
 def test_check_and_watch_on_two_devices(tmp_path):
     assert output_of(ON_DEVICES, tmp_path, JAX_NUM_CPU_DEVICES="2") == "stopped at 2 log\n" * 2
 

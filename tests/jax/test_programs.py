@@ -81,6 +81,7 @@ TRANSFORMATIONS = {
     "gradient inside": lambda a, b: jax.grad(lambda x: jnp.sum(softplus(x @ b) ** 2))(a),
     "jvp inside": lambda a, b: jax.jvp(lambda x: jnp.sin(x @ b), (a,), (b,))[1],
     "hessian inside": lambda a, b: jax.hessian(lambda x: jnp.sum(jnp.tanh(x @ b)))(a[0]),
+    "device_get": lambda a, b: jax.device_get(a) * b,
     "reference": through_a_reference,
 }
 LIBRARY = {

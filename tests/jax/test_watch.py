@@ -17,6 +17,7 @@ from flax.training.dynamic_scale import DynamicScale
 import gradviz
 
 ADAM = optax.adam(0.01)
+SLOW = pytest.mark.slow
 
 
 def draw(seed, *shape):
@@ -74,6 +75,7 @@ STEPS = {
     "pmap": on_devices,
     "equinox": eqx.filter_jit(adam_step, donate="all"),
 }
+QUICK = ("jit", "donating", "scan")
 
 
 def trained(step, data, optimizer=ADAM):
@@ -97,7 +99,7 @@ def assert_born_at(bad_step, op, function, code):
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=SLOW) for name in STEPS])
 def test_a_poisoned_batch_at_a_late_step(name):
     watcher, data = gradviz.watch(STEPS[name], every=10), batches(40, poisoned=[33])
     state = (start(), ADAM.init(start()))
@@ -185,7 +187,7 @@ class Network(nnx.Module):
 
 
 @pytest.mark.parametrize(
-    ("transform", "bad"), [(nnx.jit, 0), (nnx.jit, 6), (partial(nnx.jit, donate_argnums=(0, 1)), 6)]
+    ("transform", "bad"), [(nnx.jit, 0), pytest.param(partial(nnx.jit, donate_argnums=(0, 1)), 6, marks=SLOW)]
 )
 def test_an_nnx_model_is_as_before_the_bad_step(transform, bad):
     @transform

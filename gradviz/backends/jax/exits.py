@@ -12,6 +12,7 @@ import numpy as np
 from gradviz.backends.frames import is_user_file
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.capture import Capture
+from gradviz.backends.jax.measure import carries_gradient, is_array
 from gradviz.backends.log import Step, Value
 from gradviz.backends.patches import Patches
 from gradviz.trace.roles import Role
@@ -43,6 +44,13 @@ def watch_exits(capture: Capture, patches: Patches) -> None:
 
         return to_host
 
+    def device_get(original: Any, array: Any) -> Any:
+        """JAX hands a value that is being differentiated back as it is."""
+        may_be_in_a_loss = capture.is_differentiating or not capture.log.passes
+        is_followed = is_array(array) and carries_gradient(array) and capture.may_be_derived(array)
+        return array if may_be_in_a_loss and is_followed and capture.levels() is not None else original(array)
+
+    patches.wrap(*internals.DEVICE_GET, device_get)
     for owner, method in internals.TO_HOST:
         patches.wrap(owner, method, hook_for(_NAMES[method]))
     if not patches.hide_buffer(internals.ConcreteArray):

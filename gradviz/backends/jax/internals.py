@@ -84,6 +84,7 @@ _EXITS = ("__array__", "__float__", "__complex__", "__int__", "item", "tolist")
 TO_HOST = [_existing(ConcreteArray, name) for name in _EXITS]
 _BODIES = {name: _body_of(getattr(jax.lax, name)) for name in ("scan", "fori_loop", "while_loop", "cond", "switch")}
 _BODIES["vjp"] = _body_of(jax.vjp)
+DEVICE_GET = _existing(api, "_device_get")
 JVP = _existing(api, "_jvp")
 MAY_VARY = _existing(custom_derivatives, "_maybe_perturbed")
 CHECK_SOURCE = _existing(api, "_check_input_dtype_grad")

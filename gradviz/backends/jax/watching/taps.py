@@ -98,7 +98,7 @@ class Taps:
             raise
         if not self.is_differentiating:
             losses = [leaf for leaf in tree.tree_leaves(output) if carries_gradient(leaf)]
-            leaves = [leaf if carries_gradient(leaf) else None for leaf in tree.tree_leaves(gradients)]
+            leaves = [leaf if carries_gradient(leaf) else 0.0 for leaf in tree.tree_leaves(gradients)]
             self._outlet.send(label, measure(losses, scale, leaves))
             self._after_pass()
         return gradients
@@ -117,15 +117,22 @@ def _measure(losses: list[Any], scale: Any, gradients: list[Any]) -> Any:
     for loss in losses:
         may_overflow = scale is not None and loss.dtype == jnp.float16  # by the scaling alone
         bad_loss |= jnp.any(jnp.isnan(loss) if may_overflow else ~jnp.isfinite(loss))
-    numbers = [bad_loss, 0.0 if scale is None else scale, *(0.0 if each is None else _norm(each) for each in gradients)]
-    return jnp.stack([jnp.asarray(number, jnp.float32) for number in numbers])
+    head = jnp.stack([bad_loss.astype(jnp.float32), jnp.asarray(0.0 if scale is None else scale, jnp.float32)])
+    if not gradients:
+        return head
+    sums = jnp.stack([jnp.sum(_squares(gradient)) for gradient in gradients])
+    # Squares overflow long before a gradient does, which only a second, slower look can tell from an Inf.
+    sums = jax.lax.cond(jnp.isinf(sums).any(), lambda: jnp.stack(list(map(_capped_sum, gradients))), lambda: sums)
+    return jnp.concatenate([head, jnp.sqrt(sums)])
 
 
-def _norm(gradient: Any) -> Any:
-    """One sweep that also tells whether every element is finite."""
-    elements = jnp.abs(gradient) if jnp.iscomplexobj(gradient) else gradient
-    squares = jnp.square(elements.astype(jnp.float32))
-    return jnp.sqrt(jnp.sum(jnp.where(jnp.isfinite(elements), jnp.minimum(squares, _LARGEST_SQUARE), squares)))
+def _squares(gradient: Any) -> Any:
+    return jnp.square((jnp.abs(gradient) if jnp.iscomplexobj(gradient) else gradient).astype(jnp.float32))
+
+
+def _capped_sum(gradient: Any) -> Any:
+    squares = _squares(gradient)
+    return jnp.sum(jnp.where(jnp.isfinite(gradient), jnp.minimum(squares, _LARGEST_SQUARE), squares))
 
 
 measure = jax.jit(_measure)
