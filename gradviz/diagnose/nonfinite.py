@@ -192,10 +192,15 @@ def _hidden_branch(case: Case, cause: _Cause, trail: list[Node], fix: str) -> tu
     mask = _mask_after(case.flow(cause.number), trail) if cause.number is not None else None
     if mask is None:
         return "The loss does not show it, but a derivative uses the bad value and spoils the gradient.", fix
-    effect = f"The `where`{words.place(mask)} hides it from the loss but not from the gradient, where 0 × NaN is NaN."
+    effect = f"{_mask_name(mask)} hides it from the loss but not from the gradient, where 0 × NaN is NaN."
     if trail[0].role in LEAVES:
         return effect, fix
     return effect, f"Mask the op's input as well as its result: `safe = {case.spell('where', 'mask, x, 1.0')}`."
+
+
+def _mask_name(mask: Node) -> str:
+    """TensorFlow's `Select` and JAX's `select_n` are what the user wrote as `where`."""
+    return f"The {'`where`' if mask.op.lower().startswith('select') else words.op_name(mask)}{words.place(mask)}"
 
 
 def _mask_after(flow: Flow, trail: list[Node]) -> Node | None:
@@ -223,7 +228,7 @@ def _backward_finding(case: Case, cause: _Cause) -> Finding:
     title = f"{words.bad_word(gradient)} is born in the derivative of {words.op_name(node)}"
     mask = _zeroing_mask(case.flow(cause.number), node)
     if mask is not None and is_singular_point(trace, node):
-        evidence += f" The `where`{words.place(mask)} masks the result, but not the derivative, where 0 × Inf is NaN."
+        evidence += f" {_mask_name(mask)} masks the result, but not the derivative, where 0 × Inf is NaN."
         fix = f"Mask the op's input as well as its result: `safe = {case.spell('where', 'mask, x, 1.0')}`."
     is_half = any(trace.tensors[tensor].dtype == "float16" for tensor in (node.inputs[slot], *node.outputs))
     may_settle = record.loss_scale is not None and not (trace.incident and trace.incident.is_scaled)

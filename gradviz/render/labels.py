@@ -9,7 +9,7 @@ from gradviz.diagnose.results import State
 from gradviz.render.flow import Flow, Tone
 from gradviz.render.outline import Box, Form, shared_length
 from gradviz.render.words import cells, count, dimensions, fit, number
-from gradviz.trace.model import Node
+from gradviz.trace.model import Node, Scope
 from gradviz.trace.roles import LEAVES, Role
 from gradviz.trace.source import Source, expression, short_place
 
@@ -28,7 +28,7 @@ def title(flow: Flow, box: Box, width: int = TITLE_CELLS) -> str:
         is_whole = box.form is Form.REPEAT
         body = box.members[: box.period] if is_whole else box.members[0].members or box.members[:1]
         times = f" ×{len(box.members) // (box.period or 1):,}"
-        layers = [member.scope.name for member in box.members if member.scope]
+        layers = [_layer_name(member.scope) for member in box.members if member.scope]
         name = layers[0] if len(set(layers)) == 1 == len(body) else _body_name(flow, body)
         return fit(name, width - len(times)) + times
     if box.form is Form.SPAN:
@@ -93,6 +93,11 @@ def place(node: Node) -> str | None:
     return None if source is None else fit(short_place(source), DETAIL_CELLS - 6, tail=16)
 
 
+def _layer_name(scope: Scope) -> str:
+    """A position in a sequence says little by itself."""
+    return f"{scope.name}: {scope.type_name}" if scope.name.isdigit() else scope.name
+
+
 def _bad_value(flow: Flow, node: Node) -> str | None:
     values = (flow.trace.tensors[tensor].value for tensor in node.outputs)
     return next((f"holds {number(value.norm)}" for value in values if value and not value.is_finite), None)
@@ -119,7 +124,7 @@ def _is_one_call(flow: Flow, box: Box) -> bool:
 
 def _name(flow: Flow, box: Box) -> str:
     if box.scope is not None:
-        return box.scope.name
+        return _layer_name(box.scope)
     if box.form is Form.FUNCTION:
         return _frame(flow, box)._function + "()"
     if box.form is Form.CALL or (box.form is Form.LINE and _is_one_call(flow, box)):

@@ -155,7 +155,7 @@ def _legend(scene: Scene, y: float, width: float) -> tuple[list[str], float]:
         if x + 150 > width:
             x, y = _EDGE, y + 24
         parts += [f'<g transform="translate({x:g} {y - 10:g})">{sample}</g>', svg.text(x + 36, y + 4, words, "gv-key")]
-        x += 44 + round(11.5 * _width(words, False))
+        x += 48 + round(12 * _width(words, False))
     return parts, y + 18
 
 

@@ -1,0 +1,54 @@
+"""A check and a watched step against a plain step, in Paddle. Name workloads to run only those."""
+
+import sys
+
+import paddle
+from _timing import ratios
+from paddle import nn
+
+import gradviz
+
+
+def resnet50():
+    model, x, y = paddle.vision.models.resnet50(), paddle.randn([2, 3, 128, 128]), paddle.randint(0, 1000, [2])
+    return model, lambda: nn.functional.cross_entropy(model(x), y)
+
+
+def transformer(is_compiled=False):
+    model, x = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, 1024), 4), paddle.randn([4, 128, 256])
+    model = paddle.jit.to_static(model, full_graph=True, backend=None) if is_compiled else model
+    return model, lambda: (model(x) - x).square().mean()
+
+
+def rnn():
+    cell, x = nn.SimpleRNNCell(64, 64), paddle.randn([200, 16, 64])
+    return cell, lambda: nn.RNN(cell, time_major=True)(x)[0].square().mean()
+
+
+WORKLOADS = {"resnet50": resnet50, "transformer": transformer, "compiled": lambda: transformer(True), "rnn": rnn}
+
+
+def measure(build):
+    model, loss = build()
+    optimizer = paddle.optimizer.Momentum(1e-5, parameters=model.parameters())
+
+    def step():
+        loss().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    base, watched = ratios(step, {"watch": gradviz.watch(step), "again": step}, rounds=11, warm_up=2)
+    _, checked = ratios(step, {"check": lambda: gradviz.check(step, compiled=False).close()}, rounds=3)
+    return base, checked["check"], watched["watch"], watched["again"]
+
+
+def main():
+    paddle.seed(0)
+    print(f"{'':14}{'plain step':>12}{'check':>9}{'watched':>10}{'plain again':>13}")
+    for name in sys.argv[1:] or WORKLOADS:
+        base, check, watch, again = measure(WORKLOADS[name])
+        print(f"{name:14}{base * 1e3:9.0f} ms{check:8.1f}×{watch:9.3f}×{again:12.3f}×", flush=True)
+
+
+if __name__ == "__main__":
+    main()
