@@ -13,6 +13,7 @@ from gradviz.backends.log import Holder, Log, PassRecord, Raised, Step, UpdateRe
 from gradviz.backends.loops import LoopNotes
 from gradviz.backends.tensorflow import internals, state
 from gradviz.backends.tensorflow.errors import classify_forward
+from gradviz.backends.tensorflow.first_values import supply_first_value
 from gradviz.backends.tensorflow.internals import tensor_id
 from gradviz.backends.tensorflow.measure import carries_gradient
 from gradviz.trace.roles import Role
@@ -140,6 +141,7 @@ class Capture:
 
     def version_of(self, holder: Holder, stack: Stack) -> Value:
         if holder not in self.current:
+            supply_first_value(holder.live, self)
             step = self.log.add("Variable", Role.STATE, [], self.written_at.get(holder, stack))
             tensor = state.read(holder.live)
             self.new_version(holder, step, tensor, carries_gradient(tensor) or bool(holder.live.trainable))

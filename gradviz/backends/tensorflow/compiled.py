@@ -32,6 +32,11 @@ if TYPE_CHECKING:
 
 _OP_IN_MESSAGE = re.compile(r"op type: (\w+)|[Nn]o registered '(\w+)' OpKernel|registry has no entry for: (\w+)")
 _NODE_IN_MESSAGE = re.compile(r"\{\{node ([^}]+)\}\}|Detected at node '?([^' ]+)")
+_STALE = "Its trace is out of date: a new one does as the op-by-op run does."
+_TRACE_AGAIN = (
+    "Trace it again: call `model.compile(...)` after a change to `trainable`, or define the `tf.function` again. "
+    "Keep a number that changes in a `tf.Variable`."
+)
 
 
 def compare_compiled_calls(hooks: Hooks, records: Sequence[PassRecord], trace: Trace, run: Run) -> None:
@@ -67,9 +72,19 @@ class _Comparison:
         self._is_random = any(step.role is Role.RANDOM for step in steps)
         # The user's own trace is what they run, but making one for them, or drawing from its streams, is a mark.
         is_ready = call.function.experimental_get_tracing_count() and not any(kind_of(s.op).has_seed for s in steps)
+        is_ready = is_ready and not hooks.numerics.were_on  # their checks are part of that trace
         self._function = call.function if is_ready else internals.clone_function(call.function)
 
     def run(self, outer: PassRecord | None) -> Disagreement | None:
+        found = self._compare(outer)
+        if found is None or self._function is not self._call.function:
+            return found
+        self._function = internals.clone_function(self._call.function)
+        if self._compare(outer) is not None:
+            return found
+        return replace(found, evidence=f"{found.evidence} {_STALE}", advice=_TRACE_AGAIN)
+
+    def _compare(self, outer: PassRecord | None) -> Disagreement | None:
         call = self._call
         opened = Outcome(describe(call.error) if call.error else None, _float_arrays(call.result))
         failures = (f for p in self._trace.passes for f in p.failures if f.node is not None)

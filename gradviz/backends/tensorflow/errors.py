@@ -17,6 +17,8 @@ _MISSING_GRADIENTS = re.compile(r"No gradients provided|None values not supporte
 _ADVICE = {
     "non-persistent GradientTape": "Open the tape with `persistent=True`, or use one tape for each gradient.",
     "outside the valid range": "Give the last layer one output for each class, and count the labels from 0.",
+    "Unknown variable": "This optimizer was built for other weights: make a new one, and compile the model with it.",
+    "Tensor had ": "This check only notices the NaN or Inf: mend the op where it is born.",
 }
 _WORDS = re.compile(r"[A-Z][a-z]+")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -130,10 +131,8 @@ class Functions:
             ):
                 raise
             # Some code runs only while it is traced: it asks a tensor for its name, its op or its graph.
-            try:
-                graph_function = internals.clone_function(function).get_concrete_function(*args, **kwargs)
-            except Exception:
-                raise error from None
+            if (graph_function := _traced(function, args, kwargs)) is None:
+                raise
         return graph_function(*args, **kwargs)
 
     def _call_graph(self, original: Any, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
@@ -174,6 +173,17 @@ class Functions:
                 "PartitionedCall", inner, watched, lambda *arriving: tape.gradient(inner, watched, list(arriving))
             )
         return result
+
+
+def _traced(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A new trace; else the user's own, since code that keeps a tensor of its first trace cannot be traced again."""
+    own = [function] if function.experimental_get_tracing_count() else []
+    for candidate in (internals.clone_function(function), *own):
+        with suppress(Exception):
+            traced = candidate.get_concrete_function(*args, **kwargs)
+            if not any(map(tf.is_symbolic_tensor, traced.captured_inputs)):
+                return traced
+    return None
 
 
 def _stopped(value: Any) -> Any:

@@ -11,6 +11,7 @@ from gradviz.backends.tensorflow.backward import Observer
 from gradviz.backends.tensorflow.capture import Capture, Draws
 from gradviz.backends.tensorflow.functions import Functions
 from gradviz.backends.tensorflow.keras_hooks import KerasHooks
+from gradviz.backends.tensorflow.numerics import NumericsChecks
 from gradviz.backends.tensorflow.op_hooks import OpHooks
 from gradviz.backends.tensorflow.replicas import Replicas
 from gradviz.backends.tensorflow.sessions import Sessions
@@ -28,6 +29,7 @@ class Hooks:
         internals.require()
         streams = Streams(earlier.capture.streams if earlier else None)
         self.capture: Capture = Capture(run, streams, Draws(dict(earlier.capture.draws.outputs) if earlier else {}))
+        self.numerics = NumericsChecks(self.capture)
         self._ops = OpHooks(self.capture)
         self.observer = Observer(self.capture)
         self.tapes = Tapes(self.capture, self.observer, edits)
@@ -43,6 +45,7 @@ class Hooks:
 
     def install_quietly(self, patches: Patches) -> None:
         """Enough to watch derivatives and to keep the user's state, whatever a custom rule does."""
+        self.numerics.install(patches)
         patches.callback(self._restore_variables)
         self._ops.install(patches)
         self.observer.install(patches)

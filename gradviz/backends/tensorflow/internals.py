@@ -28,10 +28,11 @@ try:
     from tensorflow.python.eager import imperative_grad as imperative
     from tensorflow.python.eager import tape as tape_lib
     from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-    from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
+    from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function, UnliftedInitializerVariable
     from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
     from tensorflow.python.framework import constant_op, func_graph, kernels, op_callbacks, op_def_registry, ops
     from tensorflow.python.ops import control_flow_util_v2, custom_gradient, gradients_util, script_ops, while_loop
+    from tensorflow.python.ops.op_selector import UnliftableError
     from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, variable_accessed
 except ImportError as missing:
     raise WrongStateError(_UNSUPPORTED.format(missing.name)) from None
@@ -42,6 +43,7 @@ __all__ = [
     "ConcreteFunction",
     "Function",
     "ResourceVariable",
+    "UnliftableError",
     "variable_accessed",
 ]
 
@@ -76,6 +78,8 @@ START_REPLICA: Hook = (getattr(mirrored_run, "_MirroredReplicaThread", None), "s
 MERGE_CALL: Hook = (getattr(mirrored_run, "_MirroredReplicaContext", None), "_merge_call")
 RUN_REPLICAS: Hook = (mirrored_run, "_call_for_each_replica")
 VARIABLE_HANDLE: Hook = (BaseResourceVariable, "handle")
+ADD_OP_CALLBACK: Hook = (op_callbacks, "add_op_callback")
+REMOVE_OP_CALLBACK: Hook = (op_callbacks, "remove_op_callback")
 SET_SEED: Hook = (context.Context, "_set_global_seed")
 GET_SEED: Hook = (context, "global_seed")
 NEXT_OP_SEED: Hook = (context.Context, "_internal_operation_seed")
@@ -91,6 +95,7 @@ _NEEDED: list[Hook] = [
     (core, "_FallbackException"),
     (ops, "_gradient_registry"),
     (Function, "_clone"),
+    (Function, "_initialize_uninitialized_variables"),
 ]
 
 
@@ -103,6 +108,7 @@ def require() -> None:
 
 _RESOURCE = tf.resource.as_datatype_enum
 EagerTensor: Any = ops.EagerTensor
+VariableOfATrace: Any = UnliftedInitializerVariable
 Fallback: Any = getattr(core, "_FallbackException", None)
 eager_mode = context.eager_mode
 eager_context = context.context
@@ -255,6 +261,11 @@ def seed_state() -> tuple[Any, Any]:
 
 def clone_function(function: Any) -> Any:
     return function._clone(function.python_function)
+
+
+def run_initialisers(pairs: list[tuple[Any, Any]]) -> None:
+    """Each pair is a variable, and the tensor of a traced graph that gives its first value."""
+    Function._initialize_uninitialized_variables(None, pairs)
 
 
 def bound_to_its_object(function: Any) -> Any:

@@ -12,6 +12,7 @@ from gradviz.backends.log import Step
 from gradviz.backends.patches import Patches
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.capture import NO_TAPES, Capture, Enclosure, Origin, tagged
+from gradviz.backends.tensorflow.first_values import supply_first_value
 from gradviz.backends.tensorflow.internals import tensor_id
 from gradviz.backends.tensorflow.measure import Call
 from gradviz.backends.tensorflow.vocabulary import OpKind, kind_of
@@ -71,6 +72,8 @@ class OpHooks:
         if any(written):
             return self._writes.write(op, [holder for holder in written if holder], inputs, run)
         if not capture.is_recording:
+            if op == "ReadVariableOp":  # of an optimizer, say
+                supply_first_value(internals.variable_behind(inputs[0]), capture)
             return capture.draws.in_order.pop(0) if kind.role is Role.RANDOM and capture.draws.in_order else run()
         capture.run.count_op()
         stack = capture.here()

@@ -28,9 +28,15 @@ Moment = dict[int, tuple[Any, Any]]  # by the id of a handle: the variable and i
 def read(variable: Any) -> Any:
     """The current value, which shares its memory until the variable is written; None if it has none yet."""
     try:
-        return internals.run_op("ReadVariableOp", 1, [variable.handle], ("dtype", variable.dtype.as_datatype_enum))[0]
+        value = internals.run_op("ReadVariableOp", 1, [variable.handle], ("dtype", variable.dtype.as_datatype_enum))[0]
     except tf.errors.OpError:
         return None
+    # A variable without a value may read as an empty vector.
+    return value if internals.shape_of(value) != (0,) or has_value(variable) else None
+
+
+def has_value(variable: Any) -> bool:
+    return bool(internals.view_of(internals.run_op("VarIsInitializedOp", 1, [variable.handle], None)[0]))
 
 
 def write(variable: Any, value: Any) -> None:

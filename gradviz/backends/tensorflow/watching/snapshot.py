@@ -44,7 +44,10 @@ class Snapshot:
     def _keep(self, key: int, variable: Any) -> None:
         if key not in self._saved:
             self._saved[key] = (variable, None)  # reading asks for the handle too
-            self._saved[key] = (variable, state.read(variable))
+            if (value := state.read(variable)) is None:
+                del self._saved[key]
+            else:
+                self._saved[key] = (variable, value)
 
     def _call_graph(self, original: Any, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
         if tf.executing_eagerly():
@@ -57,11 +60,14 @@ class Snapshot:
     def _keep_all(self, group: Group) -> None:
         new = {key: variable for key, variable in group.items() if key not in self._saved}
         try:
-            self._saved.update(
-                zip(new, zip(new.values(), internals.read_all(list(new.values())), strict=True), strict=True)
-            )
+            values = internals.read_all(list(new.values()))
         except tf.errors.OpError:  # this is the function that gives them their first values
             return
+        for (key, variable), value in zip(new.items(), values, strict=True):
+            if internals.shape_of(value) == (0,):  # perhaps it has no value yet
+                self._keep(key, variable)
+            else:
+                self._saved[key] = (variable, value)
 
 
 def _groups_of(inputs: Any) -> list[Group]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,10 +15,13 @@ from gradviz.backends.patches import Patches
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.functions import only_works_as_graph
 
+_OF_ANOTHER_TRACE = re.compile(r"is out of scope and cannot be used here|cannot be accessed from here")
+
 
 class Twins:
     def __init__(self) -> None:
         self._twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._untraceable: weakref.WeakSet[Any] = weakref.WeakSet()
         self._in_twin = 0
         self._in_closed = 0
 
@@ -30,7 +34,7 @@ class Twins:
         patches.wrap(*internals.CALL_FUNCTION, partial(self._call, while_tracing))
 
     def _call(self, while_tracing: Any, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_closed or only_works_as_graph(function):
+        if self._in_closed or only_works_as_graph(function) or function in self._untraceable:
             self._in_closed += 1
             try:
                 return original(function, *args, **kwargs)
@@ -42,8 +46,14 @@ class Twins:
         try:
             with while_tracing():
                 return original(self._twins[function], *args, **kwargs)
+        except Exception as error:
+            if not (function.experimental_get_tracing_count() and _OF_ANOTHER_TRACE.search(str(error))):
+                raise
         finally:
             self._in_twin -= 1
+        # The code keeps a tensor of its first trace, so only that trace can run. Nothing of the twin has.
+        self._untraceable.add(function)
+        return self._call(while_tracing, original, function, *args, **kwargs)
 
 
 def outlet(initial: Any) -> Any:
