@@ -12,6 +12,7 @@ import numpy as np
 from gradviz.backends.jax.control_flow import WHILE
 from gradviz.backends.jax.measure import carries_gradient
 from gradviz.backends.jax.ops import IDENTITY
+from gradviz.backends.jax.vocabulary import IMPLICIT
 from gradviz.backends.log import Step
 from gradviz.backends.verify import Probe, compare_devices, verify
 from gradviz.trace.model import Node, Trace
@@ -30,6 +31,9 @@ def verify_ops(steps: Sequence[Step], trace: Trace, run: Run) -> None:
 
     def probe_of(node: Node) -> Probe | None:
         step = steps[node.index]
+        if step.op in IMPLICIT:
+            run.note_unchecked(f"The derivative of `{step.op}` was not compared with finite differences.")
+            return None
         is_ours = step.call is None or step.call is IDENTITY or step.op == WHILE
         # A derivative's step repeats its op's rule, and the op is probed itself.
         return None if is_ours or step.derivative_of is not None else _probe(step)

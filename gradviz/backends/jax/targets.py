@@ -56,8 +56,8 @@ class WithParameters:
             wanted.difference_update(copies)  # a later argument with the same arrays is a target network
         self.leaves = [(path, (copies.get(id(leaf)) or [leaf]).pop(0)) for path, leaf in self.originals]
         # Inside a loss, a loop that takes gradients and steps is no training loop: `steps` must not cut it.
-        name = getattr(self.function, "__name__", "")
-        is_loss = _NAMED_LIKE_A_LOSS.match(name) and not internals.is_derivative(self.function)
+        function = _without_partials(self.function)
+        is_loss = _NAMED_LIKE_A_LOSS.match(getattr(function, "__name__", "")) and not internals.is_derivative(function)
         with self.capture.on_tape(_LOSS_TAPE) if self.capture and is_loss else nullcontext():
             return self.function(*args)
 
@@ -93,14 +93,18 @@ def _is_jax_code(target: object, args: tuple[object, ...]) -> bool:
         return False
     if any(isinstance(leaf, jax.Array) for leaf in leaves):
         return True
-    function = target
-    while isinstance(function, functools.partial):
-        function = function.func
-    code = getattr(inspect.unwrap(function), "__code__", None)  # type: ignore[arg-type]
+    function = _without_partials(target)
+    code = getattr(inspect.unwrap(function), "__code__", None)
     names = names_seen_by(target)
     used = [function, *(names.get(name) for name in (*code.co_names, *code.co_freevars))] if code else [function]
     libraries = {library for each in used for library in _libraries_of(each)}
     return not libraries.isdisjoint(_LIBRARIES) and libraries.isdisjoint({"tensorflow", "torch", "keras"})
+
+
+def _without_partials(function: object) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
 
 
 def _libraries_of(thing: object) -> list[str]:

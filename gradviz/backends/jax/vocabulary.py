@@ -52,6 +52,8 @@ _ROLES = {op: role for role, ops in _OPS.items() for op in ops.split()}
 OPENED = frozenset({"norm", "std", "nanstd", "corrcoef"})
 CALLBACKS = frozenset({"pure_callback", "io_callback", "ffi_call"})
 OPAQUE = frozenset({"shard_map", "pallas_call", "custom_linear_solve"})
+# These take one value in several slots, for the equation and for its solver, so no slot can be moved alone.
+IMPLICIT = frozenset({"custom_root", "custom_linear_solve"})
 
 
 def plain_name(name: str) -> str:
