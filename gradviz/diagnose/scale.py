@@ -45,24 +45,28 @@ class _Chains:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
         arrived, left = flow.backward.arrived, flow.backward.left
-        self.level = {t: math.log10(s.norm) for t, s in arrived.items() if s.is_finite and not s.is_zero}
+        self.level = {t: math.log10(s.norm) for t, s in arrived.items() if 0 < s.norm < math.inf}
         self.peak: dict[int, float] = {}  # the highest level from the tensor to the loss
         self.floor: dict[int, float] = {}
         self.growth: dict[int, float] = {}  # on the way back, with no single op counting for more than a factor of 10
         self._best: dict[int, tuple[float, Node, int, int]] = {}
+        levels, peak, floor, growth, best = self.level, self.peak, self.floor, self.growth, self._best
         for node in reversed(flow.nodes):
+            output = None
             for tensor in node.outputs:
-                if tensor in self.level:
-                    level = self.level[tensor]
-                    onward = self._best[tensor][3] if tensor in self._best else tensor
-                    self.peak[tensor] = max(level, self.peak.get(onward, level))
-                    self.floor[tensor] = min(level, self.floor.get(onward, level))
-                    self.growth[tensor] = self.growth.get(onward, 0.0) + min(max(level - self.level[onward], -1.0), 1.0)
-            output = max((t for t in node.outputs if t in self.level), key=self.level.__getitem__, default=None)
-            for slot, tensor in enumerate(node.inputs) if output is not None else ():
+                if (level := levels.get(tensor)) is None:
+                    continue
+                onward = best[tensor][3] if tensor in best else tensor
+                peak[tensor] = max(level, peak.get(onward, level))
+                floor[tensor] = min(level, floor.get(onward, level))
+                growth[tensor] = growth.get(onward, 0.0) + min(max(level - levels[onward], -1.0), 1.0)
+                output = tensor if output is None or level > levels[output] else output
+            if output is None:
+                continue
+            for slot, tensor in enumerate(node.inputs):
                 share = left.get((node.index, slot))
-                if share is not None and 0 < share.norm < math.inf and share.norm > self._best.get(tensor, (0.0,))[0]:
-                    self._best[tensor] = (share.norm, node, slot, output)  # type: ignore[assignment]
+                if share is not None and (best[tensor][0] if tensor in best else 0.0) < share.norm < math.inf:
+                    best[tensor] = (share.norm, node, slot, output)
 
     def links(self, tensor: int) -> Iterator[_Link]:
         while tensor in self._best and tensor in self.level:
@@ -176,8 +180,10 @@ def _drift(
     case: Case, chains: _Chains, start: int, sign: int, names: set[str], number: int, is_sure: bool = False
 ) -> Finding | None:
     """`sign` is 1 for a gradient that falls on its way back, and -1 for one that grows."""
-    links = list(chains.links(start))
     end_level = chains.peak[start] if sign > 0 else chains.floor[start]
+    if not is_sure and sign * (end_level - chains.level[start]) <= _DRIFT:
+        return None
+    links = list(chains.links(start))
     by_op: dict[str, list[_Link]] = defaultdict(list)
     for link in links:
         by_op[link.node.op].append(link)
@@ -192,7 +198,7 @@ def _drift(
     repeats = max(by_op.values(), key=change if is_sure else repeated_change, default=[])
     repeats = [link for link in repeats if change([link]) > 0]
     is_spread = len(repeats) >= _FEWEST_REPEATS and repeated_change(repeats) > _DRIFT / 2
-    if not repeats or not (is_sure or (is_spread and sign * (end_level - chains.level[start]) > _DRIFT)):
+    if not repeats or not (is_sure or is_spread):
         return None
     by_site: dict[object, list[_Link]] = defaultdict(list)
     for link in repeats:

@@ -11,7 +11,7 @@ from gradviz.diagnose.cuts import describe_cut
 from gradviz.diagnose.failures import consequence
 from gradviz.diagnose.flow import CUTS, Barrier, Block, Flow
 from gradviz.diagnose.results import Finding, Kind, Severity, State
-from gradviz.diagnose.unused import unused_findings
+from gradviz.diagnose.unused import is_differentiated_away, unused_findings
 from gradviz.trace.model import Node
 from gradviz.trace.roles import Role
 
@@ -41,6 +41,8 @@ def findings(case: Case) -> Iterator[Finding]:
         tensor = flow.main_tensor(case.tensors_of[name])
         state = case.by_pass[number][name].state
         barriers = [] if tensor is None else _relevant(flow, flow.barriers(tensor), state)
+        if barriers and is_differentiated_away(case, name, barriers[0], number):
+            tensor, barriers = None, []
         is_unfollowed = name in backward.unwatched and case.trace.tensors[case.tensors_of[name][0]].differentiable
         has_whole_path = state is State.NONE and not barriers and (tensor is not None or not backward.roots)
         if has_whole_path or (is_unfollowed and tensor is not None):

@@ -24,7 +24,7 @@ def findings(case: Case) -> Iterator[Finding]:
     reported = {site(case.trace.nodes[index]) for index in case.covered}
     for number in case.distinct_passes:
         flow = case.flow(number)
-        if flow.backward.projected or flow.backward.failures:
+        if flow.backward.projected or flow.backward.failures or not _may_have_terms(flow):
             continue
         dependent = flow.descendants(flow.backward.requested)
         live = _live(flow, dependent)
@@ -32,6 +32,21 @@ def findings(case: Case) -> Iterator[Finding]:
             finding = _finding(case, number, term, dependent - live, reported)
             if finding is not None:
                 yield finding
+
+
+def _may_have_terms(flow: Flow) -> bool:
+    """A look at the last few ops, which for a loss of one term saves two sweeps over all of them."""
+    todo, seen = list(flow.roots), set[int]()
+    while todo:
+        tensor = todo.pop()
+        node = flow.trace.producer(tensor)
+        if tensor not in seen and node.role in _LINEAR:
+            seen.add(tensor)
+            floats = [t for t in node.inputs if flow.trace.tensors[t].differentiable]
+            if len(floats) > 1 and node.role not in (Role.MULTIPLY, Role.DIVIDE) and _rank(flow, tensor) <= 1:
+                return True
+            todo += floats
+    return False
 
 
 def _live(flow: Flow, dependent: set[int]) -> set[int]:
