@@ -274,6 +274,12 @@ def bound_to_its_object(function: Any) -> Any:
     return MethodType(function.__func__, owner.target) if isinstance(owner, TfMethodTarget) else function
 
 
+def past_autograph(error: Exception) -> Exception:
+    """AutoGraph would raise another type in its place, with a listing of the stack."""
+    vars(error)["ag_pass_through"] = True
+    return error
+
+
 def uses_xla(function: Any) -> bool:
     return bool(function._jit_compile)
 

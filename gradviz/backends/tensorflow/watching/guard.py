@@ -37,7 +37,8 @@ class TensorFlowGuard:
     @contextmanager
     def around(self, call: StepCall, reading: Reading) -> Iterator[None]:
         if tf.inside_function():
-            raise WrongStateError("A watcher cannot run inside a tf.function: write watch(tf.function(step)).")
+            misuse = WrongStateError("A watcher cannot run inside a tf.function: write watch(tf.function(step)).")
+            raise internals.past_autograph(misuse)
         self._has_ended = False
         try:
             with Patches() as patches:
