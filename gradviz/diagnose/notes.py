@@ -10,7 +10,7 @@ from gradviz.diagnose import words
 from gradviz.diagnose.case import Case, site
 from gradviz.diagnose.cuts import describe_cut
 from gradviz.diagnose.flow import CUTS, Barrier, Block
-from gradviz.diagnose.results import Finding, Kind, Severity
+from gradviz.diagnose.results import Finding, Kind, Severity, State
 from gradviz.trace.model import Node, Trace
 from gradviz.trace.roles import Role
 
@@ -28,7 +28,8 @@ def findings(case: Case) -> Iterator[Finding]:
 
 def _idle_boundaries(case: Case) -> Iterator[Finding]:
     reported = {site(case.trace.nodes[index])[:2] for index in case.covered}
-    starved = {name for finding in case.found if finding.severity is Severity.ERROR for name in finding.parameters}
+    harmed = {name for finding in case.found if finding.severity is Severity.ERROR for name in finding.parameters}
+    starved = {name for name, each in case.parameters.items() if name in harmed and each.state is not State.NONFINITE}
     for number in case.distinct_passes:
         flow = case.flow(number)
         nodes = [n for n in flow.nodes if n.role in _WORTH_A_NOTE or n.id in case.trace.toggles.stop]
