@@ -1,17 +1,18 @@
-"""Running the checked code a second time, for toggles that change forward values or how far the code gets."""
+"""Reruns under toggles: on the recorded values, or by running the code again where those could miss an effect."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from io import StringIO
 
+from gradviz.backends.failures import failure_of_passes
 from gradviz.backends.protocol import Recorder, Target
 from gradviz.backends.run import Run
 from gradviz.errors import UsageError
-from gradviz.trace.model import Trace
+from gradviz.trace.model import Comparison, Failure, Toggles, Trace
 from gradviz.trace.roles import Role
 
 NOT_REPEATED = (
@@ -19,6 +20,41 @@ NOT_REPEATED = (
     "their effect on later steps and on inner gradients was not checked."
 )
 NOT_COMPARED = "A rerun does not repeat the comparisons with compiled code or finite differences."
+
+
+def rerun(
+    run: Run,
+    first: Trace,
+    make_recorder: Callable[[Run], Recorder],
+    on_recorded_values: Callable[[], Trace],
+    *,
+    has_compiled_calls: bool,
+    can_repeat: bool = True,
+) -> Trace:
+    """The toggled trace, by the cheaper of the two ways that shows every effect."""
+    wants_code = needs_code(first)
+    trace = run_again(run, first, make_recorder) if wants_code and can_repeat else None
+    if trace is None:
+        trace = on_recorded_values()
+        trace.unchecked += [NOT_REPEATED] if wants_code else []
+    if has_compiled_calls or run.options.verify:
+        trace.unchecked.append(NOT_COMPARED)
+    return trace
+
+
+def without_passes(first: Trace, toggles: Toggles, unchecked: Sequence[str]) -> Trace:
+    """The same forward graph, ready for the toggled passes."""
+    kept = [each for each in first.disagreements if each.comparison is not Comparison.COMPILED]
+    return replace(first, passes=[], toggles=toggles, unchecked=list(unchecked), disagreements=kept)
+
+
+def failure_after(first: Trace, toggled: Trace) -> Failure | None:
+    """The code's exception stays, unless it came from a derivative or from a missing gradient that now arrives."""
+    if first.failure is not None and first.failure.about_missing_gradients:
+        stays = any(backward.gradients.get(name) is None for backward in toggled.passes for name in backward.requested)
+    else:
+        stays = first.failure is not None and failure_of_passes(first) is None
+    return first.failure if stays else failure_of_passes(toggled)
 
 
 def needs_code(trace: Trace) -> bool:

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gradviz.trace.model import Comparison, Disagreement
+from gradviz.trace.model import Comparison, Disagreement, Trace
 from gradviz.trace.source import Stack
 from gradviz.trace.stats import Array, Stats, norm_of
 
 _TOLERANCE = 0.02
 _HALF_TOLERANCE = 0.2
 _NOISE = 1e-3  # of the largest gradient: below this, rounding decides
+
+NOT_COMPILED = "{name} was run op by op only: with compiled=False its compiled form is not checked."
 
 
 @dataclass(slots=True)
@@ -23,6 +25,11 @@ class Outcome:
     exception: str | None = None
     outputs: Sequence[Array] = ()
     gradients: Mapping[str, Stats | None] = field(default_factory=dict)
+
+
+def has_half_precision(trace: Trace, nodes: Sequence[int]) -> bool:
+    outputs = (trace.tensors[tensor] for node in nodes for tensor in trace.nodes[node].outputs)
+    return any(tensor.dtype.endswith("float16") for tensor in outputs)
 
 
 def judge(

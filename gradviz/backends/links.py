@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +13,7 @@ from gradviz.backends.cells import all_cells
 from gradviz.backends.frames import Stacks, source_in
 from gradviz.backends.hostflow import HostFlow, Statement
 from gradviz.backends.log import Holder, PassRecord, Step, Value
+from gradviz.backends.names import WORD
 from gradviz.trace.model import Link
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
@@ -21,7 +21,6 @@ from gradviz.trace.stats import Stats
 
 _MOST_AXES = 5
 _MOST_LINKS = 256  # for one constant, from one place
-_WORD = re.compile(r"[A-Za-z_]\w*")
 
 
 def link_reentries(
@@ -124,7 +123,7 @@ def _holders_read(
     todo, seen = [start.reads_for(name)], set()
     while todo:
         for dotted in sorted(todo.pop()):
-            words = _WORD.findall(dotted)
+            words = WORD.findall(dotted)
             if {"shape", "dtype"} & set(words) or dotted in seen:
                 continue
             seen.add(dotted)

@@ -58,6 +58,11 @@ class Holder:
     weight: Weight | None = None  # set for those that count as parameters
     is_source: bool = False  # of some backward pass so far
 
+    @property
+    def needs_gradient(self) -> bool:
+        """Whether it is a parameter that a loss should reach."""
+        return self.weight is not None and (self.weight.trainable or self.weight.named)
+
 
 @dataclass(frozen=True, slots=True)
 class Raised:

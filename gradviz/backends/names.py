@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,9 +15,13 @@ from typing import Any
 from gradviz.backends.frames import is_user_file
 from gradviz.errors import WrongTypeError
 
+WORD = re.compile(r"[A-Za-z_]\w*")
 _DEPTH = 3
 _MOST_OBJECTS = 20_000
 _MOST_ITEMS = 256
+
+# Each leaf of `wrt`, with the name that a dict gave it and whether it was named by itself or with its model.
+Leaves = list[tuple[str | None, Any, bool]]
 
 
 def names_seen_by(function: Any, args: tuple[object, ...] = ()) -> dict[str, object]:
@@ -54,6 +59,11 @@ def named_objects(namespaces: Iterable[Mapping[str, object]]) -> Iterator[tuple[
             todo.extend((name + suffix, part, depth + 1) for suffix, part in islice(_parts(value), _MOST_ITEMS))
 
 
+def last_word(name: str) -> list[str]:
+    """How source code would refer to it: ["layers"] for "model.layers[0]". Empty for no name."""
+    return WORD.findall(name.partition("[")[0])[-1:]
+
+
 def _is_public(name: object) -> bool:
     return isinstance(name, str) and name.isidentifier() and not name.startswith("_") and name not in ("In", "Out")
 
@@ -84,14 +94,9 @@ def listed(wrt: object) -> object:
     return dict(items) if is_named else items
 
 
-def flatten_wrt(
-    wrt: object, members: Callable[[object], list[tuple[str, object]] | None]
-) -> list[tuple[str | None, object, bool]]:
-    """Each leaf of `wrt`, with the name that a dict gave it and whether it was named by itself or with its model.
-
-    `members` gives a model's (name, variable) pairs, [("", leaf)] for a variable or tensor, and None for all else.
-    """
-    leaves: list[tuple[str | None, object, bool]] = []
+def flatten_wrt(wrt: object, members: Callable[[object], list[tuple[str, object]] | None]) -> Leaves:
+    """`members` gives a model's (name, variable) pairs, [("", leaf)] for a variable or tensor, and else None."""
+    leaves: Leaves = []
     todo: list[tuple[str | None, object]] = [(None, wrt)]
     while todo:
         name, item = todo.pop()

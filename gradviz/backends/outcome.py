@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 
 from gradviz.backends.assemble import failure_of
-from gradviz.backends.failures import describe
+from gradviz.backends.failures import describe, failure_of_passes
 from gradviz.backends.frames import Stacks
 from gradviz.backends.log import Log, PassRecord
 from gradviz.backends.passes import pick_loss
@@ -25,7 +25,7 @@ def first_failure(
 ) -> Failure | None:
     """The exception that ended the code, tied to its op where one raised it; else the first one of a derivative."""
     if error is None:
-        return next((failure for backward in trace.passes for failure in backward.failures), None)
+        return failure_of_passes(trace)
     causes = list(causes_of(error))
     for raised in [*(raised for record in log.passes for raised in record.gradients.raised), *reversed(log.raised)]:
         if any(raised.error is cause for cause in causes):

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from gradviz.backends.log import Holder, Log, PassRecord, Value, ancestry
-from gradviz.trace.stats import Array
+from gradviz.backends.log import Gradients, Holder, Log, PassRecord, Value, ancestry
+from gradviz.trace.roles import Role
+from gradviz.trace.source import Stack
+from gradviz.trace.stats import Array, Stats
 
 
 def pick_loss(result: object) -> object:
@@ -19,6 +21,13 @@ def pick_loss(result: object) -> object:
             result = getattr(result, "loss", result[0])
         else:
             return result
+
+
+def exit_behind(loss: object, log: Log) -> Stack | None:
+    """For a loss that was computed on the host, where a value last left the framework: that is the finding."""
+    if log.passes or not isinstance(loss, float | np.ndarray | np.floating):
+        return None
+    return next((step.stack for step in reversed(log.steps) if step.role is Role.EXIT), None)
 
 
 def projection(shape: tuple[int, ...]) -> Array:
@@ -67,3 +76,17 @@ def outer_passes(records: list[PassRecord]) -> list[PassRecord]:
         )
         inner.update(value.step.during for value in ancestry(record.roots, seen) if value.step.during is not None)
     return [record for record in records if record.applied or record not in inner]
+
+
+def worst_tangent(record: PassRecord, measure: Callable[[Value], Stats | None]) -> Stats | None:
+    """Of a forward-mode pass's results, the first that is not finite, else the first."""
+    tangents = filter(None, (measure(value) for value in record.results if value is not None))
+    return max(tangents, key=lambda stats: not stats.is_finite, default=None)
+
+
+def prefer_tangent(tangent: Stats | None, record: PassRecord, seen: Gradients) -> None:
+    """Reverse mode shows where forward mode's derivative goes, but only the tangent itself says if it is finite."""
+    for holder in record.sources:
+        stats = seen.of_sources.get(holder)
+        if stats is not None and tangent is not None and stats.is_finite != tangent.is_finite:
+            seen.of_sources[holder] = tangent

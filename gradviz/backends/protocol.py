@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from gradviz.backends.names import listed
+from gradviz.errors import UsageError
 from gradviz.trace.model import Toggles, Trace
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,15 +27,32 @@ class Target:
     names: Callable[[], Mapping[str, object]] = dict
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Deferred:
     """An option that is evaluated after the run, because the checked cell may be what builds the model."""
 
     evaluate: Callable[[], object]
+    items: object = None  # if it gave an iterator, which a rerun could not read again
 
 
 def evaluated(option: object) -> Any:
-    return option.evaluate() if isinstance(option, Deferred) else option
+    if not isinstance(option, Deferred):
+        return option
+    value = option.evaluate() if option.items is None else option.items
+    if isinstance(value, Iterator):
+        value = option.items = listed(value)
+    return value
+
+
+def read_after_run(option: object, read: Callable[[Any], T], has_ended: bool) -> T | None:
+    """None for an option that was not given. Code that did not reach its end may not have made what it names."""
+    try:
+        value = evaluated(option)
+        return None if value is None else read(value)
+    except UsageError:
+        if has_ended:
+            raise
+        return None
 
 
 @dataclass(frozen=True, slots=True)

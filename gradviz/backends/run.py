@@ -6,7 +6,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
@@ -20,8 +20,10 @@ from gradviz.backends.loops import LoopLimit
 from gradviz.backends.protocol import Options, Recorder, Recording, Target
 from gradviz.errors import UsageError, WrongStateError, WrongTypeError, WrongValueError
 from gradviz.journal import Journal
+from gradviz.trace.source import Stack
 
 _RUNNING = threading.Lock()
+_NO_JOURNAL = nullcontext()  # made once, since every op asks
 _checking_thread: int | None = None
 
 
@@ -78,6 +80,10 @@ class Run:
     def note_unchecked(self, sentence: str) -> None:
         if sentence not in self.unchecked:
             self.unchecked.append(sentence)
+
+    def journaled(self, framework: str, op: str, stack: Stack, backward: bool = False) -> AbstractContextManager[None]:
+        """Around native work: if the process dies inside, the journal names it."""
+        return _NO_JOURNAL if self.journal is None else _noted(self.journal, framework, op, stack, backward)
 
     def halt(self, reason: str) -> NoReturn:
         self.note_unchecked(reason)
@@ -140,6 +146,15 @@ class Run:
             self.loops.close()
             self.stacks.base = None
             self._ops_left = sys.maxsize
+
+
+@contextmanager
+def _noted(journal: Journal, framework: str, op: str, stack: Stack, backward: bool) -> Iterator[None]:
+    journal.about_to_run(framework, op, stack, backward)
+    try:
+        yield
+    finally:
+        journal.returned()
 
 
 def _recorder_of(framework: str, run: Run) -> Recorder:

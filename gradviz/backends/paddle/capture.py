@@ -120,18 +120,13 @@ class Capture:
             return action()
 
     def attempt(self, name: str, stack: Stack, action: Callable[[], Any], failed: Callable[[], Step]) -> Any:
-        journal = self.run.journal
-        if journal is not None:
-            journal.about_to_run(FRAMEWORK, name, stack, False)
         try:
-            return action()
+            with self.run.journaled(FRAMEWORK, name, stack):
+                return action()
         except Exception as error:
             kind, hint = classify_forward(error)
             self.log.raised.append(Raised(kind, error, failed(), hint))
             raise
-        finally:
-            if journal is not None:
-                journal.returned()
 
     def note_hidden(self, step: Step, boundary: Boundary | None) -> None:
         """Where autograd is off, note which outputs would require a gradient but for that."""

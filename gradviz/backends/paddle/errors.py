@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from gradviz.backends.dynamic.failures import advised
 from gradviz.trace.model import Failure, FailureKind
 
 _NO_KERNEL = re.compile(r"The kernel with key \((\w+), .*?, (\w+)\) of kernel `\w+` is not registered")
@@ -30,10 +31,6 @@ _ADVICE = {
 _SECOND_ORDER = "It is the second derivative that is missing, which `create_graph=True` asks for."
 TRAINING_MODE = "After `eval()` a recurrent layer keeps nothing for its derivative: call `train()` on it."
 OUT_OF_PLACE = "Write it out of place (`x = x + y` for `x.add_(y)`), or edit a `.clone()`."
-COMPUTE_AGAIN = (
-    "If the value is carried over from an earlier step, `.detach()` it there or compute it again in each step. "
-    "If two losses share it, add them and call `backward()` once, or pass `retain_graph=True` the first time."
-)
 
 
 def is_about_missing_gradients(error: BaseException) -> bool:
@@ -59,9 +56,8 @@ def classify_backward(error: BaseException) -> FailureKind:
 
 
 def with_advice(failure: Failure) -> Failure:
-    known = (advice for pattern, advice in _ADVICE.items() if re.search(pattern, failure.exception))
     hint = _SECOND_ORDER if "doesn't have any grad op" in failure.exception else failure.hint
-    return replace(failure, hint=hint, advice=failure.advice or next(known, ""))
+    return advised(replace(failure, hint=hint), _ADVICE)
 
 
 def without_noise(failure: Failure) -> Failure:

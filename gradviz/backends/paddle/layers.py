@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import paddle
 
+from gradviz.backends.dynamic.modules import Place
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.calls import tensors_in
 from gradviz.backends.paddle.capture import Capture
@@ -16,17 +16,6 @@ from gradviz.trace.model import Scope
 
 # Paddle keeps these statistics as frozen parameters.
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    model: Any
-    model_name: str
-    path: str
-
-    @property
-    def full_name(self) -> str:
-        return ".".join(filter(None, (self.model_name, self.path)))
 
 
 def is_layer(candidate: object) -> bool:
@@ -83,11 +72,7 @@ class Layers:
         return self.places[id(layer)].model is self.places[id(outer)].model
 
     def _name(self, layer: Any) -> str:
-        place = self.places[id(layer)]
-        outer = self.places[id(self._running[-1])] if self._running else None
-        if outer is not None and outer.model is place.model and place.path != outer.path:
-            return place.path.removeprefix(f"{outer.path}.")
-        return place.full_name
+        return self.places[id(layer)].name_within(self.places[id(self._running[-1])] if self._running else None)
 
     def _find(self, layer: Any) -> None:
         """Look for the largest model in sight that holds the layer."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gradviz.backends import assemble
+from gradviz.backends.dynamic.values import hold_if_met, returned_value
 from gradviz.backends.edits import Edits
-from gradviz.backends.links import link_earlier, link_reentries
+from gradviz.backends.links import link_reentries
 from gradviz.backends.log import PassRecord, Value
+from gradviz.backends.names import Leaves
 from gradviz.backends.outcome import first_failure, refuse_nothing_to_check
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.capture import Capture
@@ -23,7 +24,7 @@ from gradviz.backends.paddle.elements import FRAMEWORK, MEASURES, TAPE, is_tenso
 from gradviz.backends.paddle.errors import is_about_missing_gradients
 from gradviz.backends.paddle.flags import Flags
 from gradviz.backends.paddle.layers import Layers
-from gradviz.backends.paddle.parameters import Leaves, Naming, wrt_leaves
+from gradviz.backends.paddle.parameters import Naming, wrt_leaves
 from gradviz.backends.paddle.probes import verify_ops
 from gradviz.backends.paddle.recording import DynamicRecording
 from gradviz.backends.paddle.static.feeds import is_symbolic
@@ -31,13 +32,11 @@ from gradviz.backends.paddle.static.recording import StaticRecording
 from gradviz.backends.paddle.static.runs import Runs
 from gradviz.backends.paddle.training import Training
 from gradviz.backends.paddle.vocabulary import SPELLING
-from gradviz.backends.passes import is_a_loss, outer_passes, pick_loss, projection
+from gradviz.backends.passes import exit_behind, outer_passes, pick_loss, projection
 from gradviz.backends.patches import Patches
-from gradviz.backends.protocol import Recording, evaluated
-from gradviz.errors import UsageError
+from gradviz.backends.protocol import Recording, read_after_run
 from gradviz.trace.model import Trace
 from gradviz.trace.roles import Role
-from gradviz.trace.source import NO_STACK
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
@@ -52,7 +51,6 @@ class Hooks:
         self.differentiation = Differentiation(self.capture, self.training, edits)
         self.layers = Layers(self.capture)
         self.compiled = CompiledCalls(self.capture)
-        self.listed_wrt: list[Any] = []
 
     def install(self, patches: Patches) -> None:
         others = Crossings(self.capture, self.training), Flags(self.capture, self.training), CustomRules(self.capture)
@@ -83,7 +81,6 @@ class PaddleRecorder:
             self._undo.callback(step)
         self._capture.state.keep_streams()
         if self._earlier is not None:
-            self._hooks.listed_wrt = self._earlier.hooks.listed_wrt
             self._capture.state.go_back_to(self._earlier.hooks.capture.state)
             self._earlier.run.randomness.restore()
         self._hooks.install(self._patches)
@@ -121,7 +118,8 @@ class PaddleRecorder:
         if error is None and not run.was_halted and not log.raised:
             refuse_nothing_to_check(log, records, result)
         naming.label_leaves(run.stacks)
-        self._link_earlier(records, naming)
+        if records:
+            naming.link_earlier(run.stacks, lambda value: value.live.is_float)
         for record in records:
             if not record.by_user and not self._edits.toggles:
                 hooks.differentiation.run_own(record)
@@ -152,27 +150,13 @@ class PaddleRecorder:
             self._capture.state.restore()
 
     def _returned(self, loss: Any) -> Value | None:
-        values, log = self._capture.values, self._capture.log
         if is_tensor(loss):
-            known = values.known(loss)
-            return values.of(loss, known.step.stack if known else NO_STACK, is_tracked=True)
-        exits = [step for step in log.steps if step.role is Role.EXIT]
-        if isinstance(loss, float | np.ndarray | np.floating) and exits and not log.passes:
-            # Computed on the host: the finding is the place where it left.
-            return self._capture.number(np.asarray(loss), exits[-1].stack)
-        return None
+            return returned_value(self._capture.values, loss)
+        left = exit_behind(loss, self._capture.log)
+        return None if left is None else self._capture.number(np.asarray(loss), left)
 
     def _wrt(self, error: BaseException | None) -> Leaves | None:
-        try:
-            wrt = evaluated(self._run.options.wrt)
-            if isinstance(wrt, Iterator):  # named_parameters() can be read only once, and a rerun reads it again
-                wrt = self._hooks.listed_wrt = self._hooks.listed_wrt or list(wrt)
-                wrt = dict(wrt) if all(isinstance(item, tuple) for item in wrt) else wrt
-            return None if wrt is None else wrt_leaves(wrt)
-        except UsageError:
-            if error is None:
-                raise
-            return None  # the code ended before it made the model
+        return read_after_run(self._run.options.wrt, wrt_leaves, error is None)
 
     def _choose_passes(self, returned: Value | None, leaves: Leaves | None, naming: Naming) -> list[PassRecord]:
         values, log, training = self._capture.values, self._capture.log, self._hooks.training
@@ -181,39 +165,17 @@ class PaddleRecorder:
         for leaf in (
             [leaf for _, leaf, _ in leaves] if leaves else [t for t in inspected if id(t) in training.inspected]
         ):
-            if id(leaf) not in values.holders and (value := values.known(leaf)) is not None:
-                values.hold(leaf, value)
+            hold_if_met(values, leaf)
         naming.sort_plain_tensors()
         own = None
-        if returned is not None and self._is_a_loss(returned, leaves):
+        if returned is not None and training.leaves_loss(returned, leaves, size_of, lambda p: not p.stop_gradient):
             own = PassRecord([returned], [], returned.step.stack, TAPE, 0, by_user=False)
         training.mark_applied()
         records = outer_passes([*log.passes, *filter(None, [own])])
         naming.choose(leaves, records)
-        naming.assign_sources()
-        weighted = [holder for holder in log.holders if holder.weight is not None]
-        for holder in weighted:
-            if not holder.versions:
-                values.hold(holder.live, values.leaf(holder.live, Role.STATE, NO_STACK))
         if own is not None:
-            own.sources = [h for h in weighted if h.weight is not None and (h.weight.trainable or h.weight.named)]
+            own.sources = [holder for holder in log.holders if holder.needs_gradient]
             own.end = len(log.steps)
             if size_of(own.roots[0]) != 1:
                 own.projected, own.seeds = True, [projection(own.roots[0].live.shape)]
         return records
-
-    def _is_a_loss(self, returned: Value, leaves: Leaves | None) -> bool:
-        log, accumulating = self._capture.log, self._hooks.training.accumulating
-        if accumulating and not (returned.live.requires_grad and returned.step.position >= accumulating[-1].end):
-            return False
-        trainable = {holder for holder in log.holders if holder.is_variable and not holder.live.stop_gradient}
-        has_parameters = leaves is not None or bool(trainable)
-        return (has_parameters or not log.passes) and is_a_loss(log, returned, size_of, trainable.__contains__)
-
-    def _link_earlier(self, records: Sequence[PassRecord], naming: Naming) -> None:
-        log = self._capture.log
-        named = [step for step in log.steps if step.label and step.role in (Role.INPUT, Role.STATE) and not step.link]
-        leaves = [step for step in named if step.outputs[0].holder is None and step.outputs[0].live.is_float]
-        read = {value.holder for step in log.steps for value in step.inputs}
-        if leaves and records and any(holder.weight is not None and holder not in read for holder in log.holders):
-            link_earlier(leaves, naming.aliases(), self._run.stacks)

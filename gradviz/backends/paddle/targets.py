@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from inspect import signature
 from typing import Any
 
 import paddle
 
+from gradviz.backends.dynamic.modules import TENSOR_AS_TARGET, refuse_wrong_arguments
 from gradviz.backends.paddle.elements import is_tensor
 from gradviz.backends.paddle.layers import is_layer
 from gradviz.backends.protocol import Options
@@ -17,10 +17,7 @@ from gradviz.errors import WrongTypeError
 
 def adapt(target: Any, args: tuple[object, ...], options: Options) -> Callable[[], object] | None:
     if is_tensor(target):
-        raise WrongTypeError(
-            "The target is a tensor, which was computed before the check: pass a function that computes it, "
-            "as in check(lambda: loss_fn(model(x), y))."
-        )
+        raise WrongTypeError(TENSOR_AS_TARGET)
     if issubclass(type(target), paddle.pir.Value):
         if args:
             raise WrongTypeError("A static program takes no arguments: pass its feed as inputs={'x': batch}.")
@@ -30,19 +27,5 @@ def adapt(target: Any, args: tuple[object, ...], options: Options) -> Callable[[
             raise WrongTypeError("A paddle.Model needs a batch: call check(model, x, y).")
         return partial(target.train_batch, *(part if isinstance(part, list | tuple) else [part] for part in args))
     if is_layer(target):
-        _refuse_wrong_arguments(target, args)
+        refuse_wrong_arguments(target, getattr(target.forward, "dygraph_function", target.forward), args, "layer")
     return None
-
-
-def _refuse_wrong_arguments(layer: Any, args: tuple[object, ...]) -> None:
-    try:
-        form = signature(getattr(layer.forward, "dygraph_function", layer.forward))
-    except (TypeError, ValueError):
-        return
-    try:
-        form.bind(*args)
-    except TypeError:
-        raise WrongTypeError(
-            f"{type(layer).__name__}.forward does not take {len(args)} argument{'s' * (len(args) != 1)}, and a layer "
-            "has no loss: call check(model, x) for its output, or check(lambda: loss_fn(model(x), y))."
-        ) from None

@@ -1,13 +1,13 @@
-"""Updates, by optimizers and by hand, and which parameters each pass was taken for."""
+"""The hooks that see updates, by optimizers and by hand."""
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 
+from gradviz.backends.dynamic import training as dynamic
 from gradviz.backends.log import Holder, PassRecord, UpdateRecord, Value
 from gradviz.backends.loops import stopped_after
 from gradviz.backends.paddle import internals
@@ -35,17 +35,11 @@ def stateful_methods() -> list[tuple[type, str]]:
     ]
 
 
-class Training:
+class Training(dynamic.Training):
     def __init__(self, capture: Capture) -> None:
+        super().__init__(capture.log)
         self._capture = capture
         self._values = capture.values
-        self.accumulating: list[PassRecord] = []  # the passes that fill `.grad`
-        self.for_optimizer: dict[PassRecord, list[Holder]] = defaultdict(list)
-        self.by_hand: dict[PassRecord, list[Holder]] = defaultdict(list)
-        self.optimizers: dict[int, Any] = {}  # those that the run used
-        self.inspected: set[int] = set()  # the ids of tensors whose `.grad` the code read
-        self._fresh: list[PassRecord] = []  # since the last update
-        self._group: list[PassRecord] = []  # those that the current updates apply
         self._cleared_at: dict[int, int] = {}  # by the parameter's id: how many passes had run
         self._numbers: dict[PassRecord, int] = {}
         self._batches: int | None = None  # how many `Model.fit` has trained on
@@ -88,18 +82,8 @@ class Training:
             value = self._values.leaf(tensor, Role.STATE, stack)
         self._values.hold(tensor, value)
 
-    def mark_applied(self) -> None:
-        for record in self._capture.log.passes:
-            meant = {*self.for_optimizer.get(record, ()), *self.by_hand.get(record, ())}
-            record.applied = bool(meant) and (not record.sources or not meant.isdisjoint(record.sources))
-
     def _has_model(self) -> bool:
         return any(holder.is_variable for holder in self._capture.log.holders)
-
-    def _passes_to_apply(self) -> list[PassRecord]:
-        if self._fresh:
-            self._group, self._fresh = self._fresh, []
-        return self._group
 
     def _note_update(self, holders: list[Holder], stack: Stack, values: list[Value]) -> None:
         self._capture.log.updates.append(UpdateRecord(holders, stack, values))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gradviz.backends.log import Step, Value, ancestry
+from gradviz.backends.dynamic.failures import advised, blame_earlier_pass, blame_edit
+from gradviz.backends.failures import at_line
+from gradviz.backends.log import Log, Step, Value, ancestry
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.memory import Edit
 from gradviz.trace.model import Failure, FailureKind
@@ -21,6 +23,19 @@ _MISSING_GRADIENTS = re.compile(
     rf"{_NO_GRAPH.pattern}|differentiated Tensor|NoneType|No gradients provided|No inf checks were recorded"
 )
 _OVERWRITTEN = re.compile(r"modified by an inplace operation(?:: \[\S+ \[([\d, ]*)\]\].*expected version (\d+))?", re.S)
+_OUT_OF_PLACE = "Write it out of place (`x = x + y` for `x += y`, `inplace=False`), or edit a `.clone()`."
+_NO_SECOND_RULE = (
+    "Write this op out in basic ops. Attention does so by itself inside "
+    "`with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):`."
+)
+_NO_LEAF = (
+    "Autograd fills `.grad` only for leaves. Call `.requires_grad_()` last, after any scaling or `.to()`; "
+    "for an activation, call `.retain_grad()` before the backward pass."
+)
+_STEP_LAST = (
+    "Call every `backward()` that needs these weights before they are updated, or run the forward pass again after it."
+)
+_FROM_BEFORE = "It was computed before the check, and each step's pass goes through it."
 _ADVICE = {
     r"leaf Variable that requires grad is being used in an in-place": (
         "To update a parameter, do it inside `with torch.no_grad():`. To compute with it, edit a `.clone()`."
@@ -82,7 +97,7 @@ def overwriting_edit(error: BaseException, victim: Step, node: Any) -> tuple[Val
     return None if best is None else (best, best.live.edit[0])
 
 
-def op_named_in(message: str, roots: Sequence[Value]) -> Step | None:
+def _op_named_in(message: str, roots: Sequence[Value]) -> Step | None:
     """A message names a kernel, which shares words with the function that the user called."""
     words = set(re.findall(r"[a-z]{3,}", message.partition("derivative for")[2].partition(" is not")[0]))
     shared = {value.step: len(words.intersection(value.step.op.split("_"))) for value in ancestry(roots)}
@@ -90,6 +105,26 @@ def op_named_in(message: str, roots: Sequence[Value]) -> Step | None:
     return best if best is not None and shared[best] else None
 
 
-def with_advice(failure: Failure) -> Failure:
-    known = (advice for pattern, advice in _ADVICE.items() if re.search(pattern, failure.exception))
-    return replace(failure, advice=failure.advice or next(known, ""))
+def explained(
+    failure: Failure,
+    victim: Step | None,
+    log: Log,
+    overwritten: Mapping[Step, tuple[Value, Step]],
+    has_missed_gradient: bool,
+) -> Failure:
+    """With its cause, and advice. The victim is the step that raised."""
+    if failure.kind is FailureKind.FREED:
+        failure = blame_earlier_pass(failure, victim, log)
+        return replace(failure, hint=_FROM_BEFORE) if victim is not None and victim.label else failure
+    if failure.kind is FailureKind.NO_RULE and victim is not None and victim.during is not None:
+        step = _op_named_in(failure.exception, victim.during.roots) or victim
+        hint = f"It has a first derivative, but the gradient taken{at_line(victim.stack)} is differentiated again."
+        return replace(failure, node=step.index, stack=step.stack, hint=hint, advice=_NO_SECOND_RULE)
+    if "NoneType" in failure.exception and has_missed_gradient:
+        return replace(failure, advice=_NO_LEAF)
+    if failure.kind is not FailureKind.OVERWRITTEN or victim is None:
+        return advised(failure, _ADVICE)
+    if victim not in overwritten:
+        return replace(failure, kind=FailureKind.BACKWARD, advice=_OUT_OF_PLACE)
+    saved, edit = overwritten[victim]
+    return blame_edit(failure, victim, saved, edit, _OUT_OF_PLACE if saved.holder is None else _STEP_LAST)

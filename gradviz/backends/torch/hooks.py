@@ -34,7 +34,6 @@ class Hooks:
         self.modules = Modules(self.capture)
         self.compiled = CompiledCalls(self.capture)
         self.distributed = Distributed(run)
-        self.listed_wrt: list[Any] = earlier.listed_wrt if earlier else []
         self.loaders: Loaders = Loaders(self.capture, earlier.loaders if earlier else None)
 
     def install(self, patches: Patches) -> None:

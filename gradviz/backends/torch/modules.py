@@ -4,27 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.modules import module as module_hooks
 
+from gradviz.backends.dynamic.modules import Place
 from gradviz.backends.names import named_objects
 from gradviz.backends.patches import Patches
 from gradviz.backends.torch import internals, keras_support
 from gradviz.backends.torch.calls import tensors_in
 from gradviz.backends.torch.capture import Capture
 from gradviz.trace.model import Scope
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    """Where a module or a parameter sits in a whole model."""
-
-    model: Any
-    model_name: str
-    path: str
 
 
 def is_module(candidate: object) -> bool:
@@ -104,10 +95,7 @@ class Modules:
         place = self.places.get(id(module))
         if place is None:
             return type(module).__name__
-        outer = self.places.get(id(self._running[-1][0])) if self._running else None
-        if outer is not None and outer.model is place.model and place.path != outer.path:
-            return place.path.removeprefix(f"{outer.path}.")
-        return ".".join(filter(None, (place.model_name, place.path)))
+        return place.name_within(self.places.get(id(self._running[-1][0])) if self._running else None)
 
     def _find(self, module: Any) -> None:
         """Look for the largest model in sight that holds the module."""

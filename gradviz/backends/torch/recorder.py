@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -10,28 +10,29 @@ import numpy as np
 import torch
 
 from gradviz.backends import assemble
+from gradviz.backends.dynamic.values import hold_if_met, returned_value
 from gradviz.backends.edits import Edits
-from gradviz.backends.links import link_earlier, link_reentries
+from gradviz.backends.links import link_reentries
 from gradviz.backends.log import PassRecord, Value
+from gradviz.backends.names import Leaves
 from gradviz.backends.outcome import first_failure, refuse_nothing_to_check
-from gradviz.backends.passes import is_a_loss, pick_loss, projection
+from gradviz.backends.passes import exit_behind, pick_loss, projection
 from gradviz.backends.patches import Patches
-from gradviz.backends.protocol import evaluated
+from gradviz.backends.protocol import read_after_run
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.assembly import Reader
 from gradviz.backends.torch.backward import FRAMEWORK
 from gradviz.backends.torch.errors import is_about_missing_gradients
 from gradviz.backends.torch.hooks import Hooks
 from gradviz.backends.torch.measure import carries_gradient
-from gradviz.backends.torch.parameters import Leaves, Naming, wrt_leaves
+from gradviz.backends.torch.parameters import Naming, wrt_leaves
 from gradviz.backends.torch.probes import verify_ops
 from gradviz.backends.torch.recording import TorchRecording
 from gradviz.backends.torch.values import TAPE
 from gradviz.backends.torch.vocabulary import SPELLING
-from gradviz.errors import UsageError, WrongValueError
+from gradviz.errors import WrongValueError
 from gradviz.trace.model import Trace
 from gradviz.trace.roles import Role
-from gradviz.trace.source import NO_STACK
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
@@ -78,7 +79,8 @@ class TorchRecorder:
             naming = Naming(self._capture.values, self._hooks.modules, self._hooks.training, self._namespaces())
             returned = self._returned(pick_loss(result))
             link_reentries(log.steps, run.stacks, reader.stats, log.passes)
-            records = self._choose_passes(returned, self._wrt(error), naming)
+            leaves = read_after_run(run.options.wrt, wrt_leaves, error is None)
+            records = self._choose_passes(returned, leaves, naming)
             if error is None and not run.was_halted and not log.raised:
                 if log.updates and not records:
                     raise WrongValueError(
@@ -86,7 +88,8 @@ class TorchRecorder:
                     )
                 refuse_nothing_to_check(log, records, result)
             naming.label_leaves()
-            self._link_earlier(records, naming)
+            if records:
+                naming.link_earlier(run.stacks, lambda value: carries_gradient(value.live.tensor))
         for record in records:
             if not record.by_user and not self._edits.toggles:
                 self._hooks.differentiation.run_own(record)
@@ -124,67 +127,30 @@ class TorchRecorder:
         return [self._run.target.names(), *(record.names for record in self._capture.log.passes if record.names)]
 
     def _returned(self, loss: Any) -> Value | None:
-        values, log = self._capture.values, self._capture.log
+        values = self._capture.values
         if issubclass(type(loss), torch.Tensor):
-            known = values.known(loss)
-            return values.of(loss, known.step.stack if known else NO_STACK, is_tracked=True)
-        exits = [step for step in log.steps if step.role is Role.EXIT]
-        if isinstance(loss, float | np.ndarray | np.floating) and exits and not log.passes:
-            # Computed on the host: the finding is the place where it left.
-            return values.leaf(torch.tensor(np.array(loss)), Role.CONSTANT, exits[-1].stack, np.asarray(loss))
-        return None
-
-    def _wrt(self, error: BaseException | None) -> Leaves | None:
-        try:
-            wrt = evaluated(self._run.options.wrt)
-            if isinstance(wrt, Iterator):  # model.parameters() can be read only once, and a rerun reads it again
-                wrt = self._hooks.listed_wrt = self._hooks.listed_wrt or list(wrt)
-                wrt = dict(wrt) if all(isinstance(item, tuple) for item in wrt) else wrt
-            return None if wrt is None else wrt_leaves(wrt)
-        except UsageError:
-            if error is None:
-                raise
-            return None  # the code ended before it made the model
+            return returned_value(values, loss)
+        left = exit_behind(loss, values.log)
+        return (
+            None if left is None else values.leaf(torch.tensor(np.array(loss)), Role.CONSTANT, left, np.asarray(loss))
+        )
 
     def _choose_passes(self, returned: Value | None, leaves: Leaves | None, naming: Naming) -> list[PassRecord]:
-        values, log = self._capture.values, self._capture.log
+        log, training = self._capture.log, self._hooks.training
         for _, leaf, _ in leaves or ():
-            if id(leaf) not in values.holders and (value := values.known(leaf)) is not None:
-                values.hold(leaf, value)
+            hold_if_met(self._capture.values, leaf)
         naming.sort_plain_tensors()
         own = None
-        if returned is not None and self._is_a_loss(returned, leaves):
+        if returned is not None and training.leaves_loss(returned, leaves, _size, lambda p: p.requires_grad):
             own = PassRecord([returned], [], returned.step.stack, TAPE, len(log.steps), by_user=False)
-        records = self._hooks.training.reported([*log.passes, *filter(None, [own])])
+        records = training.reported([*log.passes, *filter(None, [own])])
         naming.choose(leaves, records)
-        naming.assign_sources()
-        weighted = [holder for holder in log.holders if holder.weight is not None]
-        for holder in weighted:
-            if not holder.versions:
-                values.hold(holder.live, values.leaf(holder.live, Role.STATE, NO_STACK))
         for record in records:
             if record.forward_mode or (record is own and _size(record.roots[0]) != 1):
                 record.projected, record.seeds = True, [_direction(root) for root in record.roots]
         if own is not None:
-            own.sources = [h for h in weighted if h.weight is not None and (h.weight.trainable or h.weight.named)]
+            own.sources = [holder for holder in log.holders if holder.needs_gradient]
         return records
-
-    def _is_a_loss(self, returned: Value, leaves: Leaves | None) -> bool:
-        log, accumulating = self._capture.log, self._hooks.training.accumulating
-        if accumulating and not (returned.live.requires_grad and returned.step.position >= accumulating[-1].end):
-            return False
-        has_parameters = leaves is not None or any(h.is_variable and h.live.requires_grad for h in log.holders)
-        return (has_parameters or not log.passes) and is_a_loss(
-            log, returned, _size, lambda h: h.is_variable and h.live.requires_grad
-        )
-
-    def _link_earlier(self, records: Sequence[PassRecord], naming: Naming) -> None:
-        log = self._capture.log
-        named = [step for step in log.steps if step.label and step.role in (Role.INPUT, Role.STATE) and not step.link]
-        leaves = [s for s in named if s.outputs[0].holder is None and carries_gradient(s.outputs[0].live.tensor)]
-        read = {value.holder for step in log.steps for value in step.inputs}
-        if leaves and records and any(holder.weight is not None and holder not in read for holder in log.holders):
-            link_earlier(leaves, naming.aliases(), self._run.stacks)
 
 
 def _size(value: Value) -> int:

@@ -10,37 +10,21 @@ from typing import Any
 
 import torch
 
+from gradviz.backends.dynamic.modules import TENSOR_AS_TARGET, refuse_wrong_arguments
 from gradviz.backends.protocol import Options
 from gradviz.backends.torch import keras_support
 from gradviz.backends.torch.modules import is_module
 from gradviz.errors import WrongTypeError, WrongValueError
 
 
-def adapt(target: object, args: tuple[object, ...], options: Options) -> Callable[[], object] | None:
+def adapt(target: Any, args: tuple[object, ...], options: Options) -> Callable[[], object] | None:
     if issubclass(type(target), torch.Tensor):
-        raise WrongTypeError(
-            "The target is a tensor, which was computed before the check: pass a function that computes it, "
-            "as in check(lambda: loss_fn(model(x), y))."
-        )
+        raise WrongTypeError(TENSOR_AS_TARGET)
     if keras_support.is_layer(target):
         return _keras_call(target, args)
     if is_module(target):
-        _refuse_wrong_arguments(target, args)
+        refuse_wrong_arguments(target, target.forward, args, "module")
     return None
-
-
-def _refuse_wrong_arguments(module: Any, args: tuple[object, ...]) -> None:
-    try:
-        form = signature(module.forward)
-    except (TypeError, ValueError):
-        return
-    try:
-        form.bind(*args)
-    except TypeError:
-        raise WrongTypeError(
-            f"{type(module).__name__}.forward does not take {len(args)} argument{'s' * (len(args) != 1)}, and a module "
-            "has no loss: call check(model, x) for its output, or check(lambda: loss_fn(model(x), y))."
-        ) from None
 
 
 def _keras_call(layer: Any, args: tuple[object, ...]) -> Callable[[], object]:

@@ -1,15 +1,15 @@
-"""Updates, by optimizers and by hand, and which parameters each pass was taken for."""
+"""The hooks that see updates, by optimizers and by hand."""
 
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from gradviz.backends.dynamic import training as dynamic
 from gradviz.backends.log import Holder, PassRecord, UpdateRecord, Value, ancestry
 from gradviz.backends.passes import outer_passes
 from gradviz.backends.patches import Patches
@@ -26,22 +26,16 @@ def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-class Training:
+class Training(dynamic.Training):
     def __init__(self, capture: Capture) -> None:
+        super().__init__(capture.log)
         self._capture = capture
         self._values = capture.values
         self._thread = threading.get_ident()
-        self.accumulating: list[PassRecord] = []  # the passes that fill `.grad`
-        self.for_optimizer: dict[PassRecord, list[Holder]] = defaultdict(list)
-        self.by_hand: dict[PassRecord, list[Holder]] = defaultdict(list)
         self.prepared: dict[PassRecord, list[Any]] = {}  # the optimizers that were zeroed for it
-        self.optimizers: dict[int, Any] = {}  # those that the run used
         self.heirs: dict[Holder, Holder] = {}  # a tensor that a hand-written update made, and the one that it replaces
-        self.inspected: set[int] = set()  # the ids of tensors whose `.grad` the code read
         self.read_gradients: dict[Value, tuple[int, PassRecord]] = {}  # for each, that id and the last pass
         self.has_missed_gradient = False  # it read the `.grad` of a tensor that is no leaf
-        self._fresh: list[PassRecord] = []  # since the last update
-        self._group: list[PassRecord] = []  # those that the current updates apply
         self._zeroed: dict[int, Any] = {}  # since the last update
         self._zeroed_at: dict[int, int] = {}  # by optimizer: the log's length
         self._stepping: list[tuple[Edit | None, Stack, list[Any]]] = []
@@ -91,7 +85,7 @@ class Training:
         # Weights that were adapted with a graph, and are loaded into a copy of the model, are meant to go on to a loss.
         is_loaded = not (self.accumulating or holder.is_source) and value.step.op == "copy_"
         if not is_attack and not (is_loaded and value.step.inputs[-1].live.requires_grad):
-            for record in self._passes_to_apply(0):
+            for record in self._passes_since(0):
                 self.by_hand[record].append(holder)
             self._note_update([holder], stack, [value])
 
@@ -102,18 +96,13 @@ class Training:
     def note_step(self, parameters: Iterable[Any], updated: Iterable[Any], stack: Stack, since: int = 0) -> None:
         """An optimizer that holds these parameters has changed some of them."""
         holders = [self._values.holder_of(parameter) for parameter in parameters]
-        for record in self._passes_to_apply(since):
+        for record in self._passes_since(since):
             self.for_optimizer[record] += [h for h in holders if h.live.requires_grad] or holders
         self._note_update([self._values.holder_of(parameter) for parameter in updated], stack, [])
 
-    def _mark_applied(self) -> None:
-        for record in self._capture.log.passes:
-            meant = {*self.for_optimizer.get(record, ()), *self.by_hand.get(record, ())}
-            record.applied = bool(meant) and (not record.sources or not meant.isdisjoint(record.sources))
-
     def reported(self, records: list[PassRecord]) -> list[PassRecord]:
         """Leave out the inner passes: those whose results enter a later loss, or the root of another inner pass."""
-        self._mark_applied()
+        self.mark_applied()
         if len(records) == 1:
             return records
         self._link_read_gradients(records)
@@ -133,10 +122,8 @@ class Training:
                 step.op, step.role, step.inputs, step.call = ".grad", Role.OTHER, list(record.roots), Call(None, (), {})
                 step.during, step.derivative_of = record, record.roots[0].step
 
-    def _passes_to_apply(self, since: int) -> list[PassRecord]:
-        if self._fresh:
-            self._group, self._fresh = self._fresh, []
-        return [record for record in self._group if record.end > since]
+    def _passes_since(self, position: int) -> list[PassRecord]:
+        return [record for record in self._passes_to_apply() if record.end > position]
 
     def _note_update(self, holders: list[Holder], stack: Stack, values: list[Value]) -> None:
         self._zeroed = {}

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from gradviz.backends import assemble
 from gradviz.backends.edits import Edits
+from gradviz.backends.failures import at_line, failure_of_passes
 from gradviz.backends.log import Gradients, Holder, Log, PassRecord, Raised, UpdateRecord
-from gradviz.backends.names import unique_name
+from gradviz.backends.names import Leaves, unique_name
 from gradviz.backends.outcome import first_failure
 from gradviz.backends.paddle import errors, internals
 from gradviz.backends.paddle.elements import FRAMEWORK, MEASURES, TAPE, note_call_facts, size_of
-from gradviz.backends.paddle.parameters import Leaves
 from gradviz.backends.paddle.state import streams
 from gradviz.backends.paddle.static.copies import values_of
 from gradviz.backends.paddle.static.feeds import execution_of, is_symbolic, program_of
@@ -26,7 +26,6 @@ from gradviz.backends.passes import projection
 from gradviz.backends.run import exclusive
 from gradviz.errors import WrongTypeError, WrongValueError
 from gradviz.trace.model import Failure, FailureKind, Toggles, Trace, Weight
-from gradviz.trace.source import short_place
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
@@ -76,8 +75,8 @@ class StaticRecording:
                 self._add_passes(trace, Edits.of(toggles, self.trace))
         finally:
             restore_streams()
-        if trace.failure is None or any(backward.failures for backward in self.trace.passes):
-            trace.failure = next((failure for backward in trace.passes for failure in backward.failures), None)
+        if trace.failure is None or failure_of_passes(self.trace):
+            trace.failure = failure_of_passes(trace)
         if len(self._passes) > 1:
             trace.unchecked.append(
                 "Each step was toggled at its recorded weights, so later steps' effects are not seen."
@@ -118,8 +117,7 @@ class StaticRecording:
             log.raised.append(Raised(kind, errors.brief(failed[1]), steps.of_op[failed[0].position], hint))
             return
         for op in (op for op in running if op.raw.num_regions()):
-            source = steps.of_op[op.position].stack.source
-            place = f" at {short_place(source)}" if source else ""
+            place = at_line(steps.of_op[op.position].stack)
             self._run.note_unchecked(f"The ops inside `{op.name}`{place} were not looked at one by one.")
         root = steps.current[objective.loss]
         if not root.live.is_float and not root.step.inputs:
@@ -141,7 +139,7 @@ class StaticRecording:
     def _sources(self, steps: Steps, objective: Objective, updated: list[Holder]) -> list[Holder]:
         """`minimize` leaves no trace of a parameter that got no gradient, so the ones that must flow are inferred."""
         present = dict.fromkeys(value.holder for value in steps.values.values() if value.holder is not None)
-        wanted = [h for h in present if h.weight is not None and (h.weight.trainable or h.weight.named)]
+        wanted = [holder for holder in present if holder.needs_gradient]
         if not objective.updates:
             return wanted
         # One that the loss can reach and that has no update was left out on purpose, as a GAN's other network is.

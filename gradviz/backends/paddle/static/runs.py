@@ -103,13 +103,8 @@ class Runs:
         self.executions.append(
             Execution(raw, feed, variables, streams(None), stack, fetched, executor.place, bool(objectives))
         )
-        if run.journal is not None:
-            run.journal.about_to_run(FRAMEWORK, "Executor.run", stack, False)
-        try:
+        with run.journaled(FRAMEWORK, "Executor.run", stack):
             result = original(executor, *args, **kwargs)
-        finally:
-            if run.journal is not None:
-                run.journal.returned()
         self.executions[-1].has_ended = True
         if updated := [program.name_of(program.ops[op.operands[0][0]]) for each in objectives for op in each.updates]:
             run.loops.note_update(updated)

@@ -1,0 +1,1 @@
+"""What PyTorch and Paddle share: tensors that carry their graph, `.backward()`, modules and optimizers."""
