@@ -181,6 +181,17 @@ def test_what_is_no_file_is_refused(tmp_path):
             gradviz.load(given)
 
 
+def incident(steps, norms):
+    return {"step": 9, "fault": "the loss was NaN or Inf", "history": {"steps": steps, "norms": {"head": norms}}}
+
+
+def test_the_run_up_of_a_watched_step_is_read_and_checked(path):
+    path.write_text(edited(("trace", "incident"), incident([0, 5, 9], [1.5, None, "NaN"])))
+    assert ">head</text>" in gradviz.load(path).to_svg().partition("Gradient norm by layer and step")[2]
+    for steps, norms in (([0, 5], [1.0]), ([5, 0], [1.0, 1.0]), ([0], [-1.0])):
+        assert "damaged" in refusal(path, edited(("trace", "incident"), incident(steps, norms)))
+
+
 def edits(value, place=()):
     """Places in a document, each with values that are wrong there in type, in range or in meaning."""
     replacements = {
