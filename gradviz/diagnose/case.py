@@ -65,9 +65,11 @@ class Case:
         return tuple(name for name in self.trace.weights if name in chosen)
 
     def spell(self, word: str, argument: str = "x") -> str:
-        """Code in the framework's own spelling."""
+        """Code in the framework's own spelling. Its template takes `{x}`, or two arguments as `{a}` and `{b}`."""
         template = self.trace.spelling.get(word, f"{word}({{x}})")
         is_compound = template.startswith("{x}.") and " " in argument
+        first, _, second = argument.partition(", ")
+        template = template.replace("{a}", first).replace("{b}", second)
         return template.replace("{x}", f"({argument})" if is_compound else argument)
 
     def phrase(self, key: str, default: str) -> str:
