@@ -74,20 +74,15 @@ class Capture:
         return self.produce(step, self.attempt(step, lambda: op.run(*inputs)))
 
     def attempt(self, step: Step, compute: Callable[[], Sequence[Any]]) -> Sequence[Any]:
-        journal = self.run.journal
-        if journal is not None:
-            journal.about_to_run(FRAMEWORK, step.op, step.stack, False)
         try:
-            with internals.unrecorded():
-                outputs = compute()
-            # Dispatch is asynchronous: without the wait, a later op would take the blame.
-            return jax.block_until_ready(outputs) if journal or step.op in CALLBACKS else outputs
+            with self.run.journaled(FRAMEWORK, step.op, step.stack):
+                with internals.unrecorded():
+                    outputs = compute()
+                # Dispatch is asynchronous: without the wait, a later op would take the blame.
+                return jax.block_until_ready(outputs) if self.run.journal or step.op in CALLBACKS else outputs
         except Exception as error:
             self.log.raised.append(Raised(FailureKind.FORWARD, error, step))
             raise
-        finally:
-            if journal is not None:
-                journal.returned()
 
     def produce(self, step: Step, arrays: Sequence[Any]) -> list[Any]:
         """Make these the step's outputs. One that is known already is copied, so that each has its own identity."""

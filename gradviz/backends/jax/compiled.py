@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradviz.backends.compare import Outcome, judge
+from gradviz.backends.compare import NOT_COMPILED, Outcome, has_half_precision, judge
 from gradviz.backends.edits import Edits
 from gradviz.backends.failures import describe
 from gradviz.backends.jax import internals
@@ -39,9 +39,7 @@ def compare_compiled_calls(recording: JaxRecording, calls: Sequence[CompiledCall
         if not own and outer is None:
             continue  # no gradient depends on it
         if not run.options.compiled:
-            run.note_unchecked(
-                f"{call.name} was run op by op only: with compiled=False its compiled form is not checked."
-            )
+            run.note_unchecked(NOT_COMPILED.format(name=call.name))
         elif call.obstacle:
             run.note_unchecked(f"{call.name} {call.obstacle}, so it was not run again compiled.")
         elif own:
@@ -92,15 +90,11 @@ def _with_its_passes(recording: JaxRecording, call: CompiledCall, records: list[
     """The gradients are taken inside, so they show in what the call returns: themselves, or the new weights."""
     run, lineage = recording.run, recording.capture.lineage
     run.options.progress(f"Compiling {call.name}…")
-    if run.journal is not None:
-        run.journal.about_to_run(FRAMEWORK, f"{call.name.strip('`')} (compiled)", call.stack, False)
     try:
-        outputs = jax.block_until_ready(call.op.run(*(value.live for value in call.inputs)))
+        with run.journaled(FRAMEWORK, f"{call.name.strip('`')} (compiled)", call.stack):
+            outputs = jax.block_until_ready(call.op.run(*(value.live for value in call.inputs)))
     except Exception as error:
         return _judged(recording, [call], Outcome(), Outcome(describe(error)))
-    finally:
-        if run.journal is not None:
-            run.journal.returned()
     pairs = {v: x for v, x in zip(call.outputs, outputs, strict=False) if v is not None and carries_gradient(x)}
     ours = {name: stats for record in records for name, stats in _by_name(record.gradients).items()}
     theirs = dict(ours)
@@ -124,7 +118,7 @@ def _judged(
 ) -> Disagreement | None:
     trace, steps = recording.trace, recording.capture.log.steps
     nodes = tuple(step.index for call in calls for step in steps[call.start : call.end] if step.index >= 0)
-    is_half = any(trace.tensors[t].dtype.endswith("float16") for node in nodes for t in trace.nodes[node].outputs)
+    is_half = has_half_precision(trace, nodes)
     with np.errstate(all="ignore"):
         return judge(f"{calls[0].name}, compiled,", opened, compiled, nodes, calls[0].stack, True, is_half)
 

@@ -30,10 +30,10 @@ from gradviz.backends.jax.vocabulary import FRAMEWORK, SPELLING
 from gradviz.backends.links import link_reentries
 from gradviz.backends.log import PassRecord, Step, Value, ancestry
 from gradviz.backends.outcome import refuse_nothing_to_check
-from gradviz.backends.passes import outer_passes, pick_loss
+from gradviz.backends.passes import exit_behind, outer_passes, pick_loss
 from gradviz.backends.patches import Patches
-from gradviz.backends.protocol import evaluated
-from gradviz.errors import UsageError, WrongValueError
+from gradviz.backends.protocol import read_after_run
+from gradviz.errors import WrongValueError
 from gradviz.trace.model import Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.source import NO_STACK
@@ -123,10 +123,8 @@ class JaxRecorder:
 
     def _returned(self, loss: Any) -> Value | None:
         capture = self.capture
-        if isinstance(loss, float | np.ndarray | np.floating) and capture.has_exits and not capture.log.passes:
-            # Computed on the host: the finding is the place where it left.
-            left = next(step for step in reversed(capture.log.steps) if step.role is Role.EXIT)
-            return capture.value_of(np.asarray(loss), left.stack)
+        if (left := exit_behind(loss, capture.log)) is not None:
+            return capture.value_of(np.asarray(loss), left)
         return capture.value_of(loss, NO_STACK) if is_array(loss) else None
 
     def _wrt(self, error: BaseException | None, naming: Naming) -> Leaves | None:
@@ -135,12 +133,7 @@ class JaxRecorder:
         if self._target is not None:
             paths = naming.named(self._target.originals)
             return [(path, leaf) for (path, _), (_, leaf) in zip(paths, self._target.leaves, strict=True)]
-        try:
-            return naming.named(wrt_leaves(evaluated(self._run.options.wrt)))
-        except UsageError:
-            if error is None:
-                raise
-            return None  # the code ended before it made the model
+        return read_after_run(self._run.options.wrt, lambda wrt: naming.named(wrt_leaves(wrt)), error is None)
 
     def _choose_passes(
         self, returned: Value | None, result: object, error: BaseException | None, naming: Naming

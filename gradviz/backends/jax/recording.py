@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 
-from gradviz.backends import assemble
-from gradviz.backends.again import NOT_COMPARED, NOT_REPEATED, needs_code, run_again
+from gradviz.backends import again, assemble
 from gradviz.backends.edits import Edits
 from gradviz.backends.failures import describe
 from gradviz.backends.jax import internals
@@ -20,9 +20,10 @@ from gradviz.backends.jax.state import FirstValues
 from gradviz.backends.jax.sweeps import Activity, Sweeper
 from gradviz.backends.log import Gradients, PassRecord, Step, ancestry
 from gradviz.backends.outcome import first_failure
+from gradviz.backends.passes import prefer_tangent, worst_tangent
 from gradviz.backends.run import Run, exclusive
 from gradviz.errors import WrongStateError
-from gradviz.trace.model import Comparison, Failure, FailureKind, Toggles, Trace
+from gradviz.trace.model import Failure, FailureKind, Toggles, Trace
 from gradviz.trace.roles import Role
 
 if TYPE_CHECKING:
@@ -68,7 +69,8 @@ class JaxRecording:
             else:
                 seen, activity = self.differentiate(sweeper, record, self.steps_of(record))
             if as_run and record.forward_mode:
-                _prefer_tangents(record, seen)
+                seen.raised = record.gradients.raised or seen.raised
+                prefer_tangent(worst_tangent(record, value_stats), record, seen)
             self._look_closer(sweeper, record, seen)
             for step, slots in activity.blocked.items():
                 if step.index >= 0:
@@ -114,17 +116,19 @@ class JaxRecording:
         arrays = (value.live for step in self._steps for value in step.outputs if step.role is Role.INPUT)
         if any(isinstance(array, internals.ConcreteArray) and array.is_deleted() for array in arrays):
             raise WrongStateError("An array of this check has since been donated or deleted: run the check again.")
-        edits, wants_code = Edits.of(toggles, self.trace), needs_code(self.trace)
-        make = type(self._recorder)
-        trace = run_again(self.run, self.trace, lambda run: make(run, edits, self)) if wants_code else None
-        if trace is None:
-            kept = [each for each in self.trace.disagreements if each.comparison is not Comparison.COMPILED]
-            trace = replace(self.trace, passes=[], toggles=toggles, unchecked=list(self._unchecked), disagreements=kept)
-            with exclusive(), internals.unrecorded():
-                self.add_passes(trace, edits, as_run=False)
-            trace.unchecked += [NOT_REPEATED] if wants_code else []
-        if self._recorder.calls.compiled or self.run.options.verify:
-            trace.unchecked.append(NOT_COMPARED)
+        edits = Edits.of(toggles, self.trace)
+        return again.rerun(
+            self.run,
+            self.trace,
+            lambda run: type(self._recorder)(run, edits, self),
+            partial(self._on_recorded_values, edits),
+            has_compiled_calls=bool(self._recorder.calls.compiled),
+        )
+
+    def _on_recorded_values(self, edits: Edits) -> Trace:
+        trace = again.without_passes(self.trace, edits.toggles, self._unchecked)
+        with exclusive(), internals.unrecorded():
+            self.add_passes(trace, edits, as_run=False)
         return trace
 
     def close(self) -> None:
@@ -148,13 +152,3 @@ def _integer_refusals(record: PassRecord) -> list[tuple[Exception, Step]]:
         except TypeError as error:
             return [(error, value.step)]
     return []
-
-
-def _prefer_tangents(record: PassRecord, seen: Gradients) -> None:
-    """Reverse mode shows where forward mode's derivative goes, but only the tangent itself says if it is finite."""
-    seen.raised = record.gradients.raised or seen.raised
-    measured = (value_stats(value) for value in record.results if value is not None)
-    worst = max(filter(None, measured), key=lambda stats: not stats.is_finite, default=None)
-    for holder, stats in seen.of_sources.items():
-        if stats is not None and worst is not None and stats.is_finite != worst.is_finite:
-            seen.of_sources[holder] = worst

@@ -171,11 +171,10 @@ class _Backward:
         return seen
 
     def _attempt(self, step: Step, rule: Callable[[], list[Any]]) -> list[Any] | None:
-        journal = self._capture.run.journal
-        if journal is not None:
-            journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
+        run = self._capture.run
         try:
-            return jax.block_until_ready(rule()) if journal or step.role is Role.CUSTOM else rule()
+            with run.journaled(FRAMEWORK, step.op, step.stack, backward=True):
+                return jax.block_until_ready(rule()) if run.journal or step.role is Role.CUSTOM else rule()
         except Exception as error:
             has_no_rule = step.op in _HINTS or isinstance(error, NotImplementedError)
             kind = FailureKind.NO_RULE if has_no_rule and step.role is not Role.CUSTOM else FailureKind.BACKWARD
@@ -184,9 +183,6 @@ class _Backward:
             else:
                 self._seen.raised.append(Raised(kind, error, step, _HINTS.get(step.op, "")))
             return None
-        finally:
-            if journal is not None:
-                journal.returned()
 
     def _logged(
         self, name: str, op: Op, values: Sequence[Value], arrays: Sequence[Any], outputs: Sequence[Any], of: Step

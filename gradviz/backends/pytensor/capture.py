@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from pytensor.graph.basic import Apply
 
 from gradviz.backends.log import Log, Step, Value
 from gradviz.backends.pytensor.places import Places
 from gradviz.backends.pytensor.rules import Rules
-from gradviz.backends.pytensor.vocabulary import FRAMEWORK
 from gradviz.backends.run import Run
 from gradviz.trace.model import Scope
 from gradviz.trace.roles import Role
@@ -35,14 +31,3 @@ class Capture:
             run.halt(f"The run was cut off at max_ops={run.options.max_ops:,}: what came later was not checked.")
         self.log.scope = scope
         return self.log.add(op, role, inputs, stack, _ON_TAPE)
-
-    @contextmanager
-    def journaled(self, op: str, stack: Stack, backward: bool = False) -> Iterator[None]:
-        journal = self.run.journal
-        if journal is not None:
-            journal.about_to_run(FRAMEWORK, op, stack, backward)
-        try:
-            yield
-        finally:
-            if journal is not None:
-                journal.returned()

@@ -17,7 +17,7 @@ from gradviz.backends.pytensor.capture import Capture
 from gradviz.backends.pytensor.joints import ImpliedStop
 from gradviz.backends.pytensor.measure import MISSING, Datum, is_finite
 from gradviz.backends.pytensor.scans import Unrolling
-from gradviz.backends.pytensor.vocabulary import is_users, kind_of, name_of, role_of
+from gradviz.backends.pytensor.vocabulary import FRAMEWORK, is_users, kind_of, name_of, role_of
 from gradviz.trace.model import FailureKind, Scope
 from gradviz.trace.roles import NEEDS_REGULAR_MATRIX, Role
 from gradviz.trace.source import NO_STACK, Stack
@@ -221,7 +221,7 @@ class Evaluation:
         is_assertion = isinstance(node.op, CheckAndRaise)
         data = [datum_of(each).data for each in inputs]
         try:
-            with self.capture.journaled(name, stack):
+            with self.capture.run.journaled(FRAMEWORK, name, stack):
                 results = call.run(data) if self.has_values else [MISSING] * len(node.outputs)
         except Exception as error:
             step = self.add(name, role, inputs[1:] if is_assertion else inputs, stack, scope, None)

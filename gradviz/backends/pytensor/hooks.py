@@ -20,6 +20,7 @@ from gradviz.backends.pytensor.capture import Capture
 from gradviz.backends.pytensor.measure import is_finite
 from gradviz.backends.pytensor.requests import Derivative, Execution, Exit, Program, computed_by, pairs_in, variables_in
 from gradviz.backends.pytensor.state import State
+from gradviz.backends.pytensor.vocabulary import FRAMEWORK
 from gradviz.trace.source import Stack
 
 _FRAMES = 64  # PyTensor keeps 8, which inside PyMC do not reach the user's line
@@ -155,7 +156,7 @@ class Hooks:
         for shared in updated:
             self.state.before_update(shared)
         try:
-            with self.busy(), self._capture.journaled("a compiled function", stack):
+            with self.busy(), self._capture.run.journaled(FRAMEWORK, "a compiled function", stack):
                 result = original(function, *args, **kwargs)
         except Exception as error:
             execution.error = error

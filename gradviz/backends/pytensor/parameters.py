@@ -30,7 +30,7 @@ def _members(candidate: object) -> list[tuple[str, object]] | None:
 
 def named_in(wrt: object) -> dict[Variable, str | None]:
     """Each variable of `wrt`, with the name that a dict gave it. An object stands for its shared variables."""
-    return {} if wrt is None else {variable: name for name, variable, _ in flatten_wrt(wrt, _members)}
+    return {variable: name for name, variable, _ in flatten_wrt(wrt, _members)}
 
 
 def by_default(cost: Variable) -> list[Variable]:

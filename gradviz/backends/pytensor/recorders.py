@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any
 
 from pytensor.graph.basic import Variable
 
 from gradviz.backends.passes import pick_loss
 from gradviz.backends.patches import Patches
-from gradviz.backends.protocol import Recording, evaluated
+from gradviz.backends.protocol import Recording, read_after_run
 from gradviz.backends.pytensor import plan
 from gradviz.backends.pytensor.capture import Capture
 from gradviz.backends.pytensor.following import Following
@@ -18,7 +17,7 @@ from gradviz.backends.pytensor.kernels import in_python
 from gradviz.backends.pytensor.parameters import Parameters, named_in
 from gradviz.backends.pytensor.recording import PyTensorRecording
 from gradviz.backends.run import Halt, Run
-from gradviz.errors import UsageError, WrongValueError
+from gradviz.errors import WrongValueError
 
 
 class PyTensorRecorder:
@@ -44,8 +43,8 @@ class PyTensorRecorder:
     def finish(self, result: object, error: BaseException | None) -> Recording:
         run, hooks, capture = self._run, self._hooks, self._capture
         has_ended = error is None and not run.was_halted
-        named, mode = named_in(self._option(run.options.wrt, has_ended)), plan.default_mode()
-        inputs = self._option(run.options.inputs, has_ended)
+        named, mode = read_after_run(run.options.wrt, named_in, has_ended) or {}, plan.default_mode()
+        inputs = read_after_run(run.options.inputs, lambda given: given, has_ended)
         with hooks.busy(), in_python():
             jobs = plan.jobs_of(hooks, capture, result, has_ended, named)
             if not jobs and has_ended:
@@ -61,13 +60,3 @@ class PyTensorRecorder:
             following.close()
             capture.origins.clear()
             return PyTensorRecording(capture, following, error)
-
-    @staticmethod
-    def _option(option: object, has_ended: bool) -> Any:
-        """A cell that raised may not have got as far as the names that its options use."""
-        try:
-            return evaluated(option)
-        except UsageError:
-            if has_ended:
-                raise
-            return None

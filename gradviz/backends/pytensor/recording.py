@@ -7,7 +7,7 @@ from dataclasses import replace
 from gradviz.backends import assemble
 from gradviz.backends.again import NOT_COMPARED
 from gradviz.backends.edits import Edits
-from gradviz.backends.failures import describe
+from gradviz.backends.failures import describe, failure_of_passes
 from gradviz.backends.outcome import causes_of
 from gradviz.backends.pytensor import refusals
 from gradviz.backends.pytensor.capture import Capture
@@ -82,9 +82,8 @@ class PyTensorRecording:
             if self._error is None or (execution is not None and execution.error in causes):
                 is_assertion = raised.step is not None and raised.step.op == "CheckParameterValue"
                 return replace(assemble.failure_of(raised), advice=_OUT_OF_RANGE if is_assertion else "")
-        of_passes = next((failure for backward in trace.passes for failure in backward.failures), None)
         starved = (self._disconnection(taken, result) for taken, result in zip(self._passes, results, strict=True))
-        ours = of_passes or next(filter(None, starved), None)
+        ours = failure_of_passes(trace) or next(filter(None, starved), None)
         if self._error is None:
             return ours
         is_of_a_pass = any(taken.derivative.error in causes or taken.call_error in causes for taken in self._passes)

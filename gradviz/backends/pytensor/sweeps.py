@@ -14,6 +14,7 @@ from gradviz.backends.log import Gradients, PassRecord, Raised, Step, Value
 from gradviz.backends.pytensor.evaluation import Evaluation
 from gradviz.backends.pytensor.measure import stats_of
 from gradviz.backends.pytensor.rules import Call, Leaving, NodeCall
+from gradviz.backends.pytensor.vocabulary import FRAMEWORK
 from gradviz.trace.model import FailureKind
 from gradviz.trace.roles import Role
 from gradviz.trace.stats import Stats
@@ -130,7 +131,7 @@ class Sweep:
         if step.key in self.edits.release:
             return {0: arriving[0]}
         if self.evaluation.has_values:
-            with self.evaluation.capture.journaled(step.op, step.stack, backward=True):
+            with self.evaluation.capture.run.journaled(FRAMEWORK, step.op, step.stack, backward=True):
                 return call.pull(step, arriving, slots)
         strength = max(each for each in arriving if each is not None)
         outline = call.outline(arriving, slots)
