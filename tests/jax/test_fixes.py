@@ -67,7 +67,7 @@ FIXES = {
     "norm": Fix("jnp.linalg.norm(x) + x", ["`sqrt` + x"], x=(0.0, 0.0)),
     "deviation": Fix("jnp.std(x) + x", ["`sqrt` + x"], x=(1.0, 1.0)),
     "power": Fix("x**p", ["`maximum`"], within="p = 0.5\ny = $"),
-    "divide": Fix("a / b", ["`lambda`"], within="a, b = x, x - 1\ny = $", x=ZERO),
+    "divide": Fix("a / b", ["`where`"], within="a, b = x, x - 1\ny = $", x=ZERO),
     "arccos": Fix("jnp.arccos(x)", ["jnp.arccos(`clip`)"], x=(1.0, 0.5)),
     "exp": Fix("jnp.exp(x) / jnp.exp(x).sum()", ["`softmax`"], x=(100.0, 101.0)),
     "bad data": Fix("x", ["`isfinite`"], within="w, x = x, np.array([1, np.nan, 2], 'f')\ny = w * $"),

@@ -63,7 +63,8 @@ MEANINGS = {
 @pytest.mark.parametrize("word", MEANINGS)
 def test_the_spelling_is_paddle(word):
     arguments, expected = MEANINGS[word]
-    result = eval(SPELLING[word].replace("{x}", arguments), {"paddle": paddle, "x": paddle.to_tensor(X)})
+    first, _, second = arguments.partition(", ")
+    result = eval(SPELLING[word].format(x=arguments, a=first, b=second), {"paddle": paddle, "x": paddle.to_tensor(X)})
     np.testing.assert_allclose(result.numpy(), expected, rtol=1e-5)
 
 

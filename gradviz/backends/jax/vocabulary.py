@@ -90,7 +90,7 @@ SPELLING = {
     "is_finite": "jnp.isfinite({x})",
     "sum": "jnp.sum({x})",
     "variance": "jnp.var({x})",
-    "safe_divide": "(lambda a, b: a / jnp.where(b == 0, jnp.inf, b))({x})",
+    "safe_divide": "{a} / jnp.where({b} == 0, jnp.inf, {b})",
     "to_float32": "jnp.asarray({x}, jnp.float32)",
     "identity_matrix": "jnp.eye({x})",
     "add_weight": "nnx.Param(...)",

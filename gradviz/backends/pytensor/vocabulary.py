@@ -123,7 +123,7 @@ SPELLING = {
     "is_finite": "pt.isfinite({x})",
     "sum": "pt.sum({x})",
     "variance": "pt.var({x})",
-    "safe_divide": "(lambda a, b: a / pt.switch(pt.eq(b, 0), np.inf, b))({x})",
+    "safe_divide": "{a} / pt.switch(pt.eq({b}, 0), np.inf, {b})",
     "to_float32": '{x}.astype("float32")',
     "identity_matrix": "pt.eye({x})",
     "loss_scaler": "pytensor.grad(1024 * cost, w) / 1024",

@@ -218,7 +218,7 @@ SPELLING = {
     "is_finite": "torch.isfinite({x})",
     "sum": "torch.sum({x})",
     "variance": "torch.var({x})",
-    "safe_divide": "(lambda a, b: a / torch.where(b == 0, 1.0, b))({x})",
+    "safe_divide": "{a} / torch.where({b} == 0, 1.0, {b})",
     "to_float32": "{x}.float()",
     "identity_matrix": "torch.eye({x})",
     "add_weight": "nn.Parameter(...), in an nn.ParameterList or nn.ModuleList if there are several",
