@@ -15,7 +15,7 @@ from gradviz.errors import UsageError
 from gradviz.trace.model import Comparison, Failure, Toggles, Trace
 from gradviz.trace.roles import Role
 
-NOT_REPEATED = (
+_NOT_REPEATED = (
     "The code did not run the same way a second time, so the toggles were applied to the recorded values: "
     "their effect on later steps and on inner gradients was not checked."
 )
@@ -30,13 +30,14 @@ def rerun(
     *,
     has_compiled_calls: bool,
     can_repeat: bool = True,
+    is_graph: bool = False,
 ) -> Trace:
-    """The toggled trace, by the cheaper of the two ways that shows every effect."""
-    wants_code = needs_code(first)
-    trace = run_again(run, first, make_recorder) if wants_code and can_repeat else None
+    """The toggled trace, by the cheaper of the two ways that shows every effect. A graph has only its values."""
+    wants_code = _needs_code(first) and not is_graph
+    trace = _run_again(run, first, make_recorder) if wants_code and can_repeat else None
     if trace is None:
         trace = on_recorded_values()
-        trace.unchecked += [NOT_REPEATED] if wants_code else []
+        trace.unchecked += [_NOT_REPEATED] if wants_code else []
     if has_compiled_calls or run.options.verify:
         trace.unchecked.append(NOT_COMPARED)
     return trace
@@ -57,14 +58,14 @@ def failure_after(first: Trace, toggled: Trace) -> Failure | None:
     return first.failure if stays else failure_of_passes(toggled)
 
 
-def needs_code(trace: Trace) -> bool:
+def _needs_code(trace: Trace) -> bool:
     """Whether differentiating the recorded values again could miss an effect of a toggle."""
     has_inner_pass = any(node.derivative_of is not None for node in trace.nodes)
     ended_early = trace.failure is not None and any(backward.by_user for backward in trace.passes)
     return has_inner_pass or ended_early or any(backward.by_user for backward in trace.passes[:-1])
 
 
-def run_again(first: Run, first_trace: Trace, make_recorder: Callable[[Run], Recorder]) -> Trace | None:
+def _run_again(first: Run, first_trace: Trace, make_recorder: Callable[[Run], Recorder]) -> Trace | None:
     """The recorder must put back the state that the first run had. None if the code saw other data all the same."""
     target = Target(first.target.call_again or first.target.call, names=first.target.names)
     run = Run(target, replace(first.options, journal=None))

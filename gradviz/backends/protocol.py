@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from gradviz.backends.names import listed
 from gradviz.errors import UsageError
@@ -81,6 +81,15 @@ class Recording(Protocol):
         """Free the tensors."""
 
 
+class Interest(NamedTuple):
+    """How much a run had to do with one framework, the weightiest sign first. Another may have prepared the batch."""
+
+    encloses_others: bool = False  # its ops may run another framework's code, gradients included
+    owns_result: bool = False
+    took_gradient: bool = False
+    ops: int = 0
+
+
 class Recorder(Protocol):
     """One framework's hooks during one run."""
 
@@ -90,8 +99,8 @@ class Recorder(Protocol):
     def __exit__(self, *exception: object) -> None:
         """Undo every patch and restore the user's state."""
 
-    def interest(self, result: object) -> int:
-        """How much the run had to do with this framework; 0 for nothing. The highest bidder finishes."""
+    def interest(self, result: object) -> Interest:
+        """The highest bidder finishes."""
 
     def finish(self, result: object, error: BaseException | None) -> Recording:
         """Differentiate if the code did not, and build the trace. Called before `__exit__`."""

@@ -119,7 +119,7 @@ class Run:
                 undo.enter_context(once_imported(name, partial(start, partial(_recorder_of, name))))
             result, error = self._call()
             chosen = max(recorders, key=lambda recorder: recorder.interest(result), default=None)
-            if chosen is not None and chosen.interest(result):
+            if chosen is not None and any(chosen.interest(result)):
                 return chosen.finish(result, error)
             if error is not None:
                 from gradviz.backends.bare import BareRecording

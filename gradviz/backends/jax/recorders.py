@@ -32,7 +32,7 @@ from gradviz.backends.log import PassRecord, Step, Value, ancestry
 from gradviz.backends.outcome import refuse_nothing_to_check
 from gradviz.backends.passes import exit_behind, outer_passes, pick_loss
 from gradviz.backends.patches import Patches
-from gradviz.backends.protocol import read_after_run
+from gradviz.backends.protocol import Interest, read_after_run
 from gradviz.errors import WrongValueError
 from gradviz.trace.model import Trace
 from gradviz.trace.roles import Role
@@ -90,8 +90,9 @@ class JaxRecorder:
         call = target.call if self._target is None else self._target.function
         self._patches.callback(Bindings([call, *target.names().values()], depth=4).restore)
 
-    def interest(self, result: object) -> int:
-        return len(self.capture.log.steps) + isinstance(pick_loss(result), jax.Array)
+    def interest(self, result: object) -> Interest:
+        log, is_ours = self.capture.log, isinstance(pick_loss(result), jax.Array)
+        return Interest(owns_result=is_ours, took_gradient=bool(log.passes), ops=len(log.steps))
 
     def finish(self, result: object, error: BaseException | None) -> JaxRecording:
         self._recording.close()

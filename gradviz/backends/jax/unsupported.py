@@ -9,6 +9,7 @@ import jax
 
 from gradviz.backends.guard import Reading, StepCall
 from gradviz.backends.jax.measure import holds_arrays
+from gradviz.backends.protocol import Interest
 from gradviz.errors import WrongStateError
 
 
@@ -31,8 +32,8 @@ class UnsupportedRecorder:
     def __exit__(self, *exception: object) -> None:
         """Nothing was patched."""
 
-    def interest(self, result: object) -> int:
-        return holds_arrays(result)
+    def interest(self, result: object) -> Interest:
+        return Interest(owns_result=holds_arrays(result))
 
     def finish(self, result: object, error: BaseException | None) -> NoReturn:
         _refuse(self._missing)

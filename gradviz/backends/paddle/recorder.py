@@ -34,7 +34,7 @@ from gradviz.backends.paddle.training import Training
 from gradviz.backends.paddle.vocabulary import SPELLING
 from gradviz.backends.passes import exit_behind, outer_passes, pick_loss, projection
 from gradviz.backends.patches import Patches
-from gradviz.backends.protocol import Recording, read_after_run
+from gradviz.backends.protocol import Interest, Recording, read_after_run
 from gradviz.trace.model import Trace
 from gradviz.trace.roles import Role
 
@@ -89,11 +89,13 @@ class PaddleRecorder:
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
-    def interest(self, result: object) -> int:
+    def interest(self, result: object) -> Interest:
         is_ours = is_tensor(pick_loss(result)) or is_symbolic(pick_loss(result))
         if internals.unsupported():
-            return int(is_ours)
-        return len(self._capture.log.steps) + is_ours + self._runs.count
+            return Interest(owns_result=is_ours)
+        log, runs = self._capture.log, self._runs
+        took_gradient = bool(log.passes or runs.differentiated) or any(each.trains for each in runs.executions)
+        return Interest(owns_result=is_ours, took_gradient=took_gradient, ops=len(log.steps) + runs.count)
 
     def finish(self, result: object, error: BaseException | None) -> Recording:
         internals.require()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, NoReturn
 
-from gradviz.backends.protocol import Options, Recorder
+from gradviz.backends.protocol import Interest, Options, Recorder
 from gradviz.errors import WrongStateError, WrongTypeError
 
 if TYPE_CHECKING:
@@ -36,8 +36,8 @@ class _UnsupportedRecorder:
     def __exit__(self, *exception: object) -> None:
         """Nothing was patched."""
 
-    def interest(self, result: object) -> int:
-        return _is_symbolic(result)
+    def interest(self, result: object) -> Interest:
+        return Interest(owns_result=_is_symbolic(result))
 
     def finish(self, result: object, error: BaseException | None) -> NoReturn:
         raise WrongStateError(f"gradviz cannot record this PyTensor ({_what_is_missing()}): install PyTensor 3.")

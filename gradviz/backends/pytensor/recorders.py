@@ -8,7 +8,7 @@ from pytensor.graph.basic import Variable
 
 from gradviz.backends.passes import pick_loss
 from gradviz.backends.patches import Patches
-from gradviz.backends.protocol import Recording, read_after_run
+from gradviz.backends.protocol import Interest, Recording, read_after_run
 from gradviz.backends.pytensor import plan
 from gradviz.backends.pytensor.capture import Capture
 from gradviz.backends.pytensor.following import Following
@@ -33,12 +33,11 @@ class PyTensorRecorder:
     def __exit__(self, *exception: object) -> None:
         self._patches.close()
 
-    def interest(self, result: object) -> int:
-        hooks = self._hooks
-        has_called = hooks.last_evaluation is not None or hooks.has_hidden_graph
-        # An op of PyTensor's may run any number of another framework's.
-        is_ours = isinstance(pick_loss(result), Variable) or hooks.derivatives or hooks.executions
-        return 2 * self._run.options.max_ops if is_ours else has_called
+    def interest(self, result: object) -> Interest:
+        hooks, is_symbolic = self._hooks, isinstance(pick_loss(result), Variable)
+        if is_symbolic or hooks.derivatives or hooks.executions:
+            return Interest(encloses_others=True, owns_result=is_symbolic)
+        return Interest(ops=int(hooks.last_evaluation is not None or hooks.has_hidden_graph))
 
     def finish(self, result: object, error: BaseException | None) -> Recording:
         run, hooks, capture = self._run, self._hooks, self._capture

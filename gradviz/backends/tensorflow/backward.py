@@ -78,21 +78,17 @@ class Observer:
         for value, gradient in zip(step.outputs, arriving, strict=False):
             if gradient is not None and (stats := self.stats(gradient)) is not None:
                 seen.arrived[value] = stats
-        journal = capture.run.journal
-        if journal is not None:
-            journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
         # A tape inside the rule is the rule's own business.
         self._seen, outer, capture.derivative_of = None, capture.derivative_of, step
         try:
-            leaving = rule()
+            with capture.run.journaled(FRAMEWORK, step.op, step.stack, backward=True):
+                leaving = rule()
         except Exception as error:
             kind, hint = classify_backward(step.op, error)
             seen.raised.append(Raised(kind, error, step, hint))
             return self._stand_ins(step)
         finally:
             self._seen, capture.derivative_of = seen, outer
-            if journal is not None:
-                journal.returned()
         listed = leaving if isinstance(leaving, list | tuple) else [leaving]
         for slot, gradient in enumerate(listed[: min(len(step.inputs), len(step.call.inputs))]):
             if slot in skipped:

@@ -178,17 +178,6 @@ class Capture:
         holder.versions.append(value)
         self.current[holder] = value
 
-    @contextmanager
-    def journaled(self, op: str, stack: Stack) -> Iterator[None]:
-        """For native work that is not one recorded op."""
-        if self.run.journal is not None:
-            self.run.journal.about_to_run(FRAMEWORK, op, stack, False)
-        try:
-            yield
-        finally:
-            if self.run.journal is not None:
-                self.run.journal.returned()
-
     def run_step(self, step: Step, run: Callable[[], Any], inputs: Sequence[Any]) -> Any:
         journal = self.run.journal if self.during is None else None
         if journal is not None:

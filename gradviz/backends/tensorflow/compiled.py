@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from gradviz.backends.compare import Outcome, judge
+from gradviz.backends.compare import NOT_COMPILED, Outcome, has_half_precision, judge
 from gradviz.backends.edits import Edits
 from gradviz.backends.failures import describe
 from gradviz.backends.log import Holder, PassRecord, Step, ancestry
 from gradviz.backends.outcome import causes_of
 from gradviz.backends.tensorflow import internals, state
+from gradviz.backends.tensorflow.capture import FRAMEWORK
 from gradviz.backends.tensorflow.functions import CompiledCall
 from gradviz.backends.tensorflow.hooks import Hooks
 from gradviz.backends.tensorflow.interpreter import all_ops, stack_of
@@ -46,12 +47,12 @@ def compare_compiled_calls(hooks: Hooks, records: Sequence[PassRecord], trace: T
         if outer is None and not call.passes and call.error is None:
             continue  # no gradient depends on it
         if not run.options.compiled:
-            run.note_unchecked(f"{call.name} ran op by op only: with compiled=False, it is not checked compiled.")
+            run.note_unchecked(NOT_COMPILED.format(name=call.name))
         elif any(kind_of(step.op).gives_batch for step in steps):
             run.note_unchecked(f"{call.name} takes its batch from an iterator, so it could not be run again compiled.")
         else:
             run.options.progress(f"Compiling {call.name}…")
-            with hooks.capture.journaled("PartitionedCall", call.stack):
+            with run.journaled(FRAMEWORK, "PartitionedCall", call.stack):
                 found = _Comparison(hooks, call, steps, trace).run(outer)
             trace.disagreements += [found] if found else []
 
@@ -105,9 +106,7 @@ class _Comparison:
             compiled.exception, error = cause or describe(raised), raised
         how = "compiled with XLA" if internals.uses_xla(call.function) else "compiled"
         nodes = tuple(step.index for step in self._steps if step.index >= 0)
-        is_half = any(
-            self._trace.tensors[t].dtype.endswith("float16") for n in nodes for t in self._trace.nodes[n].outputs
-        )
+        is_half = has_half_precision(self._trace, nodes)
         found = judge(f"{call.name}, {how},", opened, compiled, nodes, call.stack, not self._is_random, is_half)
         return found if found is None or error is None else self._located(found, error)
 

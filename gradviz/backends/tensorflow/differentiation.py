@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradviz.backends.log import Gradients, Holder, PassRecord, Step, Value, ancestry
+from gradviz.backends.passes import prefer_tangent, worst_tangent
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.backward import Observer
 from gradviz.backends.tensorflow.measure import carries_gradient, value_stats
@@ -33,7 +34,7 @@ class Differentiator:
             for holder, stats in seen.of_sources.items():
                 seen.of_sources[holder] = stats or Stats(tuple(holder.live.shape), 0.0)
         if record.forward_mode:
-            _prefer_tangents(record, seen)
+            prefer_tangent(worst_tangent(record, value_stats), record, seen)
         return seen
 
     def look_closer(self, record: PassRecord, seen: Gradients, others: Collection[Holder]) -> None:
@@ -65,15 +66,6 @@ def _could_flow(value: Value) -> bool:
     return (
         is_linked and value.step.rule is None and not is_variable and not value.on_host and carries_gradient(value.live)
     )
-
-
-def _prefer_tangents(record: PassRecord, seen: Gradients) -> None:
-    """Reverse mode shows where forward mode's derivative goes, but only the tangent itself says if it is finite."""
-    tangents = [stats for value in record.results if value is not None and (stats := value_stats(value))]
-    worst = next((stats for stats in tangents if not stats.is_finite), tangents[0] if tangents else None)
-    for holder, stats in seen.of_sources.items():
-        if stats is not None and worst is not None and stats.is_finite != worst.is_finite:
-            seen.of_sources[holder] = worst
 
 
 def blocked_slots(step: Step, known: dict[str, tuple[int, ...]]) -> tuple[int, ...]:

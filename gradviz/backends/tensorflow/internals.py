@@ -114,7 +114,6 @@ eager_mode = context.eager_mode
 eager_context = context.context
 stop_recording = record.stop_recording
 tapes_are_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped
-any_tape_is_active = record.could_possibly_record
 graph_gradient_function = ops.get_gradient_function
 add_op_callback, remove_op_callback = op_callbacks.add_op_callback, op_callbacks.remove_op_callback
 trace_to_graph = func_graph.func_graph_from_py_func

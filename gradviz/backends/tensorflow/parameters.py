@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradviz.backends.log import Holder, PassRecord, ancestry
-from gradviz.backends.names import flatten_wrt, named_objects, unique_name
+from gradviz.backends.names import WORD, Leaves, flatten_wrt, last_word, named_objects, unique_name
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.capture import Capture
 from gradviz.backends.tensorflow.layers import Owned, as_variable, own_name, owned_variables, variables_of
@@ -18,10 +17,8 @@ from gradviz.errors import WrongValueError
 from gradviz.trace.model import Weight
 from gradviz.trace.roles import Role
 
-_WORD = re.compile(r"[A-Za-z_]\w*")
 
-
-def wrt_leaves(wrt: object) -> list[tuple[str | None, Any, bool]]:
+def wrt_leaves(wrt: object) -> Leaves:
     leaves = flatten_wrt(wrt, _members)
     if not leaves:
         raise WrongValueError("wrt holds no variable: build the model first, or leave wrt out.")
@@ -71,7 +68,7 @@ class Naming:
         self.chosen: list[Holder] = []  # in the order of `wrt`, else of first use
         self._counts: dict[str, int] = {}
 
-    def choose(self, leaves: Sequence[tuple[str | None, Any, bool]] | None, passes: Sequence[PassRecord]) -> None:
+    def choose(self, leaves: Leaves | None, passes: Sequence[PassRecord]) -> None:
         """Give a `Weight` to each holder that is a parameter."""
         self._choose_among_first_copies(leaves, passes)
         for holder in list(self._capture.log.holders):
@@ -79,9 +76,7 @@ class Naming:
                 holder.weight = self._capture.holder_of(internals.first_copy(holder.live)).weight
                 self.chosen += [holder] if holder.weight else []
 
-    def _choose_among_first_copies(
-        self, leaves: Sequence[tuple[str | None, Any, bool]] | None, passes: Sequence[PassRecord]
-    ) -> None:
+    def _choose_among_first_copies(self, leaves: Leaves | None, passes: Sequence[PassRecord]) -> None:
         capture = self._capture
         if leaves is not None:
             for name, leaf, by_itself in leaves:
@@ -141,11 +136,11 @@ class Naming:
         for key, holder in holders.items():
             assert holder.weight is not None
             names = (holder.weight.name.rpartition("/")[2], self._names.get(key, "").partition("[")[0])
-            aliases[holder] = {words[-1] for name in names if (words := _WORD.findall(name))}
+            aliases[holder] = {words[-1] for name in names if (words := WORD.findall(name))}
         for name, owner in self._owners:
             for owned in variables_of(owner) or ():
                 if id(owned.variable) in holders and name != "self":
-                    aliases[holders[id(owned.variable)]].add(_WORD.findall(name.partition("[")[0])[-1])
+                    aliases[holders[id(owned.variable)]].update(last_word(name))
         return aliases
 
     def is_trainable(self, holder: Holder) -> bool:

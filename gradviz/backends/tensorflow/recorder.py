@@ -11,12 +11,14 @@ import tensorflow as tf
 
 from gradviz.backends import assemble
 from gradviz.backends.edits import Edits
+from gradviz.backends.failures import failure_of_passes
 from gradviz.backends.links import link_earlier, link_reentries
 from gradviz.backends.log import PassRecord, Value, ancestry
+from gradviz.backends.names import Leaves
 from gradviz.backends.outcome import first_failure, refuse_nothing_to_check
-from gradviz.backends.passes import is_a_loss, outer_passes, pick_loss, projection
+from gradviz.backends.passes import exit_behind, is_a_loss, outer_passes, pick_loss, projection
 from gradviz.backends.patches import Patches
-from gradviz.backends.protocol import evaluated
+from gradviz.backends.protocol import Interest, read_after_run
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.capture import FRAMEWORK, OWN_TAPE
 from gradviz.backends.tensorflow.compiled import compare_compiled_calls
@@ -35,8 +37,6 @@ from gradviz.trace.source import NO_STACK
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
-
-Leaves = list[tuple[str | None, Any, bool]]
 
 
 class TensorFlowRecorder:
@@ -57,9 +57,10 @@ class TensorFlowRecorder:
     def __exit__(self, *exception: object) -> None:
         self._patches.close()
 
-    def interest(self, result: object) -> int:
-        is_tensor = bool(tf.is_tensor(pick_loss(result)))
-        return len(self._hooks.capture.log.steps) + is_tensor + self._hooks.sessions.has_work
+    def interest(self, result: object) -> Interest:
+        log, is_tensor = self._hooks.capture.log, bool(tf.is_tensor(pick_loss(result)))
+        took_gradient = bool(log.passes) or self._hooks.sessions.has_work
+        return Interest(owns_result=is_tensor, took_gradient=took_gradient, ops=len(log.steps))
 
     def finish(self, result: object, error: BaseException | None) -> TensorFlowRecording:
         hooks, capture = self._hooks, self._hooks.capture
@@ -90,7 +91,7 @@ class TensorFlowRecorder:
     def _returned(self, loss: object, error: BaseException | None) -> tuple[Value | None, BaseException | None]:
         """The value that the code ended in, once anything symbolic has been run."""
         capture, sessions = self._hooks.capture, self._hooks.sessions
-        self._leaves = self._wrt(error)
+        self._leaves = read_after_run(self._run.options.wrt, wrt_leaves, error is None)
         if tf.is_symbolic_tensor(loss) or sessions.has_work:
             sessions.watch_symbolic(leaf for _, leaf, _ in self._leaves or ())
             try:
@@ -108,20 +109,10 @@ class TensorFlowRecorder:
             loss = loss.flat_values if isinstance(loss, tf.RaggedTensor) else loss.values
         elif as_variable(loss) is not None and not capture.log.passes:
             loss = tf.convert_to_tensor(loss)
-        elif isinstance(loss, float | np.ndarray | np.floating) and not capture.log.passes and capture.has_exits:
-            # Computed on the host: the finding is the place where it left.
-            with capture.setting(stack=next(s.stack for s in reversed(capture.log.steps) if s.role is Role.EXIT)):
+        elif (left := exit_behind(loss, capture.log)) is not None:
+            with capture.setting(stack=left):
                 loss = tf.constant(np.asarray(loss))
         return (capture.value_of(loss, NO_STACK) if is_numeric(loss) else None), error
-
-    def _wrt(self, error: BaseException | None) -> Leaves | None:
-        try:
-            wrt = evaluated(self._run.options.wrt)
-            return None if wrt is None else wrt_leaves(wrt)
-        except UsageError:
-            if error is None:
-                raise
-            return None  # the code ended before it made the model
 
     def _namespaces(self) -> list[Any]:
         passes = self._hooks.capture.log.passes
@@ -153,7 +144,7 @@ class TensorFlowRecorder:
                 record.projected = True
                 record.seeds = [_direction(root) for root in record.roots]
         if own is not None:
-            own.sources = [h for h in weighted if h.weight is not None and (h.weight.trainable or h.weight.named)]
+            own.sources = [holder for holder in weighted if holder.needs_gradient]
         if error is None and not self._run.was_halted and not log.raised:
             refuse_nothing_to_check(log, records, result)
         return records
@@ -172,7 +163,7 @@ class TensorFlowRecorder:
     def _failure(self, error: BaseException | None, trace: Trace) -> Failure | None:
         log = self._hooks.capture.log
         if self._hooks.sessions.has_work:  # a graph's exception has no op to show, but gradviz's own run of it has
-            in_passes = next((failure for backward in trace.passes for failure in backward.failures), None)
+            in_passes = failure_of_passes(trace)
             if in_passes or log.raised:
                 return in_passes or assemble.failure_of(log.raised[-1])
         failure = first_failure(error, log, trace, self._run.stacks, is_about_missing_gradients)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from gradviz.backends import assemble
-from gradviz.backends.again import NOT_COMPARED, NOT_REPEATED, needs_code, run_again
+from gradviz.backends import again, assemble
 from gradviz.backends.edits import Edits
 from gradviz.backends.log import Gradients, PassRecord, Step, ancestry
 from gradviz.backends.patches import Patches
@@ -18,7 +17,7 @@ from gradviz.backends.tensorflow.hooks import Hooks
 from gradviz.backends.tensorflow.measure import measures_for
 from gradviz.backends.tensorflow.replay import Replayer
 from gradviz.backends.tensorflow.state import Moment
-from gradviz.trace.model import Comparison, Toggles, Trace
+from gradviz.trace.model import Toggles, Trace
 
 
 class TensorFlowRecording:
@@ -51,7 +50,7 @@ class TensorFlowRecording:
         hooks, log = self.hooks, self.hooks.capture.log
         differentiator = Differentiator(Replayer(log, hooks.tapes.records, hooks.observer, edits), hooks.observer)
         asked = {holder for record in self._records for holder in record.sources}
-        others = {h for h in log.holders if h.weight and (h.weight.trainable or h.weight.named) and h not in asked}
+        others = {holder for holder in log.holders if holder.needs_gradient and holder not in asked}
         known: dict[str, tuple[int, ...]] = {}
         for record in self._records:
             was_observed = as_run and record.by_user and not record.forward_mode
@@ -70,32 +69,21 @@ class TensorFlowRecording:
 
     def rerun(self, toggles: Toggles) -> Trace:
         edits = Edits.of(toggles, self.trace)
-        wants_code = needs_code(self.trace) and not self.hooks.sessions.has_work
-        trace = (
-            run_again(self.run, self.trace, lambda run: self._make_recorder(run, edits, self)) if wants_code else None
+        return again.rerun(
+            self.run,
+            self.trace,
+            lambda run: self._make_recorder(run, edits, self),
+            partial(self._on_recorded_values, edits),
+            has_compiled_calls=bool(self.hooks.functions.calls),
+            is_graph=self.hooks.sessions.has_work,
         )
-        if trace is None:
-            trace = self._differentiate_again(edits)
-            trace.unchecked += [NOT_REPEATED] if wants_code else []
-        if self.hooks.functions.calls or self.run.options.verify:
-            trace.unchecked.append(NOT_COMPARED)
-        return trace
 
-    def _differentiate_again(self, edits: Edits) -> Trace:
-        kept = [each for each in self.trace.disagreements if each.comparison is not Comparison.COMPILED]
-        trace = replace(
-            self.trace, passes=[], toggles=edits.toggles, unchecked=list(self._unchecked), disagreements=kept
-        )
+    def _on_recorded_values(self, edits: Edits) -> Trace:
+        trace = again.without_passes(self.trace, edits.toggles, self._unchecked)
         with exclusive(), Patches() as patches, internals.eager_mode():
             self.hooks.install_quietly(patches)
             self.add_passes(trace, edits, as_run=False)
-        old = self.trace.failure
-        stays = old is not None and not any(backward.failures for backward in self.trace.passes)
-        if old is not None and old.about_missing_gradients:
-            stays = any(
-                backward.gradients.get(name) is None for backward in trace.passes for name in backward.requested
-            )
-        trace.failure = old if stays else next((f for backward in trace.passes for f in backward.failures), None)
+        trace.failure = again.failure_after(self.trace, trace)
         return trace
 
     def close(self) -> None:

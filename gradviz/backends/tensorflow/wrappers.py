@@ -12,7 +12,7 @@ from gradviz.backends.log import Step, Value
 from gradviz.backends.patches import Patches
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.backward import Observer
-from gradviz.backends.tensorflow.capture import Capture, Enclosure
+from gradviz.backends.tensorflow.capture import FRAMEWORK, Capture, Enclosure
 from gradviz.backends.tensorflow.measure import Call, carries_gradient
 from gradviz.backends.tensorflow.vocabulary import kind_of
 from gradviz.trace.roles import LEAVES, Role
@@ -161,7 +161,7 @@ class Wrappers:
         stack = capture.here()
         inp = [_tensor(x) if tf.is_tensor(x) else x for x in inp]
         inputs = [capture.value_of(x, stack) for x in inp if type(x) is internals.EagerTensor]
-        with capture.setting(is_recording=False), capture.journaled("PyFunc", stack):
+        with capture.setting(is_recording=False), capture.run.journaled(FRAMEWORK, "PyFunc", stack):
             result = original(func, inp, *args, **kwargs)
         step = capture.add("PyFunc", Role.HOST_CALL, inputs, stack)
         step.label = "numpy_function"

@@ -18,7 +18,7 @@ from gradviz.backends.names import Leaves
 from gradviz.backends.outcome import first_failure, refuse_nothing_to_check
 from gradviz.backends.passes import exit_behind, pick_loss, projection
 from gradviz.backends.patches import Patches
-from gradviz.backends.protocol import read_after_run
+from gradviz.backends.protocol import Interest, read_after_run
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.assembly import Reader
 from gradviz.backends.torch.backward import FRAMEWORK
@@ -62,11 +62,12 @@ class TorchRecorder:
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
-    def interest(self, result: object) -> int:
+    def interest(self, result: object) -> Interest:
         is_tensor = issubclass(type(pick_loss(result)), torch.Tensor)
         if internals.unsupported():
-            return int(is_tensor)
-        return len(self._capture.log.steps) + is_tensor
+            return Interest(owns_result=is_tensor)
+        log = self._capture.log
+        return Interest(owns_result=is_tensor, took_gradient=bool(log.passes), ops=len(log.steps))
 
     def finish(self, result: object, error: BaseException | None) -> TorchRecording:
         internals.require()
