@@ -237,3 +237,21 @@ def test_a_compiled_method_is_opened_also_after_it_was_traced():
     expected = trainer.step(tf.constant(4.0))
     assert_norms(gradviz.check(trainer.step, tf.constant(4.0)).parameters, {"w": expected})
     only_alarm(gradviz.check(trainer.step, tf.constant(0.0)), "nonfinite_backward", "tf.sqrt")
+
+
+@pytest.mark.parametrize(
+    "options", [{"groups": 2}, {"data_format": "channels_first"}], ids=["groups", "channels first"]
+)
+def test_a_convolution_that_keras_compiles_for_lack_of_a_kernel(options):
+    if "data_format" in options and keras.__version__.startswith("3.8."):
+        pytest.skip("this Keras cannot run it on a CPU at all")
+    first, second, x = keras.layers.Dense(4), keras.layers.Conv2D(4, 3, **options), data(2, 4, 4, 4)
+
+    def loss():
+        return tf.reduce_mean(tf.square(second(first(x))))
+
+    loss()
+    named = {"first": first.kernel, "second": second.kernel}
+    report = gradviz.check(loss, wrt=named)
+    assert report.ok, str(report)
+    assert_norms(report.parameters, plain_gradients(loss, named))

@@ -188,7 +188,7 @@ FIXES = {
         within="y = double(x)",
     ),
     "frozen Python value": Fix(
-        "tracing froze",
+        "Pass a number that changes as a tensor",
         "scaled(x)",
         ["scaled(x, tf.constant(weight[0]))", "tf.function(scaled.python_function)(x)"],
         setup="""

@@ -36,7 +36,7 @@ _NODE_IN_MESSAGE = re.compile(r"\{\{node ([^}]+)\}\}|Detected at node '?([^' ]+)
 _STALE = "Its trace is out of date: a new one does as the op-by-op run does."
 _TRACE_AGAIN = (
     "Trace it again: call `model.compile(...)` after a change to `trainable`, or define the `tf.function` again. "
-    "Keep a number that changes in a `tf.Variable`."
+    "Pass a number that changes as a tensor, or keep it in a `tf.Variable`."
 )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradviz.backends.imports import FRONT_ENDS
 from gradviz.backends.log import PassRecord
 from gradviz.backends.patches import Patches
 from gradviz.backends.run import HostRandomness
@@ -43,12 +44,15 @@ class CompiledCall:
     @property
     def name(self) -> str:
         name = getattr(self.function.python_function, "__name__", "function")
-        is_keras = _module_of(self.function).partition(".")[0] in ("keras", "tf_keras")
-        return "Keras's compiled step" if is_keras else f"`{name}`"
+        return "Keras's compiled step" if _is_of_keras(self.function) else f"`{name}`"
 
 
 def _module_of(function: Any) -> str:
     return getattr(inspect.unwrap(function.python_function), "__module__", None) or ""
+
+
+def _is_of_keras(function: Any) -> bool:
+    return _module_of(function).partition(".")[0] in FRONT_ENDS
 
 
 def only_works_as_graph(function: Any) -> bool:
@@ -62,6 +66,7 @@ class Functions:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self.calls: dict[int, CompiledCall] = {}  # by the function's id
+        self._keeps_closed = False
 
     def install(self, patches: Patches) -> None:
         patches.wrap(*internals.CALL_FUNCTION, self._call_function)
@@ -88,6 +93,12 @@ class Functions:
         capture = self._capture
         if not capture.sees_ops or only_works_as_graph(function):
             return original(function, *args, **kwargs)
+        if self._needs_xla(function, args, kwargs):
+            self._keeps_closed = True
+            try:
+                return original(function, *args, **kwargs)
+            finally:
+                self._keeps_closed = False
         if capture.opened_functions or capture.during is not None or id(function) in self.calls:
             return self._open(function, args, kwargs)
         log, passes = capture.log, len(capture.log.passes)
@@ -102,6 +113,20 @@ class Functions:
             raise
         self._end(call, passes)
         return call.result
+
+    def _needs_xla(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Keras compiles the few ops for which a CPU may lack a kernel or a derivative, such as grouped convolutions."""
+        capture = self._capture
+        if capture.log.scope is None or not internals.uses_xla(function) or not _is_of_keras(function):
+            return False
+        try:
+            with capture.setting(is_recording=False):
+                with tf.GradientTape() as tape:
+                    result = function.python_function(*args, **kwargs)
+                tape.gradient(result, tape.watched_variables())
+        except tf.errors.OpError:
+            return True
+        return False
 
     def _place_of(self, function: Any) -> Stack:
         """Where the user defined it; for a library's function, where their code calls it."""
@@ -142,10 +167,9 @@ class Functions:
         inputs = [*tensor_inputs, *captured_inputs]
         ops = list(all_ops(function.graph))
         closed = next((op for op in ops if not can_open(op)), None)
-        if closed is not None:
-            capture.run.note_unchecked(
-                f"A compiled function that holds `{closed.type}` was not opened: it shows as one op."
-            )
+        if closed is not None or self._keeps_closed:
+            which = "that runs only under XLA" if closed is None else f"that holds `{closed.type}`"
+            capture.run.note_unchecked(f"A compiled function {which} was not opened: it shows as one op.")
             return self._call_closed(lambda: original(function, tensor_inputs, captured_inputs), function, inputs)
         if any("gradient_tape/" in op.name for op in ops) and any(kind_of(op.type).may_write for op in ops):
             capture.run.note_unchecked(
