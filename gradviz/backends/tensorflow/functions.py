@@ -115,7 +115,7 @@ class Functions:
         return call.result
 
     def _needs_xla(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Keras compiles the few ops for which a CPU may lack a kernel or a derivative, such as grouped convolutions."""
+        """Keras compiles ops for which a CPU may lack a kernel or a derivative, such as grouped convolutions."""
         capture = self._capture
         if capture.log.scope is None or not internals.uses_xla(function) or not _is_of_keras(function):
             return False
