@@ -10,6 +10,11 @@ import gradviz
 GOALS = {resnet: 1.3, transformer: 1.35, unrolled_rnn: 2}
 
 
+def read_of(report):
+    """A stop on the first use of a weight leaves nearly all of the pass to be done."""
+    return next(node.id for node in report._trace.nodes if node.op == "ReadVariableOp")
+
+
 def measure(loss, weights):
     plain, reports = partial(plain_step, loss, weights), []
 
@@ -20,7 +25,7 @@ def measure(loss, weights):
 
     actions = {
         "check": lambda: reports.append(gradviz.check(loss)),
-        "toggle": lambda: reports[-1].rerun(stop=[next(iter(reports[-1].nodes))]).close(),
+        "toggle": lambda: reports[-1].rerun(stop=[read_of(reports[-1])]).close(),
         "close": lambda: reports.pop().close(),
     }
     base, found = ratios(plain, actions, rounds=11)

@@ -88,5 +88,8 @@ class Watching(Protocol):
 class WatchingKeras(Watching, Protocol):
     """What that package adds, if Keras runs on the framework."""
 
+    def batches_per_call(self, model: Any) -> int:
+        """How many batches `fit` expects each call of its training function to take."""
+
     def on_batches(self, train_function: Callable[[Any], Any], model: Any) -> Callable[[Any], Any]:
         """From the function that `fit` feeds with an iterable, one that trains on the single batch that it is given."""

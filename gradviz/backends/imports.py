@@ -18,7 +18,7 @@ def is_imported(name: str) -> bool:
     return getattr(sys.modules.get(name), "__file__", None) is not None
 
 
-class _Watcher:
+class _ImportHook:
     def __init__(self) -> None:
         self.waiting: list[_Waiter] = []
         self._depth = 0
@@ -48,7 +48,7 @@ class _Watcher:
             waiter[1]()
 
 
-_WATCHER = _Watcher()
+_HOOK = _ImportHook()
 
 
 @contextmanager
@@ -58,12 +58,12 @@ def once_imported(name: str, wake: Callable[[], object]) -> Iterator[None]:
         wake()
         yield
         return
-    _WATCHER.waiting.append((name, wake))
-    if _WATCHER not in sys.meta_path:
-        sys.meta_path.insert(0, _WATCHER)
+    _HOOK.waiting.append((name, wake))
+    if _HOOK not in sys.meta_path:
+        sys.meta_path.insert(0, _HOOK)
     try:
         yield
     finally:
-        _WATCHER.waiting = [waiter for waiter in _WATCHER.waiting if waiter[1] is not wake]
-        if not _WATCHER.waiting and _WATCHER in sys.meta_path:
-            sys.meta_path.remove(_WATCHER)
+        _HOOK.waiting = [waiter for waiter in _HOOK.waiting if waiter[1] is not wake]
+        if not _HOOK.waiting and _HOOK in sys.meta_path:
+            sys.meta_path.remove(_HOOK)

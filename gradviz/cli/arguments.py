@@ -10,8 +10,10 @@ from typing import NoReturn
 from gradviz.command_options import OPTIONS, Option, Request, unknown_option
 from gradviz.errors import WrongValueError
 
-_EXIT_STATUS = "Exit status: 0 if the report is ok, 1 for findings, 2 for misuse."
-_WATCH = Option("--watch", None, "run the script to its end, and stop at the first bad step of a Keras fit")
+_EXIT_STATUS = "Exit status: 0 if the report is ok, 1 for findings, 2 for misuse, 130 if interrupted."
+_WATCH = Option(
+    "--watch", None, "run the script to its end, and stop at the first bad step of a Keras fit; only with --save"
+)
 _RUN_OPTIONS = (*OPTIONS, _WATCH)
 _SHOW_OPTIONS = tuple(option for option in OPTIONS if option.flag == "--save")
 

@@ -66,12 +66,13 @@ def _watch(program: Program, command: Run) -> Status:
             program.target.call()
         except UsageError:
             raise
-        except Exception:
-            if fits.bad_step is None:
+        except Exception as error:
+            if error is not fits.bad_step:
                 traceback.print_exc()
+            if fits.bad_step is None:
                 return Status.FINDINGS
     if fits.bad_step is not None:
-        return present(fits.bad_step.report, command.request.save)
+        return max(present(fits.bad_step.report, command.request.save), Status.FINDINGS)
     if not fits.steps:
         raise WrongValueError("The script ran no Keras fit, so nothing was watched: wrap its step in gradviz.watch.")
     tell(f"None of {fits.steps:,} steps went bad.")

@@ -14,7 +14,7 @@ from pathlib import Path
 from gradviz.cli.arguments import Run
 from gradviz.cli.death import describe_exit, last_own_line
 from gradviz.cli.mailbox import Mailbox
-from gradviz.cli.output import Status, present
+from gradviz.cli.output import Status, present, tell
 from gradviz.errors import WrongStateError, WrongValueError
 from gradviz.files import destination
 from gradviz.journal import Journal, note_death
@@ -46,7 +46,11 @@ def run(command: Run) -> int:
         if exit_code == -signal.SIGINT:
             return Status.INTERRUPTED
         cause = describe_exit(exit_code)
-        if not note_death(Path(journal), cause, last_own_line(mailbox.fatal_traceback)):
+        line = last_own_line(mailbox.fatal_traceback)
+        if command.watch:  # no op is journaled at full speed
+            tell(f"The process {cause}{f' at {line}' if line else ''}: leave out --watch to have the op named.")
+            return Status.FINDINGS
+        if not note_death(Path(journal), cause, line):
             raise WrongStateError(f"The check {cause} outside the script's own code: see any message above.")
         return present(load(journal), save)
 

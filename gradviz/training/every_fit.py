@@ -9,7 +9,9 @@ from typing import Any, Self
 from gradviz.backends.imports import FRONT_ENDS, once_imported
 from gradviz.backends.patches import Patches
 from gradviz.training.bad_step import BadStep
-from gradviz.training.watcher import watch
+from gradviz.training.watcher import Watcher, watch
+
+_MOST_MODELS = 4
 
 
 class EveryFit:
@@ -17,6 +19,7 @@ class EveryFit:
         self.steps = 0
         self.bad_step: BadStep | None = None  # the first, also if the script catches it
         self._patches = Patches()
+        self._watchers: dict[int, Watcher] = {}  # by the model's id
 
     def __enter__(self) -> Self:
         for name in FRONT_ENDS:
@@ -30,7 +33,10 @@ class EveryFit:
         self._patches.wrap(sys.modules[name].Model, "fit", self._fit)
 
     def _fit(self, original: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        watcher = watch(model)
+        # A new watcher would trace anew, which restarts seeded ops. Each keeps its model alive, so few are kept.
+        watcher = self._watchers.pop(id(model), None) or watch(model)
+        self._watchers = dict([*self._watchers.items(), (id(model), watcher)][-_MOST_MODELS:])
+        steps_before = watcher._steps
         try:
             with watcher:
                 return original(model, *args, **kwargs)
@@ -38,4 +44,4 @@ class EveryFit:
             self.bad_step = self.bad_step or bad_step
             raise
         finally:
-            self.steps += watcher._steps
+            self.steps += watcher._steps - steps_before

@@ -35,7 +35,7 @@ def watching_fit(model: Any, wrt: object, step: Callable[..., Any]) -> Iterator[
         original(model, *args, **kwargs)
         if model.train_function not in on_batches:
             on_batches[model.train_function] = watching.on_batches(model.train_function, model)
-        watched = _one_by_one(on_batches[model.train_function], model, step)
+        watched = _one_by_one(on_batches[model.train_function], watching.batches_per_call(model), step)
         plain[watched], model.train_function = model.train_function, watched
         return watched
 
@@ -61,10 +61,9 @@ def _watching_for(model: Any) -> WatchingKeras:
     return cast(WatchingKeras, watching_of(framework))
 
 
-def _one_by_one(train_on: Callable[[Any], Any], model: Any, step: Callable[..., Any]) -> Callable[[Any], Any]:
+def _one_by_one(train_on: Callable[[Any], Any], count: int, step: Callable[..., Any]) -> Callable[[Any], Any]:
     def train_function(batches: Any) -> Any:
-        count = vars(model).get("_steps_per_execution")
-        logs = [step(train_on, batch) for batch in islice(batches, int(count or model.steps_per_execution))]
+        logs = [step(train_on, batch) for batch in islice(batches, count)]
         if not logs:
             raise StopIteration
         return logs[-1]

@@ -17,6 +17,7 @@ from gradviz.diagnose.results import Finding, Kind, Severity
 from gradviz.errors import UsageError
 from gradviz.report import Report
 from gradviz.trace.model import Incident, Trace
+from gradviz.trace.roles import Role
 
 _CUTS = frozenset({Kind.STOP_GRADIENT, Kind.NON_DIFFERENTIABLE, Kind.LEFT_GRAPH, Kind.NOT_RECORDED, Kind.UNUSED})
 _INNER_UPDATES = 1_000  # a step is checked whole, also if it holds a training loop of its own
@@ -58,6 +59,15 @@ def first_fault(report: Report) -> Finding | None:
     """The finding that accounts for a bad step, as a missing gradient alone does not."""
     errors = (finding for finding in report.findings if finding.severity is Severity.ERROR)
     return next((finding for finding in errors if finding.kind not in _CUTS or report.exception), None)
+
+
+def spoiled_weights(report: Report) -> str:
+    """A sentence, if undoing the step gave no good weights back."""
+    finding = first_fault(report)
+    roles = {node.role for node in report._trace.nodes if finding and node.id == finding.node}
+    if Role.PARAMETER not in roles:
+        return ""
+    return "The step was undone, but a weight was NaN or Inf before it: look at the update of the step before."
 
 
 def _frozen(names: Callable[[], Mapping[str, object]]) -> Callable[[], Mapping[str, object]]:

@@ -25,7 +25,7 @@ from gradviz.training.bad_step import BadStep
 from gradviz.training.faults import Faults
 from gradviz.training.fit import is_keras_model, watching_fit
 from gradviz.training.live import LivePlot, show_in_notebook
-from gradviz.training.replay import replay
+from gradviz.training.replay import replay, spoiled_weights
 from gradviz.training.samples import Samples
 from gradviz.training.workers import anyone_is_bad, report_of_origin
 
@@ -171,7 +171,7 @@ class Watcher:
         incident = Incident(step, fault or "", self._samples.history(), is_scaled=reading.loss_scale is not None)
         report = replay(call, self._wrt, partial(self._names, function), incident, reading, is_alone=team is None)
         report = report if team is None else report_of_origin(team, report)
-        raise self._announced(BadStep._of(report, reading.lost)) from reading.backward_error
+        raise self._announced(BadStep._of(report, reading.lost or spoiled_weights(report))) from reading.backward_error
 
     def _readings(self, names: Callable[[], dict[str, object]]) -> dict[Guard, Reading]:
         for watching in () if self._knows_framework else awake_watching():

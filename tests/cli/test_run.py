@@ -213,7 +213,7 @@ def test_watch_stops_an_unchanged_fit_at_its_bad_step(monkeypatch):
     result = run("import os\n" + FIT, "--watch", "--save", "bad.json")
     report = gradviz.load("bad.json")
     assert (result.returncode, result.stdout) == (1, f"{report}\n"), result.stderr
-    assert result.stdout.startswith("✗ Step 6: ") and report.findings[0].source.line == 4
+    assert result.stdout.startswith("✗ Step 16: ") and report.findings[0].source.line == 4
 
 
 def test_watch_lets_a_healthy_script_run_to_its_end(monkeypatch):
@@ -227,6 +227,7 @@ def test_watch_lets_a_healthy_script_run_to_its_end(monkeypatch):
     [
         ("print(1)", [], 2, "no Keras fit"),
         ("1 / 0", [], 1, "ZeroDivisionError"),
+        ("import os\nos.abort()", [], 1, "SIGABRT (an abort) at "),
         ("print(1)", ["--verify"], 2, "no other option"),
     ],
 )

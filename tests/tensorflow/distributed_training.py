@@ -122,5 +122,16 @@ def watched_fit():
         return {"ok": checked.ok, "step": bad.step, "text": str(bad.report), "finite": is_finite}
 
 
-jobs = [watched_steps, checked_steps, *([checked_model, watched_fit] if sys.argv[1] == "mirrored" else [])]
+def watched_replica():
+    try:
+        strategy.run(gradviz.watch(Training().replica_step), batch(0))
+    except RuntimeError as refusal:
+        return str(refusal)
+
+
+jobs = [
+    watched_steps,
+    checked_steps,
+    *([checked_model, watched_fit, watched_replica] if sys.argv[1] == "mirrored" else []),
+]
 print(json.dumps({job.__name__: job() for job in jobs}))

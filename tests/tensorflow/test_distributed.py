@@ -72,3 +72,7 @@ def test_fit_under_a_strategy(mirrored):
     seen = mirrored[0]["watched_fit"]
     assert seen["ok"] and seen["finite"] and seen["step"] == 4
     assert "Step 4, replica 1" in seen["text"] and LINE in seen["text"]
+
+
+def test_a_watcher_inside_a_replica_is_refused(mirrored):
+    assert "watch the function that calls strategy.run" in mirrored[0]["watched_replica"]

@@ -1,9 +1,12 @@
 """`watch` on TensorFlow steps and Keras's `fit`. The oracle is the same training without a watcher."""
 
+import gc
 import itertools
 import math
 import os
+import runpy
 import warnings
+import weakref
 
 import keras
 import numpy as np
@@ -262,6 +265,89 @@ def test_skips_that_persist_stop_the_run():
     bad = stopped(gradviz.watch(step), itertools.repeat((), 40))
     assert bad.step == 12 and "skipped 12 steps" in str(bad)
     only_alarm(bad.report, "nonfinite_backward", "factor")
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_two_loss_scalers_are_told_apart(mode):
+    pair = [tf.Variable([1e-4], name=name) for name in "ab"]
+    scalers = [keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(1e-9), 2.0**power) for power in (4, 20)]
+
+    def step():
+        with tf.GradientTape(persistent=True) as tape:
+            losses = [tf.reduce_sum(tf.cast(tf.abs(tf.cast(w, tf.float16)), tf.float32)) for w in pair]
+            scaled = [scaler.scale_loss(loss) for scaler, loss in zip(scalers, losses, strict=True)]
+        for w, scaler, loss in zip(pair, scalers, scaled, strict=True):
+            scaler.apply([tape.gradient(loss, w)], [w])
+
+    watched = gradviz.watch(MODES[mode](step), every=1)
+    run(watched, itertools.repeat((), 8))
+    assert watched.history == {"a": ([5, 6, 7], [1.0] * 3), "b": ([5, 6, 7], [1.0] * 3)}
+
+
+def test_a_folder_called_gradients_makes_no_backward_error(tmp_path):
+    script = tmp_path / "gradients" / "step.py"
+    script.parent.mkdir()
+    script.write_text("import tensorflow as tf\n@tf.function\ndef step(batches):\n    return batches.get_next()\n")
+    step = gradviz.watch(runpy.run_path(str(script))["step"])
+    with pytest.raises(tf.errors.OutOfRangeError):
+        step(iter(tf.data.Dataset.range(0)))
+
+
+def test_accumulated_and_per_example_gradients_are_seen_when_they_are_applied():
+    w, total, optimizer = tf.Variable([1.0]), keras.Variable([0.0], trainable=False), keras.optimizers.SGD()
+
+    def of_example(x):
+        with tf.GradientTape() as tape:
+            loss = tf.sqrt(w * x)
+        return tape.gradient(loss, w)
+
+    @tf.function
+    def step(examples):
+        total.assign(tf.reduce_sum(tf.vectorized_map(of_example, examples), 0))
+        optimizer.apply([total], [w])
+
+    assert stopped(gradviz.watch(step), [(tf.ones(2),), (tf.constant([1.0, -1.0]),)]).step == 1
+    assert np.isfinite(w).all()
+
+
+def test_a_weight_that_the_last_update_spoiled_is_not_passed_off_as_restored():
+    w = tf.Variable([1.0], name="w")
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(w * x)
+        gradient = tape.gradient(loss, w)
+        w.assign_sub(gradient / tf.norm(gradient))
+
+    assert "a weight was NaN or Inf before it" in str(stopped(gradviz.watch(step), [(0.0,), (1.0,)]))
+
+
+def test_a_variable_that_each_step_makes_is_let_go():
+    made = []
+
+    def step():
+        gc.collect(1)
+        delta = tf.Variable(1.0, name="delta")
+        made.append(weakref.ref(delta))
+        with tf.GradientTape() as tape:
+            loss = delta * 2
+        tape.gradient(loss, delta)
+
+    watched = gradviz.watch(step, every=1)
+    run(watched, itertools.repeat((), 20))
+    assert sum(ref() is not None for ref in made) <= 2 and len(watched.history) <= 3
+
+
+def test_a_network_that_trains_between_the_samples_is_not_idle():
+    often, seldom, counter = tf.Variable(1.0), tf.Variable(1.0), itertools.count()
+
+    def step():
+        trained = seldom if next(counter) % 2 else often
+        with tf.GradientTape() as tape:
+            loss = often * seldom
+        tape.gradient(loss, trained)
+
+    assert not warnings_of(step, 30, every=2, wrt=[often, seldom])
 
 
 @modes

@@ -33,6 +33,7 @@ try:
     from tensorflow.python.framework import constant_op, func_graph, kernels, op_callbacks, op_def_registry, ops
     from tensorflow.python.ops import control_flow_util_v2, custom_gradient, gradients_util, script_ops, while_loop
     from tensorflow.python.ops.op_selector import UnliftableError
+    from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
     from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, variable_accessed
 except ImportError as missing:
     raise WrongStateError(_UNSUPPORTED.format(missing.name)) from None
@@ -76,6 +77,7 @@ WHILE_LOOP: Hook = (while_loop, "while_loop")
 SESSION_RUN: Hook = (BaseSession, "run")
 START_REPLICA: Hook = (getattr(mirrored_run, "_MirroredReplicaThread", None), "start")
 MERGE_CALL: Hook = (getattr(mirrored_run, "_MirroredReplicaContext", None), "_merge_call")
+VECTORISE: Hook = (parallel_for, "_pfor_impl")
 RUN_REPLICAS: Hook = (mirrored_run, "_call_for_each_replica")
 VARIABLE_HANDLE: Hook = (BaseResourceVariable, "handle")
 ADD_OP_CALLBACK: Hook = (op_callbacks, "add_op_callback")
@@ -230,6 +232,11 @@ def per_replica(value: Any) -> list[Any]:
 def replica_of(thread: Any) -> int | None:
     is_replica = isinstance(thread, mirrored_run._MirroredReplicaThread) and len(thread.devices) > 1
     return int(thread.replica_id) if is_replica else None
+
+
+def steps_per_execution(model: Any) -> int:
+    """tf_keras keeps it in a variable."""
+    return int(vars(model).get("_steps_per_execution") or model.steps_per_execution)
 
 
 def legacy_step_function(train_function: Any) -> Any:

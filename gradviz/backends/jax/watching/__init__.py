@@ -23,6 +23,6 @@ def refuse(target: object, wrt: object) -> None:
 def guard(wrt: object, names: Callable[[], Mapping[str, object]]) -> Guard:
     if missing := what_is_missing():
         return UnsupportedGuard(missing)
-    from gradviz.backends.jax.watching.guards import JaxGuard
+    from gradviz.backends.jax.watching.guarding import JaxGuard
 
     return JaxGuard(wrt)

@@ -35,13 +35,22 @@ class _Tap:
     is_pass: bool
 
 
+@dataclass(frozen=True, slots=True)
+class _Scaled:
+    """What a dynamic loss scaler made of a loss."""
+
+    result: Any
+    loss: Any
+    factor: Any
+
+
 class GradientTaps:
     def __init__(self, twins: Twins) -> None:
         self._twins = twins
         self._reading = Reading(False)
         self._compiled: list[tuple[_Tap, Any, Any]] = []  # with the outlet, and its value at rest
         self._eager: list[tuple[_Tap, Array]] = []
-        self._scaled: tuple[Any, Any] | None = None  # the loss that a scaler last took, and its factor
+        self._scaled: list[_Scaled] = []
         self._tapped: dict[int, Any] = {}  # the step's gradients, by id
         self._scaler_depth = 0
         self._depth = 0
@@ -52,8 +61,9 @@ class GradientTaps:
         return self._depth > 0
 
     def install(self, patches: Patches, reading: Reading) -> None:
-        self._reading, self._scaled = reading, None
+        self._reading = reading
         patches.callback(self._tapped.clear)
+        patches.callback(self._scaled.clear)
         patches.wrap(*internals.TAPE_GRADIENT, self._tape_gradient)
         patches.wrap(*internals.GRAPH_GRADIENTS, self._graph_gradients)
         if (keras := sys.modules.get("keras")) and keras.backend.backend() == "tensorflow":
@@ -70,7 +80,8 @@ class GradientTaps:
             if numbers[_RUNS]:
                 measured.append((tap, numbers))
                 state.write(variable, at_rest)
-        reading.has_pass |= any(tap.is_pass for tap, _ in measured)
+        reading.has_pass |= bool(measured)
+        names.note_asked(variable for tap, _ in measured for variable in tap.flowing)
         bad = [(tap, numbers) for tap, numbers in measured if numbers[_BAD_LOSS] or numbers[_BAD_GRADIENT]]
         reading.bad_loss = any(numbers[_BAD_LOSS] for _, numbers in bad)
         reading.bad_gradient = any(numbers[_BAD_GRADIENT] for _, numbers in bad)
@@ -103,15 +114,21 @@ class GradientTaps:
         finally:
             self._depth -= 1
         if counts:
-            (loss, scale), self._scaled = self._scaled or (None, None), None
-            self.strategy = tf.distribute.get_strategy()
-            self._tap(losses if scale is None else [loss], scale, variables, gradients, is_pass=True)
+            scaled = self._scaling_of(losses)
+            self._tap([scaled.loss] if scaled else losses, scaled and scaled.factor, variables, gradients, is_pass=True)
         return gradients
 
+    def _scaling_of(self, losses: Sequence[Any]) -> _Scaled | None:
+        """Where the code has gone on with a scaled loss, say by dividing it, the newest one is taken."""
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        here = [each for each in self._scaled[::-1] if _graph_of(each.result) is graph]
+        return next((each for each in here if any(each.result is loss for loss in losses)), here[0] if here else None)
+
     def _scale_loss(self, original: Any, optimizer: Any, loss: Any) -> Any:
+        result = original(optimizer, loss)
         if getattr(optimizer, "dynamic", True) and self._twins.may_tap:
-            self._scaled = (loss, original(optimizer, tf.ones((), loss.dtype)))
-        return original(optimizer, loss)
+            self._scaled.append(_Scaled(result, loss, original(optimizer, tf.ones((), loss.dtype))))
+        return result
 
     def _apply_scaled(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self._scaler_depth += 1
@@ -130,6 +147,7 @@ class GradientTaps:
     def _tap(
         self, losses: Sequence[Any], scale: Any, variables: Sequence[Any], gradients: Sequence[Any], is_pass: bool
     ) -> None:
+        self.strategy = tf.distribute.get_strategy()
         pairs = [pair for pair in zip(variables, gradients, strict=True) if pair[0] is not None]
         flowing = [(variable, gradient) for variable, gradient in pairs if gradient is not None]
         gradients = [gradient for _, gradient in flowing]
@@ -146,6 +164,10 @@ class GradientTaps:
             variable.assign_add(numbers, read_value=False)
         with tf.init_scope():
             self._compiled.append((tap, variable, tf.zeros(numbers.shape)))
+
+
+def _graph_of(tensor: Any) -> Any:
+    return tensor.graph if tf.is_symbolic_tensor(tensor) else None
 
 
 def _measured(losses: Sequence[Any], scale: Any, gradients: Sequence[Any]) -> Array:
@@ -169,9 +191,8 @@ def _traced(losses: Sequence[Any], scale: Any, gradients: Sequence[Any], with_no
 
 
 def _elements(gradient: Any) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        gradient = gradient.values
-    gradient = tf.abs(gradient) if gradient.dtype.is_complex else tf.convert_to_tensor(gradient)
+    gradient = tf.convert_to_tensor(gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient)
+    gradient = tf.abs(gradient) if gradient.dtype.is_complex else gradient
     return gradient if gradient.dtype in (tf.float32, tf.float64) else tf.cast(gradient, tf.float32)
 
 
@@ -190,4 +211,4 @@ def _norms(measured: Sequence[tuple[_Tap, Array]], names: VariableNames) -> dict
             if (name := names.of_parameter(variable)) is not None:
                 norms[name] = float(np.max([norm / scale, norms.get(name) or 0.0]))
     starved = (names.of_parameter(variable) for tap, _ in measured for variable in tap.starved)
-    return norms | {name: None for name in (*starved, *names.wanted()) if name is not None and name not in norms}
+    return norms | {name: None for name in (*starved, *names.never_asked()) if name is not None and name not in norms}

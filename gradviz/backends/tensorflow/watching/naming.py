@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -18,12 +19,18 @@ class VariableNames:
     def __init__(self, wrt: object, names: Callable[[], Mapping[str, object]]) -> None:
         self._wrt = wrt
         self._user_names = names
-        self._known: dict[int, tuple[Any, str]] = {}  # by id; holding the variable keeps its id from being reused
-        self._taken: dict[str, Any] = {}
+        self._known: dict[int, str] = {}  # by id, for as long as the variable lives
+        self._taken: dict[str, None] = {}
+        self._asked: set[int] = set()  # of those in `wrt`
         self._counts: dict[str, int] = {}
 
-    def wanted(self) -> list[str]:
-        return [self.of(variable) for _, variable in self._wanted.values()]
+    def note_asked(self, variables: Iterable[Any]) -> None:
+        """On every step, since the sampled ones may all miss a network that trains only now and then."""
+        if self._wrt is not None and len(self._asked) < len(self._wanted):
+            self._asked.update(self._wanted.keys() & map(id, variables))
+
+    def never_asked(self) -> list[str]:
+        return [self.of(variable) for key, (_, variable) in self._wanted.items() if key not in self._asked]
 
     def of_parameter(self, variable: Any) -> str | None:
         """None if `wrt` leaves it out."""
@@ -36,8 +43,9 @@ class VariableNames:
             by_layer, by_user = self._found
             name = given or by_layer.get(id(variable)) or own_name(variable) or by_user.get(id(variable)) or "variable"
             name = unique_name(name, self._taken, self._counts)
-            self._known[id(variable)], self._taken[name] = (variable, name), variable
-        return self._known[id(variable)][1]
+            self._known[id(variable)], self._taken[name] = name, None
+            weakref.finalize(variable, _forget, self._known, self._taken, id(variable))
+        return self._known[id(variable)]
 
     @cached_property
     def _wanted(self) -> dict[int, tuple[str | None, Any]]:
@@ -50,3 +58,8 @@ class VariableNames:
         objects = list(named_objects([self._user_names()]))
         by_layer = {id(owned.variable): owned.name for owned in owned_variables(o for _, o in objects if is_layer(o))}
         return by_layer, {id(as_variable(found)): name for name, found in reversed(objects)}
+
+
+def _forget(known: dict[int, str], taken: dict[str, None], key: int) -> None:
+    """A variable that each step makes anew, such as an attack's, then keeps one name."""
+    del taken[known.pop(key)]

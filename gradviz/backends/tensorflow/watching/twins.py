@@ -32,14 +32,18 @@ class Twins:
 
     def install(self, patches: Patches, while_tracing: Callable[[], AbstractContextManager[object]]) -> None:
         patches.wrap(*internals.CALL_FUNCTION, partial(self._call, while_tracing))
+        patches.wrap(*internals.VECTORISE, self._closed)
+
+    def _closed(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._in_closed += 1
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._in_closed -= 1
 
     def _call(self, while_tracing: Any, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._in_closed or only_works_as_graph(function) or function in self._untraceable:
-            self._in_closed += 1
-            try:
-                return original(function, *args, **kwargs)
-            finally:
-                self._in_closed -= 1
+            return self._closed(original, function, *args, **kwargs)
         if function not in self._twins:
             self._twins[function] = internals.clone_function(function)
         self._in_twin += 1

@@ -15,7 +15,7 @@ from gradviz.backends.torch.parameters import wrt_leaves
 from gradviz.backends.torch.watching.guarding import TorchGuard
 from gradviz.errors import WrongTypeError
 
-__all__ = ["guard", "on_batches", "refuse"]
+__all__ = ["batches_per_call", "guard", "on_batches", "refuse"]
 
 
 def refuse(target: object, wrt: object) -> None:
@@ -33,6 +33,10 @@ def refuse(target: object, wrt: object) -> None:
 
 def guard(wrt: object, names: Callable[[], Mapping[str, object]]) -> Guard:
     return TorchGuard(wrt, names)
+
+
+def batches_per_call(model: Any) -> int:
+    return int(model.steps_per_execution)
 
 
 def on_batches(train_function: Callable[[Any], Any], model: Any) -> Callable[[Any], Any]:

@@ -15,13 +15,12 @@ from gradviz.backends.tensorflow.replicas import follow_replicas
 from gradviz.backends.tensorflow.watching.gradients import GradientTaps
 from gradviz.backends.tensorflow.watching.matrices import MatrixTaps
 from gradviz.backends.tensorflow.watching.naming import VariableNames
+from gradviz.backends.tensorflow.watching.refusals import refuse_session, refuse_surroundings
 from gradviz.backends.tensorflow.watching.snapshot import Snapshot
-from gradviz.backends.tensorflow.watching.targets import refuse_session
 from gradviz.backends.tensorflow.watching.team import team_of
 from gradviz.backends.tensorflow.watching.twins import Twins
-from gradviz.errors import WrongStateError
 
-_OF_A_DERIVATIVE = re.compile(r"\b(gradient_tape|gradients)/")
+_OF_A_DERIVATIVE = re.compile(r"(Detected at node '?|\{\{node )(\S*/)?(gradient_tape|gradients)/")
 
 
 class TensorFlowGuard:
@@ -36,9 +35,7 @@ class TensorFlowGuard:
 
     @contextmanager
     def around(self, call: StepCall, reading: Reading) -> Iterator[None]:
-        if tf.inside_function():
-            misuse = WrongStateError("A watcher cannot run inside a tf.function: write watch(tf.function(step)).")
-            raise internals.past_autograph(misuse)
+        refuse_surroundings()
         self._has_ended = False
         try:
             with Patches() as patches:
