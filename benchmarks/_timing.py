@@ -20,7 +20,7 @@ def ratios(baseline, others, rounds=7, warm_up=1):
 
 
 def seconds(action):
-    gc.collect()
+    gc.collect(1)  # a full collection of a framework's heap would take longer than most steps
     start = time.process_time()
     action()
     return time.process_time() - start

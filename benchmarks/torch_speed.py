@@ -70,6 +70,7 @@ def print_peak_memory(build, way):
 
 
 def main():
+    torch.set_num_threads(1)  # idle threads spin, and would add their CPU time to each stretch of Python
     builds = (gpt2, unrolled_rnn)
     # First, since a child starts from its parent's peak.
     (idle, plain), (_, checked) = (peak_memory(gpt2, way) for way in ("plain", "check"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -29,13 +29,30 @@ class Differentiator:
         sources = [source_of(holder) for holder in record.sources]
         # The user's tape watched what it watched. gradviz's follows every plain tensor that it was asked about.
         watch = [] if record.by_user else [holder.live for holder in record.sources if not holder.is_variable]
-        seen, _ = self._observer.observe(record.sources, lambda: self._replayer.gradients(record, sources, watch))
+        # Asking for the gradient at each toggled stop as well saves a second look, unless that makes a rule raise.
+        stopped = [value for value in self._replayer.stopped_values(record) if _could_flow(value)]
+        seen = self._observe(record, sources, watch, stopped)
+        if seen.raised and stopped:
+            seen = self._observe(record, sources, watch, [])
         if record.zeros_for_none:
             for holder, stats in seen.of_sources.items():
                 seen.of_sources[holder] = stats or Stats(tuple(holder.live.shape), 0.0)
         if record.forward_mode:
             prefer_tangent(worst_tangent(record, value_stats), record, seen)
         return seen
+
+    def _observe(self, record: PassRecord, sources: list[Any], watch: list[Any], extra: list[Value]) -> Gradients:
+        tensors = [value.live for value in extra]
+        seen, results = self._observer.observe(
+            record.sources, lambda: self._replayer.gradients(record, [*sources, *tensors], [*watch, *tensors])
+        )
+        self._note_arrivals(seen, extra, results[len(sources) :])
+        return seen
+
+    def _note_arrivals(self, seen: Gradients, values: Sequence[Value], gradients: Sequence[Any]) -> None:
+        for value, gradient in zip(values, gradients, strict=False):
+            if gradient is not None and (stats := self._observer.stats(gradient)) is not None:
+                seen.arrived[value] = stats
 
     def look_closer(self, record: PassRecord, seen: Gradients, others: Collection[Holder]) -> None:
         """A tape runs only the derivatives between its target and its sources.
@@ -54,9 +71,7 @@ class Differentiator:
         second, results = self._observer.observe(
             holders, lambda: self._replayer.gradients(record, sources, sources), is_probe=True
         )
-        for value, gradient in zip(dark, results[len(holders) :], strict=False):
-            if gradient is not None and (stats := self._observer.stats(gradient)) is not None:
-                second.arrived[value] = stats
+        self._note_arrivals(second, dark, results[len(holders) :])
         seen.fill_in(second)
 
 

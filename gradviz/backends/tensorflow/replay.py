@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradviz.backends.edits import Edits
-from gradviz.backends.log import Holder, Log, PassRecord, Step
+from gradviz.backends.log import Holder, Log, PassRecord, Step, Value
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.backward import Observer
 from gradviz.backends.tensorflow.capture import tagged
@@ -57,6 +57,11 @@ class Replayer:
         tape = self.tape_for(record, extra, substitute)
         roots = [source_of(r.holder) if r.holder else r.live for r in record.roots]
         return internals.plain_tape_gradient(tape, roots, list(sources), record.seeds)
+
+    def stopped_values(self, record: PassRecord) -> list[Value]:
+        """The results of the ops that a toggle stops."""
+        steps = self._log.steps[: record.end] if self._edits.stop else ()
+        return [value for step in steps if step.call is not None and self._edits.stops(step) for value in step.outputs]
 
     def tape_for(self, record: PassRecord, extra: Iterable[Any] = (), substitute: Substitute | None = None) -> Any:
         """A tape that holds what the pass's own held, as edited, and also follows `extra`. No other may be active."""
