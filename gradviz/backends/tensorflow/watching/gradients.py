@@ -80,7 +80,9 @@ class GradientTaps:
             if numbers[_RUNS]:
                 measured.append((tap, numbers))
                 state.write(variable, at_rest)
-        reading.has_pass |= bool(measured)
+        if not measured:  # the step may be another framework's, and so may `wrt`
+            return
+        reading.has_pass = True
         names.note_asked(variable for tap, _ in measured for variable in tap.flowing)
         bad = [(tap, numbers) for tap, numbers in measured if numbers[_BAD_LOSS] or numbers[_BAD_GRADIENT]]
         reading.bad_loss = any(numbers[_BAD_LOSS] for _, numbers in bad)
@@ -90,7 +92,7 @@ class GradientTaps:
         # Gradients that are about to be applied may have been summed over the replicas already.
         first = [tap for tap, _ in bad if tap.is_pass] or [tap for tap, _ in bad]
         reading.bad_replicas = tuple(sorted({tap.replica for tap in first if tap.replica is not None}))
-        if reading.has_pass and (reading.is_sampled or bad):
+        if reading.is_sampled or bad:
             reading.norms = _norms([(tap, numbers) for tap, numbers in measured if tap.is_pass], names)
 
     def _tape_gradient(self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
