@@ -8,7 +8,7 @@ PINS := $(filter-out %-2.18.txt,$(wildcard $(REQUIREMENTS)/*.txt))
 .PHONY: lab test test-all test-pymc lint bench notebooks browser
 
 lab: .venv/lab-installed ## Set up, and open the tour in JupyterLab
-	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_OPTIONS) notebooks/tour.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. $(LAB_OPTIONS) notebooks/tour.ipynb
 
 test: .venv/test-installed browser ## The tests for every commit
 	$(BIN)/python $(PYTEST) -m "not slow"
