@@ -11,7 +11,7 @@ from gradviz.diagnose import diagnose
 from gradviz.json_report import from_json, to_json
 from gradviz.report import Report
 from gradviz.trace.roles import Role
-from gradviz.training.replay import first_fault
+from gradviz.training.replay import first_fault, is_born_at
 
 # How sure a worker is that the fault began with it.
 _HEALTHY, _SPOILED, _SAW_IT, _SHOWS_BIRTH = range(4)
@@ -35,11 +35,10 @@ def report_of_origin(team: Team, own: Report) -> Report:
 
 
 def _claim(report: Report) -> int:
-    incident, finding = report._trace.incident, first_fault(report)
-    if finding is None:
+    incident = report._trace.incident
+    if first_fault(report) is None:
         return _SAW_IT if incident and incident.fault else _HEALTHY
-    roles = {node.role for node in report._trace.nodes if node.id == finding.node}
-    return _SPOILED if Role.EXCHANGE in roles else _SHOWS_BIRTH
+    return _SPOILED if is_born_at(report, Role.EXCHANGE) else _SHOWS_BIRTH
 
 
 def _name_workers(report: Report, origin: int, equals: list[int], claim: int) -> None:
@@ -48,10 +47,8 @@ def _name_workers(report: Report, origin: int, equals: list[int], claim: int) ->
     assert trace.incident is not None
     if claim == _SHOWS_BIRTH or len(equals) == 1:
         worker = ", ".join(filter(None, [f"worker {origin}", trace.incident.worker]))
-        others = ", ".join(str(rank) for rank in equals[1:])
-        trace.unchecked += [f"The fault was also born on worker {others}, which this report does not show."] * bool(
-            others
-        )
+        if others := ", ".join(map(str, equals[1:])):
+            trace.unchecked.append(f"The fault was also born on worker {others}, which this report does not show.")
     else:
         worker = ""
         trace.unchecked.append("No worker's replay shows where the fault began, so none is named.")
