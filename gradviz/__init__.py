@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gradviz.checking import check
     from gradviz.diagnose.results import Finding, Parameter
-    from gradviz.loading import load
+    from gradviz.files.loading import load
     from gradviz.report import Node, Pass, Report
     from gradviz.training.bad_step import BadStep
     from gradviz.training.watcher import watch
@@ -24,7 +24,7 @@ _HOMES = {
     "Pass": "gradviz.report",
     "Report": "gradviz.report",
     "check": "gradviz.checking",
-    "load": "gradviz.loading",
+    "load": "gradviz.files.loading",
     "watch": "gradviz.training.watcher",
 }
 

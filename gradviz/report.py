@@ -190,7 +190,7 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as .svg, .html, .json or .dot, by the extension."""
-        from gradviz.files import save
+        from gradviz.files.saving import save
 
         save(self._trace, self._diagnosis, path)
 

@@ -19,7 +19,7 @@ from gradviz.backends.imports import once_imported
 from gradviz.backends.loops import LoopLimit
 from gradviz.backends.protocol import Options, Recorder, Recording, Target
 from gradviz.errors import UsageError, WrongStateError, WrongTypeError, WrongValueError
-from gradviz.journal import Journal
+from gradviz.files.journal import Journal
 from gradviz.trace.source import Stack
 
 _RUNNING = threading.Lock()

@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = parse(arguments)
         # Imported late, so that --help and a mistyped option answer at once.
         from gradviz.cli.supervisor import run
-        from gradviz.loading import load
+        from gradviz.files.loading import load
 
         return present(load(command.file), command.save) if isinstance(command, Show) else run(command)
     except UsageError as error:

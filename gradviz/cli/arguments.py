@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
-from gradviz.command_options import OPTIONS, Option, Request, unknown_option
+from gradviz.commands.options import OPTIONS, Option, Request, unknown_option
 from gradviz.errors import WrongValueError
 
 _EXIT_STATUS = "Exit status: 0 if the report is ok, 1 for findings, 2 for misuse, 130 if interrupted."

@@ -19,9 +19,9 @@ from gradviz.checking import check_target
 from gradviz.cli.arguments import Run
 from gradviz.cli.mailbox import Mailbox
 from gradviz.cli.output import Status, complain, present, tell
+from gradviz.commands.program import Namespace, Program
 from gradviz.errors import UsageError, WrongValueError
-from gradviz.paths import as_path, cannot_read
-from gradviz.program import Namespace, Program
+from gradviz.files.paths import as_path, cannot_read
 from gradviz.training.every_fit import EveryFit
 
 

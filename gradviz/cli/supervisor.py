@@ -16,10 +16,10 @@ from gradviz.cli.death import describe_exit, last_own_line
 from gradviz.cli.mailbox import Mailbox
 from gradviz.cli.output import Status, present, tell
 from gradviz.errors import WrongStateError, WrongValueError
-from gradviz.files import destination
-from gradviz.journal import Journal, note_death
-from gradviz.loading import load
-from gradviz.paths import as_path, check_readable
+from gradviz.files.journal import Journal, note_death
+from gradviz.files.loading import load
+from gradviz.files.paths import as_path, check_readable
+from gradviz.files.saving import destination
 
 _SECONDS_TO_STOP = 2
 

@@ -7,7 +7,7 @@ import keyword
 import re
 from dataclasses import dataclass, field
 
-from gradviz.command_options import EXPRESSION, OPTIONS, Option, Request, unknown_option
+from gradviz.commands.options import EXPRESSION, OPTIONS, Option, Request, unknown_option
 from gradviz.errors import WrongValueError
 
 KEEP = Option("-o", "NAME", "keep the report in the variable NAME")

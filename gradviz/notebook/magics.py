@@ -13,13 +13,13 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_loca
 from IPython.utils.capture import capture_output
 
 from gradviz.checking import check_target
+from gradviz.commands.program import Namespace, Program
 from gradviz.errors import UsageError, WrongValueError
-from gradviz.files import format_of
+from gradviz.files.saving import format_of
 from gradviz.notebook.display import show
 from gradviz.notebook.magic_code import compile_cell, compile_line
 from gradviz.notebook.magic_line import MAGIC_OPTIONS, MagicLine, parse_magic_line
 from gradviz.notebook.progress import Progress
-from gradviz.program import Namespace, Program
 from gradviz.report import Report
 
 # Where a report goes that --save could not write and -o did not name.

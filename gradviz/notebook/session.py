@@ -134,7 +134,7 @@ class Session:
         self._follow_trial()
 
     def _export(self, extension: str, dark: bool) -> Json | None:
-        from gradviz.json_report import to_json
+        from gradviz.files.json_report import to_json
         from gradviz.render.dot import digraph
 
         viewer = self.viewer

@@ -16,8 +16,8 @@ from gradviz.backends.names import listed, names_seen_by
 from gradviz.backends.run import HostRandomness, is_checking
 from gradviz.checking import require_count
 from gradviz.errors import UsageError, WrongTypeError, WrongValueError
-from gradviz.files import destination, write_atomically
-from gradviz.paths import as_path, check_writable
+from gradviz.files.paths import as_path, check_writable
+from gradviz.files.saving import destination, write_atomically
 from gradviz.render.history import history_svg
 from gradviz.trace.model import Incident
 from gradviz.training.alerts import Alerts

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradviz.backends.guard import Team
 from gradviz.diagnose import diagnose
-from gradviz.json_report import from_json, to_json
+from gradviz.files.json_report import from_json, to_json
 from gradviz.report import Report
 from gradviz.trace.roles import Role
 from gradviz.training.replay import first_fault, is_born_at

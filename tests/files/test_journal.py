@@ -7,12 +7,12 @@ import pytest
 
 import gradviz
 from gradviz.errors import WrongStateError, WrongValueError
-from gradviz.journal import Journal
+from gradviz.files.journal import Journal
 from gradviz.trace.source import Source, Stack
 
 PROLOGUE = """
 import ctypes, os, resource, signal, sys
-from gradviz.journal import Journal
+from gradviz.files.journal import Journal
 from gradviz.trace.source import Source, Stack
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 def at(line):

@@ -15,7 +15,7 @@ from gradviz.backends.paddle.errors import classify_backward
 from gradviz.backends.patches import Patches
 
 if TYPE_CHECKING:
-    from gradviz.journal import Journal
+    from gradviz.files.journal import Journal
 
 Edge = tuple[Step, int]
 

@@ -16,7 +16,7 @@ from gradviz.backends.torch.measure import Meter
 from gradviz.trace.roles import Role
 
 if TYPE_CHECKING:
-    from gradviz.journal import Journal
+    from gradviz.files.journal import Journal
 
 FRAMEWORK = "PyTorch"
 Edges = dict[object, int]  # where autograd sends an input's gradient -> the input's slot

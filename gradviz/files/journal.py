@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gradviz.errors import WrongStateError, WrongValueError
-from gradviz.paths import as_path, cannot_write, check_writable
+from gradviz.files.paths import as_path, cannot_write, check_writable
 from gradviz.trace.codec import Malformed, codec_for
 from gradviz.trace.integrity import check_source
 from gradviz.trace.model import Failure, FailureKind, Node, Trace

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from gradviz.diagnose.results import Diagnosis
 from gradviz.errors import WrongValueError
-from gradviz.paths import as_path, cannot_write, check_writable
+from gradviz.files.paths import as_path, cannot_write, check_writable
 from gradviz.trace.model import Trace
 
 EXTENSIONS = (".svg", ".html", ".json", ".dot")
@@ -58,7 +58,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 def _render(trace: Trace, diagnosis: Diagnosis, extension: str) -> str:
     if extension == ".json":
-        from gradviz.json_report import to_json
+        from gradviz.files.json_report import to_json
 
         return to_json(trace, diagnosis)
     from gradviz.render.export import to_graphviz, to_html, to_svg

@@ -7,9 +7,9 @@ import os
 from gradviz.diagnose import diagnose
 from gradviz.diagnose.policy import Policy
 from gradviz.errors import WrongValueError
-from gradviz.journal import is_journal, read_journal
-from gradviz.json_report import MOST_BYTES, from_json
-from gradviz.paths import as_path, cannot_read, check_readable
+from gradviz.files.journal import is_journal, read_journal
+from gradviz.files.json_report import MOST_BYTES, from_json
+from gradviz.files.paths import as_path, cannot_read, check_readable
 from gradviz.report import Report
 
 
