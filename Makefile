@@ -7,7 +7,7 @@ PINS := $(filter-out %-2.18.txt,$(wildcard $(REQUIREMENTS)/*.txt))
 
 .PHONY: lab test test-all test-pymc lint bench notebooks browser
 
-lab: .venv/lab-installed ## Set up, and open the tour in JupyterLab
+lab: .venv/lab-installed .venv/package.json ## Set up, and open the tour in JupyterLab
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. $(LAB_OPTIONS) notebooks/tour.ipynb
 
 test: .venv/test-installed browser ## The tests for every commit
@@ -42,6 +42,10 @@ browser:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradviz needs Python 3.11 or newer: run make PYTHON=python3.11")'
 	@PYTHON=$(PYTHON) sh .ci/need venv
 	$(PYTHON) -m venv $(@:/bin/pip=)
+
+# Without it Node reads JupyterLab's own scripts by the rules of our package.json, and the start prints a stack trace.
+.venv/package.json: | .venv/bin/pip
+	@echo '{"type": "commonjs"}' > $@
 
 .venv/lab-installed: pyproject.toml | .venv/bin/pip
 	$(BIN)/pip install --editable ".[tensorflow,lab]"
