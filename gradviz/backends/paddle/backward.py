@@ -60,6 +60,7 @@ class Observer:
                 self._on_leaves.append((tensor, number))
 
     def watched_hook(self, step: Step, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """A hook of the user's, with the gradient noted before it and after it."""
         self._places.append((step, 0))
         position = len(self._places) - 1
 
@@ -125,6 +126,7 @@ class Observer:
             self._journal.about_to_run(FRAMEWORK, place.step.op, place.step.stack, True)
 
     def _note_silent_edges(self, seen: Gradients) -> None:
+        """An edge whose hook never fired, though its step got a gradient, passed on none."""
         for step in {value.step for value in seen.arrived}:
             for slot in self._slots.get(step, ()):
                 seen.left.setdefault((step, slot), None)
@@ -134,8 +136,7 @@ class Observer:
         step, seen = self.running, self._seen
         results = self._users_rule(partial(original, context, *upstream))
         if step is not None and seen is not None and step.call is not None:
-            args, kwargs = step.call.arguments
-            groups = [slots for item in (*args, *kwargs.values()) if (slots := _slots_in(item))]
+            groups = [slots for item in (*step.call.args, *step.call.kwargs.values()) if (slots := _slots_in(item))]
             for slots, result in zip(groups, results if isinstance(results, tuple) else (results,), strict=False):
                 gradients = result if isinstance(result, list | tuple) else [result] * len(slots)
                 for slot, gradient in zip(slots, gradients, strict=False):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import paddle
@@ -13,19 +13,25 @@ import paddle
 from gradviz.backends.frames import is_user_file
 from gradviz.backends.log import Log
 from gradviz.backends.paddle import internals
-from gradviz.backends.paddle.elements import Boundary
 from gradviz.backends.patches import Patches
+from gradviz.trace.model import Scope
 from gradviz.trace.source import Stack
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
 
+
+@dataclass(frozen=True, slots=True)
+class Boundary:
+    """A `no_grad` block or a `stop_gradient` flag, and the line that made it."""
+
+    op: str
+    stack: Stack | None
+    scope: Scope | None = None
+    label: str = ""  # the library's function, if it was not the user
+
+
 _BEFORE_THE_RUN = Boundary("set_grad_enabled", None)
-_ONLY_SWITCHES = frozenset(
-    {"__enter__", "__init__", "__impl__", "__call__", "_decorate_function", "_set_grad_enabled", "wrapper"}
-    | {"_switch_tracer_mode_guard_", "trainable", "requires_grad", "requires_grad_", "__setattr__"}
-)
-_FRAMES_TO_DECORATOR = 6
 
 
 class Boundaries:
@@ -66,27 +72,13 @@ class Boundaries:
                 self._decorated[stack, code] = Stack((*stack.frames, source))
             return Boundary(op, self._decorated[stack, code], self._log.scope)
         names = [frame._function for frame in stack.library_frames] + ([code.co_name] if code else [])
-        return Boundary(op, stack, self._log.scope, next((n for n in reversed(names) if n not in _ONLY_SWITCHES), ""))
+        label = next((name for name in reversed(names) if name not in internals.ONLY_SWITCHES), "")
+        return Boundary(op, stack, self._log.scope, label)
 
     def _switch(self, original: Any, is_on: bool) -> Any:
         if not is_on and paddle.is_grad_enabled():
-            frames = _frames_above(sys._getframe(2))
-            names = [frame.f_code.co_name for frame in frames]
-            if "__exit__" not in names[:2]:  # which only goes back to the block around it
-                op = "set_grad_enabled" if names[1] == "__init__" else "no_grad"
-                wrappers = (f for f in frames if f.f_code.co_name in ("_decorate_function", "__impl__"))
-                decorated = next((frame.f_locals.get("func") for frame in wrappers), None)
+            op, decorated = internals.switch_asked_for(sys._getframe(2))
+            if op is not None:
                 self._switched = self.here(op, self._run.stacks.capture(), decorated)
         self._is_on = is_on
         return original(is_on)
-
-
-def _frames_above(frame: FrameType | None) -> list[FrameType]:
-    """Up to the code that asked for the switch."""
-    frames: list[FrameType] = []
-    while frame is not None and len(frames) < _FRAMES_TO_DECORATOR:
-        frames.append(frame)
-        if len(frames) > 1 and frame.f_code.co_name not in ("__enter__", "_set_grad_enabled"):
-            break
-        frame = frame.f_back
-    return frames

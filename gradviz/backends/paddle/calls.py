@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
 
-from gradviz.backends.assemble import Attributes
 from gradviz.backends.log import Value
 from gradviz.backends.paddle import internals
 
-_LONGEST_SETTING = 80
 _NESTS = (list, tuple, dict, slice)
 
 
@@ -32,35 +30,27 @@ class InnerPass:
 @dataclass(slots=True, eq=False)
 class Call:
     function: Any  # None if it cannot run again
-    arguments: Any = ((), {})  # positional and named
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
     written: tuple[int, ...] = ()  # the slots that it overwrites
     kept: tuple[int, ...] | None = None  # which of the tensors that it returns are the step's outputs; None for all
     streams: Any = None  # the random generators before it
-    precision: Any = None
-    blocked: tuple[int, ...] = ()
-    bias: int | None = None
+    precision: Any = None  # the setting for mixed precision
+    blocked: tuple[int, ...] = ()  # the slots to which it has no derivative
+    bias: int | None = None  # the slot of an input that is only added
+
+    def arguments(self, fill: Callable[[Slot], Any]) -> tuple[list[Any], dict[str, Any]]:
+        return swapped(self.args, fill, Slot), swapped(self.kwargs, fill, Slot)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         given = [tensor.clone() if slot in self.written else tensor for slot, tensor in enumerate(inputs)]
-        args, kwargs = swapped(self.arguments, given.__getitem__, Slot)
+        args, kwargs = self.arguments(given.__getitem__)
         if self.streams is not None:
             paddle.set_rng_state(self.streams)
         with internals.under_precision(self.precision):
             results = tensors_in(self.function(*args, **kwargs))
-        if self.kept is None:
-            return results or [given[slot] for slot in self.written]
-        return [results[position] for position in self.kept] or [given[slot] for slot in self.written]
-
-    def settings(self) -> Attributes:
-        args, kwargs = self.arguments
-        pairs = [*((f"argument {position + 1}", item) for position, item in enumerate(args)), *kwargs.items()]
-        return tuple([(name, str(item)[:_LONGEST_SETTING]) for name, item in pairs if _is_setting(item)])
-
-
-def _is_setting(item: object) -> bool:
-    if isinstance(item, list | tuple):
-        return 0 < len(item) <= _LONGEST_SETTING and all(map(_is_setting, item))
-    return isinstance(item, int | float | str | slice) and item is not False and not isinstance(item, Slot)
+        kept = results if self.kept is None else [results[position] for position in self.kept]
+        return kept or [given[slot] for slot in self.written]
 
 
 def swapped(nest: Any, change: Callable[[Any], Any], kind: type = paddle.Tensor) -> Any:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,27 +15,22 @@ from gradviz.backends.log import Holder, Raised, Step, Value
 from gradviz.backends.names import named_objects
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.backward import Observer, is_followed, own_edge
-from gradviz.backends.paddle.boundaries import Boundaries
+from gradviz.backends.paddle.boundaries import Boundaries, Boundary
 from gradviz.backends.paddle.calls import Call, Slot, new_tensors, swapped, tensors_in
-from gradviz.backends.paddle.elements import FRAMEWORK, Boundary, is_tensor
+from gradviz.backends.paddle.elements import FRAMEWORK, is_tensor
 from gradviz.backends.paddle.errors import classify_forward
+from gradviz.backends.paddle.housekeeping import is_housekeeping
 from gradviz.backends.paddle.ops import hook_ops
 from gradviz.backends.paddle.state import State
 from gradviz.backends.paddle.values import Values, Write
 from gradviz.backends.paddle.vocabulary import OpKind
 from gradviz.backends.patches import Patches
 from gradviz.trace.roles import Role
-from gradviz.trace.source import NO_STACK, Source, Stack
+from gradviz.trace.source import NO_STACK, Stack
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
 
-# Library code whose ops are no part of the model's graph.
-_HOUSEKEEPING = frozenset(
-    {"<module>", "create_parameter", "set_state_dict", "state_dict", "flatten_parameters", "clear_gradients"}
-    | {"clip_grad_norm_", "clip_grad_value_", "__str__", "__repr__", "__format__", "__bool__", "__index__", "_apply"}
-)
-_HOUSEKEEPERS = ("paddle/nn/initializer/", "paddle/nn/init.py", "paddle/framework/io.py", "paddle/amp/grad_scaler.py")
 _FILLS = {"full": 1, "full_like": 1, "assign_value_": 3}  # the argument that holds the elements
 
 
@@ -50,9 +45,10 @@ class Capture:
         self.is_quiet = False  # while set, nothing is recorded
         self.is_busy = False  # gradviz itself is at work, so not even writes count
         self.has_run_ops = False
-        self.is_update: Callable[[Holder, Value, Stack], bool] = lambda holder, value, stack: False
+        # `Training` sets this: it notes a write that is a hand-written update, and says whether it was one.
+        self.note_if_update: Callable[[Holder, Value, Stack], bool] = lambda holder, value, stack: False
         self.unsettled: Callable[[], None] | None = None  # ends the last step, which no hook could see return
-        self._set_up: dict[Stack, bool] = {}
+        self._is_housekeeping = cache(is_housekeeping)
 
     def install(self, patches: Patches) -> None:
         self.boundaries.install(patches)
@@ -81,9 +77,7 @@ class Capture:
             return None
         self.settle()
         stack = self.run.stacks.capture()
-        if stack not in self._set_up:
-            self._set_up[stack] = any(map(_is_set_up, stack.library_frames))
-        return None if self._set_up[stack] else stack
+        return None if self._is_housekeeping(stack) else stack
 
     def objects_in_sight(self) -> list[tuple[str, Any]]:
         frames = self.run.stacks.user_frames() if self.run.stacks.base else []
@@ -113,6 +107,7 @@ class Capture:
             self.is_quiet = self.is_busy = False
 
     def unrecorded(self, action: Callable[[], Any], targets: Sequence[Any]) -> Any:
+        """Run an op that gets no step. What it overwrites must still be put back, and read anew."""
         with self.busy():
             for target in targets:
                 self.values.keep(target)
@@ -120,6 +115,7 @@ class Capture:
             return action()
 
     def attempt(self, name: str, stack: Stack, action: Callable[[], Any], failed: Callable[[], Step]) -> Any:
+        """Run an op. If it raises, `failed` gives the step to blame."""
         try:
             with self.run.journaled(FRAMEWORK, name, stack):
                 return action()
@@ -140,8 +136,9 @@ class Capture:
         holder, storage = self.values.holders.get(id(target)), value.live.storage
         if holder is None and value.live.from_gradient:
             holder = next((h for h in self.log.holders if h.versions and h.versions[-1].live.storage == storage), None)
-        is_update = holder is not None and value.live.from_gradient and self.is_update(holder, value, value.step.stack)
-        self.values.note_write(target, Write(value.step.stack, value, is_update))
+        stack = value.step.stack
+        is_update = holder is not None and value.live.from_gradient and self.note_if_update(holder, value, stack)
+        self.values.note_write(target, Write(stack, value, is_update))
 
     def number(self, number: Any, stack: Stack) -> Value:
         array = np.array(number, np.float32 if isinstance(number, float) and abs(number) < 1e38 else None)
@@ -155,7 +152,7 @@ class Capture:
         call.written = tuple(slot for slot, item in enumerate(given) if targets and item is targets[0])[:1]
         edges, step = self._own_edges(kind, call, given) if is_on else {}, None
         if edges:
-            args, kwargs = swapped(call.arguments, lambda slot: edges.get(slot, given[slot]), Slot)
+            args, kwargs = call.arguments(lambda slot: edges.get(slot, given[slot]))
 
         def add() -> Step:
             role = Role.CONSTANT if not inputs else kind.role
@@ -172,8 +169,8 @@ class Capture:
         if outputs:
             self._finish(add(), outputs, edges, boundary, bool(targets))
             self._note_fill(values.log.steps[-1], args)
-        if kind.name == "embedding":  # for the same reason, it is dense when it runs again
-            call.arguments[0][-1] = False
+        if _has_sparse_gradient(kind, call):  # a replay gives each input an edge of its own
+            call.args[-1] = False
         for statistic in given[1:3] if kind.keeps_statistics else ():
             values.note_write(statistic, Write(stack))
         return originals.get(id(result), result)
@@ -203,6 +200,7 @@ class Capture:
             step.outputs[0].derived = True
 
     def _own_edges(self, kind: OpKind, call: Call, given: list[Any]) -> dict[int, Any]:
+        """By slot, the tensors that the op gets and on which its gradients are read."""
         if kind.role in (Role.SHAPE, Role.STOP, Role.COMPARE, Role.ARGMAX):
             return {}
         tensors = ((slot, item) for slot, item in enumerate(given) if is_tensor(item) and slot not in call.written)
@@ -210,11 +208,9 @@ class Capture:
             self.run.note_unchecked("A model from `paddle.jit.load` ran as one op, whose inside was not looked at.")
             call.function = None
             return dict(tensors)
-        if kind.name == "embedding" and call.arguments[0][-1] is True:  # a copy's node cannot take a sparse gradient
+        if _has_sparse_gradient(kind, call):  # which the node of an edge cannot take
             return dict(tensors)
-        if call.precision is None:
-            return {slot: own_edge(tensor) for slot, tensor in tensors if is_followed(tensor)}
-        with internals.under_precision(None):
+        with nullcontext() if call.precision is None else internals.under_precision(None):
             return {slot: own_edge(tensor) for slot, tensor in tensors if is_followed(tensor)}
 
     def _take_apart(self, kind: OpKind, function: Any, args: Any, kwargs: Any, stack: Stack) -> tuple[Call, list[Any]]:
@@ -233,7 +229,7 @@ class Capture:
             return swapped(item, slot)
 
         template = [part(item) for item in args[::-1]][::-1] if kind.is_reflected else [part(item) for item in args]
-        call = Call(function, (template, swapped(kwargs, slot)), precision=internals.mixed_precision())
+        call = Call(function, template, swapped(kwargs, slot), precision=internals.mixed_precision())
         call.bias = kind.bias if kind.bias is not None and kind.bias < len(given) else None
         call.streams = paddle.get_rng_state() if kind.draws else None
         return call, given
@@ -248,8 +244,5 @@ class Capture:
         return bool(is_special) or (self.values.has_exits and not self.run.stacks.is_literal(stack, float(number)))
 
 
-def _is_set_up(frame: Source) -> bool:
-    file = frame.file.replace("\\", "/")
-    is_constructor = frame._function == "__init__" and file.startswith(("paddle/nn/", "paddle/optimizer/"))
-    is_housekeeper = file.startswith(_HOUSEKEEPERS) and frame._function != "scale"
-    return is_constructor or is_housekeeper or frame._function in _HOUSEKEEPING
+def _has_sparse_gradient(kind: OpKind, call: Call) -> bool:
+    return kind.name == "embedding" and call.args[-1] is True

@@ -21,7 +21,7 @@ from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 
 # What the user typed, by the outermost of Paddle's functions that led to the exit.
-_EXITS = {"item": ".item()", "tolist": ".tolist()", "_float_": "float()", "_int_": "int()", "__array__": "np.asarray"}
+_EXITS = {"item": ".item()", "tolist": ".tolist()", "__array__": "np.asarray"} | internals.CONVERSIONS
 _DATA = OpKind(".data", Role.STOP)
 
 
@@ -176,7 +176,7 @@ class Crossings:
             return original(tensor, hook)
         with self._capture.busy():
             step = values.add("register_hook", Role.CUSTOM, [values.of(tensor, stack)], stack)
-            step.call = Call(_with_hook, ((Slot(0), hook), {}))
+            step.call = Call(_with_hook, [Slot(0), hook])
             values.produce(step, tensor)
             return original(tensor, self._capture.observer.watched_hook(step, hook))
 

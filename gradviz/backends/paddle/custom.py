@@ -9,9 +9,9 @@ import paddle
 
 from gradviz.backends.log import Step
 from gradviz.backends.paddle import internals
+from gradviz.backends.paddle.boundaries import Boundary
 from gradviz.backends.paddle.calls import Call, Slot, swapped, tensors_in
 from gradviz.backends.paddle.capture import Capture
-from gradviz.backends.paddle.elements import Boundary
 from gradviz.backends.patches import Patches
 from gradviz.trace.roles import LEAVES, Role
 
@@ -26,7 +26,7 @@ class CustomRules:
 
     def install(self, patches: Patches) -> None:
         # `apply` is C++, and is often bound to a name before the check. It looks `forward` up at each call.
-        patches.replace(type(paddle.autograd.PyLayer), "__getattribute__", patches.guard(_look_up, self._look_up))
+        patches.replace(type(paddle.autograd.PyLayer), "__getattribute__", patches.guard(_plain_look_up, self._look_up))
 
     def _look_up(self, original: Any, layer: Any, name: str) -> Any:
         found = original(layer, name)
@@ -57,8 +57,9 @@ class CustomRules:
             return Slot(len(tensors) - 1)
 
         with capture.busy():
-            call = Call(layer.apply, swapped((args, kwargs), slot), precision=internals.mixed_precision())
-            call.written, call.streams = tuple(range(len(tensors))), paddle.get_rng_state()
+            call = Call(layer.apply, swapped(list(args), slot), swapped(kwargs, slot))
+            call.precision, call.streams = internals.mixed_precision(), paddle.get_rng_state()
+            call.written = tuple(range(len(tensors)))  # `forward` may edit any of them
             inputs = [values.of(tensor, stack, boundary is None) for tensor in tensors]
         start = len(log.steps)
         self._running.add(id(context))
@@ -73,7 +74,8 @@ class CustomRules:
         inner = [v for tensor in outputs if (v := values.known(tensor)) is not None and v.step.position >= start]
         step = values.add(layer.__name__, Role.CUSTOM, inputs + inner, stack)
         step.call, step.label = call, "PyLayer"
-        _claim([*(each for each in log.steps[start:-1] if each.role not in LEAVES), *(v.step for v in inner)], step)
+        for inside in (*(each for each in log.steps[start:-1] if each.role not in LEAVES), *(v.step for v in inner)):
+            inside.rule = inside.rule or step
         capture.unsettled = partial(self._note_outputs, step, outputs, boundary)
         return result
 
@@ -85,10 +87,5 @@ class CustomRules:
         self._capture.note_hidden(step, boundary)
 
 
-def _look_up(layer: type, name: str) -> Any:
+def _plain_look_up(layer: type, name: str) -> Any:
     return type.__getattribute__(layer, name)
-
-
-def _claim(steps: list[Step], rule: Step) -> None:
-    for step in steps:
-        step.rule = step.rule or rule

@@ -58,21 +58,23 @@ class Differentiation:
         self._training.note_pass(record, accumulates)
         return record
 
-    def _backward(self, original: Any, roots: Any, seeds: Any, *args: Any) -> Any:
+    def _backward(self, original: Any, roots: Any, seeds: Any, *args: Any) -> None:
         capture, stack = self._capture, self._capture.here()
         if stack is None:
-            return original(roots, seeds, *args)
+            original(roots, seeds, *args)
+            return
         capture.run.loops.note_pass(stack)
         with capture.busy():
             record = self._begin(roots, seeds, stack, accumulates=True)
             if not self._edits.toggles:
-                return self._accumulate(record, partial(original, roots, seeds, *args))
+                self._accumulate(record, partial(original, roots, seeds, *args))
+                return
+            # A pass of one step hands each leaf its toggled gradient, so that Paddle adds it to `.grad` as usual.
             gradients = {h: g for h, g in self._toggled(record).items() if h.live.is_leaf}
             for holder, gradient in gradients.items():
                 is_stopped, holder.live.stop_gradient = holder.live.stop_gradient, False
                 original([holder.live.clone()], [gradient], *args)
                 holder.live.stop_gradient = is_stopped
-            return None
 
     def _grad(self, original: Any, roots: Any, inputs: Any, seeds: Any, keeps: bool, creates: bool, *args: Any) -> Any:
         capture, values, stack = self._capture, self._values, self._capture.here()
@@ -115,7 +117,7 @@ class Differentiation:
         record.gradients.of_sources = {h: measure(g) for h, g in zip(record.sources, results, strict=True)}
         return results
 
-    def _accumulate(self, record: PassRecord, run: Callable[[], Any]) -> Any:
+    def _accumulate(self, record: PassRecord, run: Callable[[], Any]) -> None:
         """`.grad` also holds earlier passes' gradients, so this one's are read on their way there."""
         seen = record.gradients
         holders = [h for h in self._capture.log.holders if any(value.live.requires_grad for value in h.versions)]

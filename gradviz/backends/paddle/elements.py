@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 
-from gradviz.backends.assemble import Measures
-from gradviz.backends.log import PassRecord, Step, Value
+from gradviz.backends.log import Value
 from gradviz.backends.paddle import internals
-from gradviz.trace.model import Scope, Tensor
-from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
-from gradviz.trace.source import Stack
-from gradviz.trace.stats import Array, Stats, condition_number
+from gradviz.backends.paddle.boundaries import Boundary
+from gradviz.trace.stats import Array, Stats
 
 FRAMEWORK = "Paddle"
 TAPE = 0  # autograd is one tape around everything
 RECORDED = frozenset({TAPE})
 _FLOATS = ("float", "bfloat", "complex")
 _READ = paddle.Tensor.numpy  # as it is before any run has hooked it
-
-
-@dataclass(frozen=True, slots=True)
-class Boundary:
-    """A `no_grad` block or a `stop_gradient` flag, and the line that made it."""
-
-    op: str
-    stack: Stack | None
-    scope: Scope | None = None
-    label: str = ""  # the library's function, if it was not the user
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +59,11 @@ class Live:
 def is_tensor(candidate: object) -> bool:
     # type(), since isinstance would wake a lazy module through its __class__.
     return issubclass(type(candidate), paddle.Tensor)
+
+
+def is_symbolic(candidate: object) -> bool:
+    """Whether it is a value of a static program."""
+    return issubclass(type(candidate), paddle.pir.Value)
 
 
 def dtype_name(tensor: Any) -> str:
@@ -119,31 +110,3 @@ def size_of(value: Value) -> int:
 def stats_of(value: Value) -> Stats | None:
     stats: Stats | None = value.live.stats
     return stats
-
-
-def note_call_facts(steps: Iterable[Step], nodes: Iterable[Any]) -> None:
-    for step, node in zip(steps, nodes, strict=True):
-        if step.call is not None:
-            node.blocked, node.bias = step.call.blocked, step.call.bias
-
-
-def _tensor(value: Value, producer: int) -> Tensor:
-    live = value.live
-    return Tensor(producer, live.shape, live.dtype, live.is_float and not value.on_host, live.stats)
-
-
-def _condition(step: Step) -> float | None:
-    matrix = step.inputs[0].live.array if step.role in NEEDS_REGULAR_MATRIX and step.inputs else None
-    return None if matrix is None else condition_number(matrix)
-
-
-def _scalar(record: PassRecord, root: Value) -> float | None:
-    """The number that the pass differentiated: the root, weighted by its seed and summed."""
-    array, seed = root.live.array, record.seeds[0] if record.seeds else None
-    if array is None:
-        return None
-    with np.errstate(all="ignore"):
-        return float((array if seed is None or seed.shape != array.shape else array * seed).real.sum(dtype=float))
-
-
-MEASURES = Measures(_tensor, lambda step: () if step.call is None else step.call.settings(), _condition, _scalar)

@@ -12,7 +12,7 @@ import paddle
 from gradviz.backends.cells import all_cells
 from gradviz.backends.frames import Stacks, source_in
 from gradviz.backends.paddle.capture import Capture
-from gradviz.backends.paddle.elements import Boundary, carries_gradient
+from gradviz.backends.paddle.elements import carries_gradient
 from gradviz.backends.paddle.training import Training
 from gradviz.backends.patches import Patches
 from gradviz.trace.roles import Role
@@ -54,9 +54,7 @@ class Flags:
             if stack is None or not carries_gradient(tensor):
                 original(tensor, flag)
             elif flag:
-                self._stop(
-                    tensor, capture.boundaries.here("stop_gradient", stack), stack, partial(original, tensor, True)
-                )
+                self._stop(tensor, stack, partial(original, tensor, True))
             else:
                 self._release(tensor, stack, partial(original, tensor, False))
 
@@ -70,11 +68,11 @@ class Flags:
             self._values.produce(step, tensor)
         return result
 
-    def _stop(self, tensor: Any, boundary: Boundary, stack: Stack, action: Callable[[], None]) -> None:
+    def _stop(self, tensor: Any, stack: Stack, action: Callable[[], None]) -> None:
         if not tensor.is_leaf:
             self._values.of(tensor, stack)
         action()
-        self._values.flags[id(tensor)] = tensor, boundary
+        self._values.flags[id(tensor)] = tensor, self._capture.boundaries.here("stop_gradient", stack)
 
     def _release(self, tensor: Any, stack: Stack, action: Callable[[], None]) -> None:
         values = self._values

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, reduce
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 import paddle
@@ -33,17 +33,25 @@ TENSOR_OPS = {
     "_copy_to": "copy_to",
 }
 OPTIMIZER_NAMES = "_opti_name_list"  # those that an optimizer has drawn for its state
+STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")  # attributes of normalisation layers
+
+# Functions that are told by name on a stack.
+CONVERSIONS = {"_float_": "float()", "_int_": "int()"}
+MOVES_LAYER = "_apply"  # behind `Layer.to`
+_DECORATORS = ("_decorate_function", "__impl__")  # behind `@no_grad`
+_ENTERS_SWITCH = ("__enter__", "_set_grad_enabled")
+ONLY_SWITCHES = frozenset(  # they switch autograd or a flag for their caller, and do nothing else
+    {*_DECORATORS, *_ENTERS_SWITCH, "__init__", "__call__", "__setattr__", "wrapper", "_switch_tracer_mode_guard_"}
+    | {"trainable", "requires_grad", "requires_grad_"}
+)
+
 _TENSOR_METHODS = "_register_grad_hook _remove_grad_hook _share_underline_tensor_to _is_initialized _unset_fake_empty"
+_CORE = "_get_amp_attrs AmpLevel eager._is_run_in_backward has_vjp has_custom_vjp"
 _REQUIRED = (
     *(BACKWARD, PARTIAL_BACKWARD, SWITCH_AUTOGRAD, TO_TENSOR, NEW_PARAMETER, CALL_RULE, CALL_STATIC_FUNCTION),
-    *(READ_ELEMENT, "_C_ops", "_legacy_C_ops", "base.core._get_amp_attrs", "base.unique_name.generator"),
-    *(
-        STATIC_GRADIENTS,
-        SWITCH_PROGRAM,
-        f"autograd.ir_backward.{MAKES_SEEDS}",
-        "base.core.has_vjp",
-        "base.libpaddle.pir.get_used_external_value",
-    ),
+    *(READ_ELEMENT, STATIC_GRADIENTS, SWITCH_PROGRAM, f"autograd.ir_backward.{MAKES_SEEDS}"),
+    *("_C_ops", "_legacy_C_ops", "base.unique_name.generator", "base.libpaddle.pir.get_used_external_value"),
+    *(f"base.core.{name}" for name in _CORE.split()),
     *(f"Tensor.{name}" for name in (*TENSOR_OPS, *_TENSOR_METHODS.split(), "_offset", "grad_")),
 )
 
@@ -96,6 +104,21 @@ def op_bindings() -> list[tuple[Any, str, str]]:
 
 def run_backward(roots: list[Any], seeds: list[Any], retain_graph: bool) -> None:
     paddle.base.core.eager.run_backward(roots, seeds, retain_graph, None)
+
+
+def switch_asked_for(frame: FrameType) -> tuple[str | None, Any]:
+    """From the frame that switches autograd off: what the code wrote, and the function that this decorates, if any.
+
+    The first is None at the end of a block, which only goes back to the block around it.
+    """
+    frames = [frame]
+    while frames[-1].f_back is not None and (len(frames) < 2 or frames[-1].f_code.co_name in _ENTERS_SWITCH):
+        frames.append(frames[-1].f_back)
+    names = [each.f_code.co_name for each in frames]
+    if "__exit__" in names[:2]:
+        return None, None
+    decorated = next((each.f_locals.get("func") for each in frames if each.f_code.co_name in _DECORATORS), None)
+    return "set_grad_enabled" if names[1:2] == ["__init__"] else "no_grad", decorated
 
 
 def is_in_backward() -> bool:
@@ -205,10 +228,6 @@ def dynamic_mode() -> Iterator[None]:
             paddle.enable_static()
 
 
-def is_compiling_on(function: Any) -> bool:
-    return bool(function._program_trans.enable_to_static)
-
-
 @contextmanager
 def static_mode() -> Iterator[None]:
     was_dynamic = paddle.in_dynamic_mode()
@@ -220,6 +239,10 @@ def static_mode() -> Iterator[None]:
     finally:
         if was_dynamic:
             paddle.disable_static()
+
+
+def is_compiling_on(function: Any) -> bool:
+    return bool(function._program_trans.enable_to_static)
 
 
 def program_in(runnable: Any) -> Any:

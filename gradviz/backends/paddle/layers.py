@@ -11,11 +11,9 @@ from gradviz.backends.dynamic.modules import Place
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.calls import tensors_in
 from gradviz.backends.paddle.capture import Capture
+from gradviz.backends.paddle.state import Restore
 from gradviz.backends.patches import Patches
 from gradviz.trace.model import Scope
-
-# Paddle keeps these statistics as frozen parameters.
-_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 
 
 def is_layer(candidate: object) -> bool:
@@ -23,8 +21,10 @@ def is_layer(candidate: object) -> bool:
 
 
 def named_weights(layer: Any) -> Iterator[tuple[str, Any]]:
-    pairs = layer.named_parameters()
-    return ((path, p) for path, p in pairs if not (p.stop_gradient and path.rpartition(".")[2] in _STATISTICS))
+    """Its parameters, less the statistics that Paddle keeps as frozen ones."""
+    for path, parameter in layer.named_parameters():
+        if not (parameter.stop_gradient and path.rpartition(".")[2] in internals.STATISTICS):
+            yield path, parameter
 
 
 def models_among(objects: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -59,7 +59,7 @@ class Layers:
         if id(layer) not in self.called and not (self._running and self._is_part_of(layer, self._running[-1])):
             self.called[id(layer)] = layer
             with capture.busy():
-                capture.state.keep(_tables, layer)
+                capture.state.keep(_buffer_tables, layer)
         outer, log.scope = log.scope, Scope(self._name(layer), type(layer).__name__, log.scope)
         self._running.append(layer)
         try:
@@ -83,7 +83,7 @@ class Layers:
             self.places.setdefault(id(inner), Place(model, name, path))
 
 
-def _tables(model: Any) -> Any:
+def _buffer_tables(model: Any) -> Restore:
     """A layer may put a new tensor in a buffer's place."""
     tables = [(table, dict(table)) for table in map(internals.buffers_of, model.sublayers(include_self=True)) if table]
 

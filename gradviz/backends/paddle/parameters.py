@@ -13,10 +13,11 @@ from gradviz.backends.frames import Stacks
 from gradviz.backends.log import Holder, PassRecord
 from gradviz.backends.names import Leaves, named_objects
 from gradviz.backends.paddle import internals
-from gradviz.backends.paddle.elements import Boundary, dtype_name, is_tensor
+from gradviz.backends.paddle.boundaries import Boundary
+from gradviz.backends.paddle.elements import dtype_name, is_symbolic, is_tensor
 from gradviz.backends.paddle.flags import flag_line
 from gradviz.backends.paddle.layers import Layers, is_layer, models_among, named_weights
-from gradviz.backends.paddle.training import Training
+from gradviz.backends.paddle.training import Training, is_optimizer
 from gradviz.backends.paddle.values import Values
 from gradviz.trace.roles import Role
 
@@ -26,7 +27,7 @@ def wrt_leaves(wrt: object) -> Leaves:
 
 
 def _members(item: Any) -> list[tuple[str, object]] | None:
-    if issubclass(type(item), paddle.Tensor | paddle.pir.Value):
+    if is_tensor(item) or is_symbolic(item):
         return [("", item)]
     item = item.network if issubclass(type(item), paddle.Model) else item
     return list(named_weights(item)) if is_layer(item) else None
@@ -41,7 +42,7 @@ class Naming(dynamic.Naming):
         self._layers = layers
         objects = list(named_objects(namespaces))
         self._names = {id(found): name for name, found in reversed(objects) if is_tensor(found)}
-        self._optimizers = [found for _, found in objects if issubclass(type(found), paddle.optimizer.Optimizer)]
+        self._optimizers = [found for _, found in objects if is_optimizer(found)]
         self._models_in_sight = models_among(objects)
         called = {id(place.model): (place.model_name, place.model) for place in layers.places.values()}
         for name, model in (*called.values(), *self._models_in_sight):
@@ -53,10 +54,10 @@ class Naming(dynamic.Naming):
         updated = {holder for update in self._log.updates for holder in update.holders}
         trainable = [holder for holder in self._log.holders if self._is_trainable(holder)]
         inputs = {h for h in trainable if not h.is_variable and h not in updated and self._is_used_as_input(h)}
+        has_other_weights = len(inputs) < len(trainable)  # else the inputs are all there is to differentiate by
         for holder in trainable:
-            holder.is_variable = holder not in inputs or not (
-                len(inputs) < len(trainable) or self._is_rewrapped(holder)
-            )
+            is_input = holder in inputs and (has_other_weights or self._is_rewrapped(holder))
+            holder.is_variable = not is_input
 
     def label_leaves(self, stacks: Stacks) -> None:
         for step in self._log.steps:

@@ -60,12 +60,15 @@ def _as_stored(tensor: Any) -> Array:
     return array.astype(np.float16) if dtype_name(tensor) == "bfloat16" else array
 
 
+def _widened(live: Live) -> Live:
+    return replace(live, dtype="complex128" if live.dtype.startswith("complex") else "float64")
+
+
 def _probe(step: Step, used: list[int], is_wide: bool) -> Probe:
     call = replace(step.call, precision=None) if is_wide else step.call
     lives: list[Live] = [value.live for value in step.inputs if value.step.rule is not step]
     if is_wide:
-        wide = {"f": "float64", "b": "float64", "c": "complex128"}
-        lives = [replace(live, dtype=wide[live.dtype[0]]) if live.is_float else live for live in lives]
+        lives = [_widened(live) if live.is_float else live for live in lives]
     real = [slot for slot, live in enumerate(lives) if live.is_float]
     followed = [slot for slot in real if lives[slot].requires_grad] or real
 

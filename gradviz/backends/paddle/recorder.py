@@ -15,22 +15,15 @@ from gradviz.backends.log import PassRecord, Value
 from gradviz.backends.names import Leaves
 from gradviz.backends.outcome import first_failure, refuse_nothing_to_check
 from gradviz.backends.paddle import internals
-from gradviz.backends.paddle.capture import Capture
-from gradviz.backends.paddle.compiled import CompiledCalls
-from gradviz.backends.paddle.crossings import Crossings
-from gradviz.backends.paddle.custom import CustomRules
-from gradviz.backends.paddle.differentiation import Differentiation
-from gradviz.backends.paddle.elements import FRAMEWORK, MEASURES, TAPE, is_tensor, note_call_facts, size_of, stats_of
+from gradviz.backends.paddle.assembly import add_forward_graph
+from gradviz.backends.paddle.elements import FRAMEWORK, TAPE, is_symbolic, is_tensor, size_of, stats_of
 from gradviz.backends.paddle.errors import is_about_missing_gradients
-from gradviz.backends.paddle.flags import Flags
-from gradviz.backends.paddle.layers import Layers
+from gradviz.backends.paddle.hooks import Hooks
 from gradviz.backends.paddle.parameters import Naming, wrt_leaves
 from gradviz.backends.paddle.probes import verify_ops
 from gradviz.backends.paddle.recording import DynamicRecording
-from gradviz.backends.paddle.static.feeds import is_symbolic
 from gradviz.backends.paddle.static.recording import StaticRecording
 from gradviz.backends.paddle.static.runs import Runs
-from gradviz.backends.paddle.training import Training
 from gradviz.backends.paddle.vocabulary import SPELLING
 from gradviz.backends.passes import exit_behind, outer_passes, pick_loss, projection
 from gradviz.backends.patches import Patches
@@ -40,27 +33,6 @@ from gradviz.trace.roles import Role
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
-
-
-class Hooks:
-    """All the hooks of dynamic mode."""
-
-    def __init__(self, run: Run, edits: Edits) -> None:
-        self.capture = Capture(run)
-        self.training = Training(self.capture)
-        self.differentiation = Differentiation(self.capture, self.training, edits)
-        self.layers = Layers(self.capture)
-        self.compiled = CompiledCalls(self.capture)
-
-    def install(self, patches: Patches) -> None:
-        others = Crossings(self.capture, self.training), Flags(self.capture, self.training), CustomRules(self.capture)
-        for part in (self.capture, self.training, self.differentiation, self.layers, self.compiled, *others):
-            part.install(patches)
-
-    def free(self) -> None:
-        self.capture.state.clear()
-        for table in (self.compiled.calls, self.layers.called, self.layers.places, self.training.optimizers):
-            table.clear()
 
 
 class PaddleRecorder:
@@ -94,7 +66,7 @@ class PaddleRecorder:
         if internals.unsupported():
             return Interest(owns_result=is_ours)
         log, runs = self._capture.log, self._runs
-        took_gradient = bool(log.passes or runs.differentiated) or any(each.trains for each in runs.executions)
+        took_gradient = bool(log.passes) or runs.took_gradient
         return Interest(owns_result=is_ours, took_gradient=took_gradient, ops=len(log.steps) + runs.count)
 
     def finish(self, result: object, error: BaseException | None) -> Recording:
@@ -103,7 +75,7 @@ class PaddleRecorder:
         self._patches.close()
         loss = pick_loss(result)
         if is_symbolic(loss) or (self._runs.count and not self._capture.log.passes and not is_tensor(loss)):
-            self._capture.has_run_ops = True
+            self._capture.has_run_ops = True  # the copies of the program draw from the random streams
             return StaticRecording(self._run, self._runs, loss, error, self._wrt(error))
         if self._runs.executions:
             self._run.note_unchecked("The code also ran a static program, which was not looked at.")
@@ -127,11 +99,8 @@ class PaddleRecorder:
                 hooks.differentiation.run_own(record)
         self._let_go()
         trace = Trace(FRAMEWORK, unchecked=run.unchecked, toggles=self._edits.toggles, spelling=SPELLING)
-        steps = assemble.forward_steps(log, records)
-        assemble.add_nodes(trace, steps, MEASURES)
-        note_call_facts(steps, trace.nodes)
-        assemble.name_parameters(trace, log.holders)
-        trace.cut_off, trace.updates = run.cut_off, assemble.updates_of(log)
+        trace.cut_off, steps = run.cut_off, assemble.forward_steps(log, records)
+        add_forward_graph(trace, steps, log)
         recording = DynamicRecording(run, hooks, trace, steps, records, type(self))
         recording.add_passes(trace, self._edits, as_run=True)
         failure = first_failure(error, log, trace, run.stacks, is_about_missing_gradients)
@@ -162,12 +131,13 @@ class PaddleRecorder:
 
     def _choose_passes(self, returned: Value | None, leaves: Leaves | None, naming: Naming) -> list[PassRecord]:
         values, log, training = self._capture.values, self._capture.log, self._hooks.training
-        inspected = (value.live.tensor for step in log.steps for value in step.outputs if step.role is Role.INPUT)
-        # Reading an input's `.grad` asks for its gradient, as naming it does.
-        for leaf in (
-            [leaf for _, leaf, _ in leaves] if leaves else [t for t in inspected if id(t) in training.inspected]
-        ):
-            hold_if_met(values, leaf)
+        if leaves:
+            asked = [leaf for _, leaf, _ in leaves]
+        else:  # reading an input's `.grad` asks for its gradient, as naming it does
+            inputs = (value.live.tensor for step in log.steps if step.role is Role.INPUT for value in step.outputs)
+            asked = [tensor for tensor in inputs if id(tensor) in training.inspected]
+        for tensor in asked:
+            hold_if_met(values, tensor)
         naming.sort_plain_tensors()
         own = None
         if returned is not None and training.leaves_loss(returned, leaves, size_of, lambda p: not p.stop_gradient):

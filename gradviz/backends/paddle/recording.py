@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradviz.backends import again, assemble
 from gradviz.backends.dynamic import gradients
@@ -13,14 +13,12 @@ from gradviz.backends.dynamic.failures import blame_earlier_pass, blame_edit
 from gradviz.backends.edits import Edits
 from gradviz.backends.log import Gradients, PassRecord, Step
 from gradviz.backends.paddle import errors
+from gradviz.backends.paddle.assembly import MEASURES
 from gradviz.backends.paddle.calls import InnerPass
-from gradviz.backends.paddle.elements import MEASURES
+from gradviz.backends.paddle.hooks import Hooks
 from gradviz.backends.paddle.replay import second_pass
 from gradviz.backends.run import Run, exclusive
 from gradviz.trace.model import BackwardPass, Failure, FailureKind, Toggles, Trace
-
-if TYPE_CHECKING:
-    from gradviz.backends.paddle.recorder import Hooks
 
 
 class DynamicRecording:
@@ -72,7 +70,8 @@ class DynamicRecording:
         if failure.kind is FailureKind.FREED:
             return blame_earlier_pass(failure, victim, self._log)
         if failure.kind is FailureKind.BACKWARD and victim is not None and victim.op == "rnn":
-            return replace(failure, advice=errors.TRAINING_MODE) if victim.call.arguments[0][-1] is True else failure
+            is_test = victim.call.args[-1] is True
+            return replace(failure, advice=errors.TRAINING_MODE) if is_test else failure
         if failure.kind is not FailureKind.OVERWRITTEN:
             return errors.with_advice(failure)
         if victim is None or victim not in self.hooks.differentiation.overwritten:
@@ -80,8 +79,10 @@ class DynamicRecording:
         saved, edit = self.hooks.differentiation.overwritten[victim]
         return blame_edit(failure, victim, saved, edit, errors.OUT_OF_PLACE)
 
-    def _second_pass(self, record: PassRecord, edits: Edits, *args: Any, **options: Any) -> Gradients:
-        return second_pass(self._log, edits, record, *args, **options)[0]
+    def _second_pass(
+        self, record: PassRecord, edits: Edits, failed: Collection[Step | None] = (), lights_cuts: bool = False
+    ) -> Gradients:
+        return second_pass(self._log, edits, record, failed, lights_cuts)[0]
 
     def _completed(self, record: PassRecord, edits: Edits) -> Gradients:
         """What the pass showed, and what only a second one can: past an exception, or for other parameters."""

@@ -9,15 +9,15 @@ from typing import Any
 import paddle
 
 from gradviz.backends.edits import Edits
+from gradviz.backends.failures import at_line
 from gradviz.backends.log import Gradients, Holder, Log, PassRecord, Raised, Step, Value
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.backward import Observer, is_followed, own_edge
 from gradviz.backends.paddle.calls import InnerPass
 from gradviz.backends.paddle.elements import measure, to_tensor
-from gradviz.backends.paddle.state import streams
+from gradviz.backends.paddle.state import streams_rewound
 from gradviz.errors import WrongStateError
 from gradviz.trace.roles import Role
-from gradviz.trace.source import short_place
 
 _CUTS = frozenset({Role.EXIT, Role.ASSIGN, Role.SHAPE})
 _MOST_FAILURES = 8
@@ -25,10 +25,9 @@ _MOST_FAILURES = 8
 
 class CannotReplay(WrongStateError):
     def __init__(self, step: Step) -> None:
-        place = f" at {short_place(step.stack.source)}" if step.stack.source else ""
         super().__init__(
-            f"`{step.op}`{place} cannot be run again by itself (a loaded program, or a graph from before the check), "
-            "so toggles cannot be tried here: edit the code and check again."
+            f"`{step.op}`{at_line(step.stack)} cannot be run again by itself (a loaded program, or a graph from "
+            "before the check), so toggles cannot be tried here: edit the code and check again."
         )
 
 
@@ -45,8 +44,7 @@ def second_pass(
 ) -> tuple[Gradients, dict[Holder, Any]]:
     """Each derivative that raises is passed by in the next try, so that all of them are found."""
     raised: list[Raised] = []
-    restore_streams = streams(None)
-    try:
+    with streams_rewound():
         while True:
             passed = {*failed, *(each.step for each in raised)}
             with closing(Observer()) as observer, internals.dynamic_mode():
@@ -56,8 +54,6 @@ def second_pass(
             if is_stuck:
                 seen.raised = raised
                 return seen, gradients
-    finally:
-        restore_streams()
 
 
 class _Replay:
@@ -75,7 +71,7 @@ class _Replay:
     def differentiate(self, record: PassRecord) -> tuple[Gradients, dict[Holder, Any]]:
         for step in self._steps_behind(record.roots):
             for value, tensor in zip(step.outputs, self._outputs(step), strict=True):
-                self._tensors[value] = self._finished(value, tensor)
+                self._tensors[value] = self._for_consumers(value, tensor)
         roots, seen, totals = [self._tensor(root) for root in record.roots], Gradients(), dict[Holder, Any]()
         starts = [pair for pair in zip(roots, seeds_of(record, roots), strict=True) if not pair[0].stop_gradient]
         try:
@@ -159,7 +155,8 @@ class _Replay:
         zeros = (paddle.zeros_like(value.live.fresh_tensor()) for value in results)
         return [found.get(id(source), zero) for source, zero in zip(sources, zeros, strict=True)]
 
-    def _finished(self, value: Value, tensor: Any) -> Any:
+    def _for_consumers(self, value: Value, tensor: Any) -> Any:
+        """Make the tensor a source if its gradient is wanted, and cut it if a toggle stops its op."""
         is_cut = self._lights_cuts and value.derived and bool(value.step.inputs) and value.holder is None
         if value.live.is_float and tensor.stop_gradient:
             if is_cut or (value.holder is not None and value.live.requires_grad):

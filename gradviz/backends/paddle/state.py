@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from typing import Any
 
@@ -35,9 +35,8 @@ class State:
 
     def keep_tensor(self, tensor: Any, live: Live | None = None) -> None:
         """`live` saves a second copy, if the elements have just been read."""
-        if live is not None and (_tensor, id(tensor)) not in self._kept:
+        if (_tensor, id(tensor)) not in self._kept:
             self._kept[_tensor, id(tensor)] = tensor, _tensor(tensor, live)
-        self.keep(_tensor, tensor)
 
     def keep_attributes(self, owner: Any) -> None:
         if self.keep(attributes, owner):
@@ -63,7 +62,7 @@ class State:
         self._kept = {}
 
 
-def streams(_: None) -> Restore:
+def streams(_: None = None) -> Restore:
     states = [(device, paddle.get_rng_state(device)) for device in {"cpu", paddle.get_device()}]
 
     def restore() -> None:
@@ -71,6 +70,15 @@ def streams(_: None) -> Restore:
             paddle.set_rng_state(state, device)
 
     return restore
+
+
+@contextmanager
+def streams_rewound() -> Iterator[None]:
+    restore = streams()
+    try:
+        yield
+    finally:
+        restore()
 
 
 def _tensor(tensor: Any, live: Live | None = None) -> Restore:

@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from gradviz.backends.dynamic.modules import TENSOR_AS_TARGET, refuse_wrong_arguments
-from gradviz.backends.paddle.elements import is_tensor
+from gradviz.backends.paddle.elements import is_symbolic, is_tensor
 from gradviz.backends.paddle.layers import is_layer
 from gradviz.backends.protocol import Options
 from gradviz.errors import WrongTypeError
@@ -18,7 +18,7 @@ from gradviz.errors import WrongTypeError
 def adapt(target: Any, args: tuple[object, ...], options: Options) -> Callable[[], object] | None:
     if is_tensor(target):
         raise WrongTypeError(TENSOR_AS_TARGET)
-    if issubclass(type(target), paddle.pir.Value):
+    if is_symbolic(target):
         if args:
             raise WrongTypeError("A static program takes no arguments: pass its feed as inputs={'x': batch}.")
         return lambda: target

@@ -41,9 +41,9 @@ class Training(dynamic.Training):
         self._capture = capture
         self._values = capture.values
         self._cleared_at: dict[int, int] = {}  # by the parameter's id: how many passes had run
-        self._numbers: dict[PassRecord, int] = {}
+        self._numbers: dict[PassRecord, int] = {}  # of the passes, in their order
         self._batches: int | None = None  # how many `Model.fit` has trained on
-        capture.is_update = self.note_written
+        capture.note_if_update = self._note_if_update
 
     def install(self, patches: Patches) -> None:
         for owner, name in methods_named(paddle.optimizer.Optimizer, "step", "minimize"):
@@ -61,26 +61,27 @@ class Training(dynamic.Training):
         if accumulates:
             self.accumulating.append(record)
 
-    def note_written(self, holder: Holder, value: Value, stack: Stack) -> bool:
+    def become_leaf(self, tensor: Any, value: Value, stack: Stack) -> None:
+        """A new tensor made of `w - rate * w.grad` is the next version of `w`, and no cut."""
+        near = holders_near([value]) if value.live.from_gradient else ()
+        old = next((h for h in near if not h.is_variable and h.versions[-1].live.shape == value.live.shape), None)
+        if old is not None and self._note_if_update(old, value, stack):
+            self._values.holders[id(tensor)], old.live = old, tensor
+            value = self._values.leaf(tensor, Role.STATE, stack)
+        self._values.hold(tensor, value)
+
+    def _note_if_update(self, holder: Holder, value: Value, stack: Stack) -> bool:
         """Whether writing a value that depends on a gradient is this holder's update."""
         passes = self._fresh or self._group
         if not any(record.gradients.of_sources.get(holder) is not None for record in passes):
             return False
+        # An adversarial example is moved along its gradient too, and that is no training step.
         is_attack = not holder.is_variable and bool(holder.versions[0].step.inputs) and self._has_model()
         if not is_attack:
             for record in self._passes_to_apply():
                 self.by_hand[record].append(holder)
             self._note_update([holder], stack, [value])
         return True
-
-    def become_leaf(self, tensor: Any, value: Value, stack: Stack) -> None:
-        """A new tensor made of `w - rate * w.grad` is the next version of `w`, and no cut."""
-        near = holders_near([value]) if value.live.from_gradient else ()
-        old = next((h for h in near if not h.is_variable and h.versions[-1].live.shape == value.live.shape), None)
-        if old is not None and self.note_written(old, value, stack):
-            self._values.holders[id(tensor)], old.live = old, tensor
-            value = self._values.leaf(tensor, Role.STATE, stack)
-        self._values.hold(tensor, value)
 
     def _has_model(self) -> bool:
         return any(holder.is_variable for holder in self._capture.log.holders)
@@ -141,7 +142,7 @@ class Training(dynamic.Training):
         is_being_made = not vars(owner) or any(
             frame._function == "__init__" for frame in self._capture.run.stacks.capture().frames[-2:]
         )
-        if not is_being_made:
+        if not is_being_made:  # a scheduler's constructor takes its first step
             with self._capture.busy():
                 self._capture.state.keep_attributes(owner)
         return original(owner, *args, **kwargs)

@@ -12,8 +12,9 @@ from gradviz.backends.frames import Stacks
 from gradviz.backends.log import Holder, Log, Step, Value, ancestry
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.backward import Observer
+from gradviz.backends.paddle.boundaries import Boundary
 from gradviz.backends.paddle.calls import Call, Slot
-from gradviz.backends.paddle.elements import RECORDED, Boundary, Live
+from gradviz.backends.paddle.elements import RECORDED, Live, dtype_name, to_tensor
 from gradviz.backends.paddle.state import State
 from gradviz.backends.paddle.vocabulary import REBINDING
 from gradviz.trace.roles import Role
@@ -33,7 +34,7 @@ class Write:
 class Values:
     def __init__(self, stacks: Stacks, state: State, observer: Observer, in_sight: Callable[[], list[Any]]) -> None:
         self.log = Log(stacks)
-        self.holders: dict[int, Holder] = {}  # by the tensor's id, as are the next three
+        self.holders: dict[int, Holder] = {}  # by the tensor's id, as are the next two
         self.flags: dict[int, tuple[Any, Boundary]] = {}  # where the run set `stop_gradient`
         self.unused: dict[int, Any] = {}  # parameters that the run has made and not yet used: edits are set-up
         self.writes: dict[int, list[Write]] = defaultdict(list)  # by storage
@@ -184,7 +185,7 @@ class Values:
             return self.hold(tensor, self.assign(tensor, writers, write.stack, writers[0].step.op))
         if not tensor.stop_gradient:
             step = self.add(UNSEEN_EDIT, Role.OTHER, [old, *writers], write.stack)
-            step.call = Call(_with_elements, ((Slot(0), Live.of(tensor).array), {}), blocked=(1,))
+            step.call = Call(_with_elements, [Slot(0), Live.of(tensor).array], blocked=(1,))
             value = self.produce(step, tensor)
             self._observer.attach(step, [(0, tensor)], [tensor])
             return value
@@ -204,5 +205,5 @@ def _may_come_from_host(written: Value) -> bool:
 
 def _with_elements(tensor: Any, array: Any) -> Any:
     result = tensor.clone()
-    result.set_value(Live(array, Live.of(tensor).dtype, array.shape, place=tensor.place).fresh_tensor())
+    result.set_value(to_tensor(array, dtype_name(tensor), tensor.place))
     return result

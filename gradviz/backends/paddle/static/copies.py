@@ -6,7 +6,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -37,6 +37,11 @@ class Plan:
     seed: Array | None = None
 
 
+class FailedOp(NamedTuple):
+    op: Op
+    error: Exception
+
+
 class NoRule(Exception):
     """Paddle could not build the derivative of an op of this name."""
 
@@ -45,6 +50,7 @@ class Copy:
     """The ops that some values need. Its ops keep the positions that they have in the program."""
 
     def __init__(self, program: Program, execution: Execution, needed: Collection[int]) -> None:
+        self._program = program
         self._execution = execution
         # Paddle cannot differentiate an op whose list of results is not unpacked.
         unpacking = (op for op in program.ops if op.is_packing and op.name == "split" and op.operands[0][0] in needed)
@@ -72,7 +78,7 @@ class Copy:
         with paddle.static.scope_guard(scope):
             return [as_numbers(np.asarray(a)) for a in executor.run(self._raw, self._feed, list(values), scope=scope)]
 
-    def gradients(self, program: Program, loss: Ref, plan: Plan) -> tuple[dict[Ref, Any], dict[tuple[int, int], Any]]:
+    def gradients(self, loss: Ref, plan: Plan) -> tuple[dict[Ref, Any], dict[tuple[int, int], Any]]:
         """Add the backward pass. Returns what arrives at each value, and what leaves each op by each slot."""
         followed: dict[Ref, Any] = {}
         edges: dict[tuple[int, int], Any] = {}
@@ -84,7 +90,7 @@ class Copy:
                     entry = stand_ins.get(plan.bridges[ref]) if ref in plan.bridges else None
                     if ref in plan.released and not internals.has_rule(op.raw):  # a detach
                         entry = edges.get((op.position, 0))
-                    self._settle_flag(program, op, ref, plan, is_fed)
+                    self._settle_flag(op, ref, plan, is_fed)
                     stand_ins[ref] = self._stand_in(ref, plan, entry)
                     if not stand_ins[ref].stop_gradient:
                         followed[ref] = stand_ins[ref]
@@ -105,7 +111,7 @@ class Copy:
         return dict(zip(followed, found, strict=False)), dict(zip(edges, found[len(followed) :], strict=True))
 
     def _give_edges(self, op: Op, followed: Mapping[Ref, Any], edges: dict[tuple[int, int], Any]) -> bool:
-        """A copy of each input shows what this one consumer sends."""
+        """A copy of each input shows what this one consumer sends. True if a gradient can go on to some input."""
         for slot, (ref, use) in enumerate(op.inputs):
             if ref in followed and use is not None and is_float(followed[ref]) and not op.raw.num_regions():
                 paddle.pir.set_insertion_point(self._twins[use[0]])
@@ -118,12 +124,12 @@ class Copy:
                 self._twins[use[0]].result(0).stop_gradient = all(member.stop_gradient for member in members)
         return any(ref in followed for ref, _ in op.inputs)
 
-    def _settle_flag(self, program: Program, op: Op, ref: Ref, plan: Plan, is_fed: bool) -> None:
+    def _settle_flag(self, op: Op, ref: Ref, plan: Plan, is_fed: bool) -> None:
         """Paddle copies `stop_gradient` forward as it builds, so after a toggle each flag must be worked out again."""
         if not op.inputs:
             return
-        value, was_stopped = self.value(ref), program.value(ref).stop_gradient
-        was_fed = any(not program.value(source).stop_gradient for source, _ in op.inputs)
+        value, was_stopped = self.value(ref), self._program.value(ref).stop_gradient
+        was_fed = any(not self._program.value(source).stop_gradient for source, _ in op.inputs)
         is_lifted = (not was_fed or ref in plan.released) and is_float(value) and internals.has_rule(op.raw)
         is_own_source = not was_stopped and not was_fed
         value.stop_gradient = not (is_own_source or (is_fed and (not was_stopped or is_lifted)))
@@ -159,7 +165,7 @@ def _stopped(value: Any) -> Any:
 
 def values_of(
     program: Program, execution: Execution, ops: Sequence[Op], refs: Collection[Ref]
-) -> tuple[dict[Ref, Array], tuple[Op, Exception] | None]:
+) -> tuple[dict[Ref, Array], FailedOp | None]:
     """If an op raises: the values before it, and that op, which is found by halving."""
 
     def run(count: int) -> dict[Ref, Array] | Exception:
@@ -174,7 +180,5 @@ def values_of(
         return everything, None
     working = bisect_left(range(1, len(ops)), True, key=lambda count: isinstance(run(count), Exception))
     before, error = run(working), run(working + 1)
-    return before if isinstance(before, dict) else {}, (
-        ops[working],
-        error if isinstance(error, Exception) else everything,
-    )
+    failed = FailedOp(ops[working], error if isinstance(error, Exception) else everything)
+    return before if isinstance(before, dict) else {}, failed

@@ -10,23 +10,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import paddle
 
+from gradviz.backends.paddle.elements import is_symbolic
 from gradviz.backends.paddle.state import streams
 from gradviz.backends.paddle.static.copies import is_float
 from gradviz.backends.paddle.static.program import Op, Program
 from gradviz.backends.paddle.static.runs import Execution, variables_in
 from gradviz.backends.protocol import evaluated
 from gradviz.errors import WrongTypeError, WrongValueError
-from gradviz.trace.source import NO_STACK
 from gradviz.trace.stats import Array
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
 
 _STAND_IN_BATCH = 2
-
-
-def is_symbolic(candidate: object) -> bool:
-    return issubclass(type(candidate), paddle.pir.Value)
 
 
 def program_of(value: Any) -> Any:
@@ -70,7 +66,7 @@ def execution_of(loss: Any, earlier: Sequence[Execution], run: Run) -> tuple[Exe
             f"No value was given for {', '.join(f'`{name}`' for name in missing[:3])}{', …' * (len(missing) > 3)}, so "
             f"only the structure was checked: not NaN, zeros or scale. {how}."
         )
-    return Execution(program.raw, feed, variables, streams(None), NO_STACK, []), not missing
+    return Execution(program.raw, feed, variables, streams()), not missing
 
 
 def _fitting(variables: Mapping[str, Array], leaves: Mapping[str, Op]) -> dict[str, Array]:

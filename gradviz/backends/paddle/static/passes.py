@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from gradviz.backends.dynamic.gradients import look_at_cuts
 from gradviz.backends.edits import Edits
 from gradviz.backends.log import Gradients, Log, PassRecord, Raised, Step
 from gradviz.backends.paddle import internals
@@ -35,21 +35,17 @@ class StaticPass:
             try:
                 seen = self._try(plan)
             except NoRule as missing:
+                cause = missing.__cause__ or missing
                 ops = [op for op in self.ops if op.name == str(missing) and not plan.stopped.issuperset(op.outputs)]
                 if not ops or len(raised) >= _MOST_FAILURES:  # it is inside a loop or a branch
-                    return Gradients(raised=[*raised, Raised(FailureKind.BACKWARD, missing.__cause__ or missing, None)])
+                    return Gradients(raised=[*raised, Raised(FailureKind.BACKWARD, cause, None)])
                 plan.stopped.update(ops[-1].outputs)
-                raised.append(
-                    Raised(FailureKind.NO_RULE, missing.__cause__ or missing, self.steps.of_op[ops[-1].position])
-                )
+                raised.append(Raised(FailureKind.NO_RULE, cause, self.steps.of_op[ops[-1].position]))
                 continue
             except Exception as error:
                 return Gradients(raised=[*raised, Raised(FailureKind.BACKWARD, error, self._named_in(error))])
             seen.raised = raised
-            if not raised and any(seen.of_sources.get(holder) is None for holder in self.record.sources):
-                with suppress(Exception):  # it only adds evidence
-                    lit = self._try(replace(plan, lit=self._results_of_cuts(plan)))
-                    seen.arrived, seen.left = lit.arrived | seen.arrived, lit.left | seen.left
+            look_at_cuts(self.record, seen, lambda: self._try(replace(plan, lit=self._results_of_cuts(plan))))
             return seen
 
     def _plan(self, log: Log, edits: Edits) -> Plan:
@@ -78,7 +74,7 @@ class StaticPass:
         steps, program, seen = self.steps, self.steps.program, Gradients()
         with internals.static_mode():
             copy = Copy(program, self.execution, program.behind([self.loss]))
-            arrived, left = copy.gradients(program, self.loss, plan)
+            arrived, left = copy.gradients(self.loss, plan)
             wanted = {g.hash(): g for g in (*arrived.values(), *left.values()) if g is not None and g.initialized()}
             arrays = copy.fetch(list(wanted.values())) if wanted else []
         stats = {key: Stats.of(array).shrink() for key, array in zip(wanted, arrays, strict=True)}

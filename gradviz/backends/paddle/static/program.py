@@ -50,7 +50,7 @@ class Objective:
 
     loss: Ref
     seed: Op | None = None  # None if the program does not hold it
-    updates: tuple[Op, ...] = ()
+    updated: tuple[str, ...] = ()  # the names of the parameters that an optimizer's op applies it to
 
 
 class Program:
@@ -89,6 +89,14 @@ class Program:
                 needed.update(position for position, _ in op.operands)
         return needed
 
+    def reached_from(self, loss: Ref) -> set[Ref]:
+        """The values that no `stop_gradient` hides from the loss."""
+        reached = {loss}
+        for op in reversed(self.ops):
+            if not reached.isdisjoint(op.outputs):
+                reached.update(ref for ref, _ in op.inputs if not self.value(ref).stop_gradient)
+        return reached
+
     def objectives(self) -> list[Objective]:
         """Paddle starts each differentiation from a tensor of ones. An inner one feeds a later loss."""
         seeds = [op for op in self.ops if op.name == "full_like" and _is_seed(op, self)]
@@ -100,8 +108,14 @@ class Program:
                 if any(position in after for position, _ in op.operands):
                     after.add(op.position)
             updates = (op for op in self.ops if op.position in after and _is_update(op))
-            found.append(Objective(seed.operands[0], seed, tuple(updates)))
+            updated = tuple(self.name_of(self.ops[op.operands[0][0]]) for op in updates)
+            found.append(Objective(seed.operands[0], seed, updated))
         return found
+
+    def objectives_of(self, loss: Any) -> list[Objective]:
+        """Those of one of its values: the program's own, or else a new one."""
+        ref = self._refs[loss.hash()]
+        return [each for each in self.objectives() if each.loss == ref] or [Objective(ref)]
 
     def _read(self, position: int, raw: Any) -> Op:
         direct = [(self.ref(value), (position, slot)) for slot, value in enumerate(raw.operands_source())]

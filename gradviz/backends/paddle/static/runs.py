@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from inspect import signature
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +10,10 @@ import numpy as np
 import paddle
 
 from gradviz.backends.paddle import internals
-from gradviz.backends.paddle.elements import FRAMEWORK
+from gradviz.backends.paddle.elements import FRAMEWORK, is_symbolic
 from gradviz.backends.paddle.state import Restore, State, streams
 from gradviz.backends.paddle.static.program import Objective, Program
 from gradviz.backends.patches import Patches
-from gradviz.trace.source import Stack
 from gradviz.trace.stats import Array
 
 if TYPE_CHECKING:
@@ -31,8 +30,7 @@ class Execution:
     feed: dict[str, Any]
     variables: dict[str, Array]  # as they were before it
     rewind_streams: Restore
-    stack: Stack
-    fetched: list[Any]
+    fetched: list[Any] = field(default_factory=list)
     place: Any = None
     trains: bool = False
     has_ended: bool = False  # the code ran it, and it did not raise
@@ -49,16 +47,25 @@ class Runs:
         self._run = run
         self._state = state
         self.executions: list[Execution] = []
-        self.differentiated: list[Any] = []  # the losses that the code asked gradients of
+        self._differentiated: list[Any] = []  # the losses that the code asked gradients of
         self.failed_loss: Any = None  # the one for which that raised
         self._programs: list[Any] = []  # the code may return a value and drop its program
         self._read: dict[tuple[int, int], tuple[Program, list[Objective]]] = {}
-        self._places: dict[tuple[int, str], tuple[Any, str, Any]] = {}
+        self._places: dict[tuple[int, str], tuple[Any, str, Any]] = {}  # one object per variable, as `State` needs
 
     @property
     def count(self) -> int:
         """How much the code had to do with static programs."""
-        return sum(int(execution.program.num_ops()) for execution in self.executions) + len(self.differentiated)
+        return sum(int(execution.program.num_ops()) for execution in self.executions) + len(self._differentiated)
+
+    @property
+    def took_gradient(self) -> bool:
+        return bool(self._differentiated) or any(execution.trains for execution in self.executions)
+
+    def likely_loss(self, result: object) -> Any:
+        """A value whose differentiation raised, else the result, the last one differentiated, or the last fetched."""
+        fetched = (value for execution in reversed(self.executions) for value in execution.fetched[:1])
+        return next(filter(is_symbolic, (self.failed_loss, result, *self._differentiated[-1:], *fetched)), None)
 
     def install(self, patches: Patches) -> None:
         patches.wrap(paddle.static.Executor, "run", self._execute)
@@ -70,11 +77,11 @@ class Runs:
         return original(program, *args, **kwargs)
 
     def _differentiate(self, original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self.differentiated.append(outputs[0])
+        self._differentiated.append(outputs[0])
         try:
             return original(outputs, *args, **kwargs)
         except Exception:
-            self.failed_loss = self.differentiated[-1]
+            self.failed_loss = outputs[0]
             raise
 
     def _execute(self, original: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -100,13 +107,11 @@ class Runs:
         feed = {name: np.array(item) for name, item in (feed[0] if isinstance(feed, list | tuple) else feed).items()}
         fetched = list(fetched) if isinstance(fetched, list | tuple) else [fetched]
         variables = variables_in(scope, program.variables())
-        self.executions.append(
-            Execution(raw, feed, variables, streams(None), stack, fetched, executor.place, bool(objectives))
-        )
+        self.executions.append(Execution(raw, feed, variables, streams(), fetched, executor.place, bool(objectives)))
         with run.journaled(FRAMEWORK, "Executor.run", stack):
             result = original(executor, *args, **kwargs)
         self.executions[-1].has_ended = True
-        if updated := [program.name_of(program.ops[op.operands[0][0]]) for each in objectives for op in each.updates]:
+        if updated := [name for objective in objectives for name in objective.updated]:
             run.loops.note_update(updated)
         return result
 

@@ -91,7 +91,7 @@ class Steps:
             name, stack = "detach", stack if stack.frames else self._lines.of_detach(inputs[0].step.stack)
         step = self._log.add(name, kind.role if inputs else Role.CONSTANT, inputs, stack, RECORDED)
         settings = {name: item for name, item in op.raw.attrs().items() if name not in _BOOKKEEPING}
-        step.call = Call(None, ((), settings), bias=kind.bias if (kind.bias or 0) < len(inputs) else None)
+        step.call = Call(None, kwargs=settings, bias=kind.bias if (kind.bias or 0) < len(inputs) else None)
         if step.role is not Role.STOP and not internals.has_rule(op.raw) and self._is_stopped(op):
             step.call.blocked = tuple(range(len(inputs)))
         return step

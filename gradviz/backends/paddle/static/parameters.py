@@ -1,0 +1,94 @@
+"""Which values of a program are the parameters, and which of them each pass must reach."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from gradviz.backends.log import Holder, Log, Value
+from gradviz.backends.names import Leaves, unique_name
+from gradviz.backends.paddle.elements import is_symbolic
+from gradviz.backends.paddle.static.feeds import program_of
+from gradviz.backends.paddle.static.program import LEAF_OPS, Objective, Op, Program
+from gradviz.backends.paddle.static.steps import Steps
+from gradviz.errors import WrongTypeError, WrongValueError
+from gradviz.trace.model import Weight
+
+_STATISTIC = re.compile(r"batch_norm.*\.w_[12]$")
+_Key = str | int  # a variable's name, or another value's hash
+
+
+class Parameters:
+    def __init__(self, log: Log, wrt: Leaves | None) -> None:
+        if not all(is_symbolic(leaf) for _, leaf, _ in wrt or ()):
+            raise WrongTypeError("wrt holds a tensor of dynamic mode: for a static program, pass its own parameters.")
+        self._log = log
+        self._wrt = wrt
+        self._holders: dict[_Key, Holder] = {}
+        self._weights: dict[str, Weight] = {}
+
+    def hold(self, steps: Steps) -> None:
+        """Make each parameter among the steps' values a version of its holder."""
+        program, asked = steps.program, self._asked(steps.program)
+        has_parameters = any(op.name == "parameter" for op in program.ops)
+        for ref, value in steps.values.items():
+            raw, op = program.value(ref), program.ops[ref[0]]
+            key = _key(raw)
+            if key in asked if self._wrt is not None else _counts_by_default(op, raw, has_parameters):
+                value.holder = self._holders.get(key) or self._new_holder(key, op, value, asked.get(key))
+                value.holder.versions.append(value)
+
+    def named(self, names: Iterable[str]) -> list[Holder]:
+        return [self._holders[name] for name in names if name in self._holders]
+
+    def refuse_strangers(self, programs: Iterable[Program]) -> None:
+        """Raise if `wrt` holds a value of none of the programs."""
+        known = {_key(program.value(ref)) for program in programs for op in program.ops for ref in op.outputs}
+        if strangers := [key for _, leaf, _ in self._wrt or () if (key := _key(leaf)) not in known]:
+            raise WrongValueError(f"wrt holds {strangers[0]!r}, which is not in the loss's program.")
+
+    def sources(self, steps: Steps, objective: Objective) -> list[Holder]:
+        """`minimize` leaves no trace of a parameter that got no gradient, so the ones that must flow are inferred."""
+        present = dict.fromkeys(value.holder for value in steps.values.values() if value.holder is not None)
+        wanted, updated = [holder for holder in present if holder.needs_gradient], self.named(objective.updated)
+        if not objective.updated:
+            return wanted
+        # One that the loss can reach and that has no update was left out on purpose, as a GAN's other network is.
+        reached = (steps.values[ref].holder for ref in steps.program.reached_from(objective.loss) & steps.values.keys())
+        left_out = [holder.weight for holder in reached if holder and holder.weight and holder not in updated]
+        if not any(weight.is_variable for weight in left_out):
+            return wanted
+        for weight in left_out:
+            weight.network = "the parameters left out of minimize"
+        return updated
+
+    def _asked(self, program: Program) -> dict[_Key, tuple[str | None, bool]]:
+        """Each value in `wrt`, with the name that a dict gave it and whether it was named by itself."""
+        for _, leaf, _ in self._wrt or ():
+            if not program.holds(leaf):
+                program_of(leaf)  # raises if its program is gone, before reading it would crash
+        return {_key(leaf): (name, by_itself) for name, leaf, by_itself in self._wrt or ()}
+
+    def _new_holder(self, key: _Key, op: Op, value: Value, asked: tuple[str | None, bool] | None) -> Holder:
+        given, by_itself = asked or (None, False)
+        name = unique_name(given or (key if isinstance(key, str) else op.name), self._weights, {})
+        is_parameter = op.name == "parameter"
+        is_trainable = value.live.requires_grad or not is_parameter
+        is_named = asked is not None and (by_itself or is_trainable)
+        self._weights[name] = Weight(name, value.live.shape, value.live.dtype, is_trainable, is_named, is_parameter)
+        holder = self._holders[key] = Holder(None, is_parameter, weight=self._weights[name])
+        self._log.holders.append(holder)
+        return holder
+
+
+def _counts_by_default(op: Op, value: Any, has_parameters: bool) -> bool:
+    if op.name == "parameter":
+        return not (value.stop_gradient and _STATISTIC.search(value.name))
+    return op.name == "data" and not value.stop_gradient and not has_parameters
+
+
+def _key(value: Any) -> _Key:
+    """A variable is the same in every program that names it."""
+    is_leaf = value.get_defining_op().name().partition(".")[2] in LEAF_OPS
+    return str(value.name) if is_leaf else int(value.hash())
