@@ -215,3 +215,79 @@ def test_what_cannot_be_watched_says_what_to_do():
     executor = paddle.static.Executor()
     with pytest.raises(UsageError, match=r"check\(loss, inputs=feed\)"):
         gradviz.watch(lambda feed: executor.run(feed=feed))
+
+
+class Gan:
+    """Each call trains one of two networks, at one line. The generator's turn is the last of each round."""
+
+    def __init__(self, turns=2, by_hand=False, middle=lambda fake, number: fake):
+        paddle.seed(0)
+        self.critic, self.generator = nn.Linear(4, 1), nn.Sequential(nn.Linear(4, 4), nn.Tanh())
+        self.networks, self.turns, self.middle = [self.critic, self.generator], turns, middle
+        self.optimizers = (
+            [] if by_hand else [paddle.optimizer.Adam(0.01, parameters=n.parameters()) for n in self.networks]
+        )
+
+    def step(self, number):
+        turn = int(number % self.turns == self.turns - 1)
+        fake = self.generator(paddle.randn([6, 4]))
+        (self.critic(self.middle(fake, number) if turn else fake.detach()) - turn).square().mean().backward()
+        if self.optimizers:
+            self.optimizers[turn].step()
+        else:
+            for weight in self.networks[turn].parameters():
+                weight.set_value(weight - 0.01 * weight.grad)
+        for network in self.networks:
+            network.clear_gradients()
+
+
+@pytest.mark.parametrize("has_wrt", [False, True])
+@pytest.mark.parametrize(("turns", "every", "by_hand"), [(2, 2, False), (7, 1, False), (2, 2, True), (2, 3, True)])
+def test_a_network_that_waits_for_its_turn_is_not_idle(turns, every, by_hand, has_wrt, recwarn):
+    gan = Gan(turns, by_hand)
+    watcher, before = (
+        gradviz.watch(gan.step, wrt=gan.networks if has_wrt else None, every=every),
+        gan.generator[0].weight.numpy(),
+    )
+    for number in range(21):
+        watcher(number)
+    assert (gan.generator[0].weight.numpy() != before).all()
+    assert not [str(warning.message) for warning in recwarn if warning.category is RuntimeWarning]
+    assert all(all(norms[1:]) for _, norms in watcher.history.values())
+
+
+@pytest.mark.parametrize("has_wrt", [False, True])
+def test_a_network_that_gets_nothing_in_its_turn_is_idle(has_wrt):
+    gan = Gan(middle=lambda fake, number: fake.detach())
+    watcher = gradviz.watch(gan.step, wrt=gan.networks if has_wrt else None, every=1)
+    with pytest.warns(RuntimeWarning, match=r"0\.weight.* had no gradient"):
+        for number in range(12):
+            watcher(number)
+    assert gan.generator[0].weight.grad is None
+
+
+@pytest.mark.parametrize("bad", [1, 5])
+def test_a_network_that_no_sampled_step_trains_is_guarded(bad):
+    def middle(fake, number):
+        return paddle.sqrt(fake * 0) if number == bad else fake
+
+    gan, plain = Gan(middle=middle), Gan(middle=middle)
+    paddle.seed(1)
+    assert until_bad(gradviz.watch(gan.step), range(9)).step == bad
+    paddle.seed(1)
+    for number in range(bad):
+        plain.step(number)
+    assert_same(gan.generator.parameters(), plain.generator.parameters())
+    plain.step(bad)
+    assert np.isnan(plain.generator[0].weight.numpy()).all()
+
+
+@pytest.mark.parametrize("wrap", [paddle.Model, lambda layer: {"head": layer.parameters()}, lambda layer: [[layer]]])
+def test_wrt_may_be_a_model_or_a_nest(wrap):
+    job = Job()
+    watcher = gradviz.watch(job.step, wrt=wrap(job.model[4]))
+    watcher(batches(1)[0])
+    plain = Job()
+    (plain.model(paddle.log(batches(1)[0])) - 1).square().mean().backward()
+    expected = np.hypot(*(np.linalg.norm(p.grad) for p in plain.model[4].parameters()))
+    assert np.linalg.norm([norms[0] for _, norms in watcher.history.values()]) == pytest.approx(expected, rel=1e-5)

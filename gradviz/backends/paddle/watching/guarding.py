@@ -33,20 +33,23 @@ class PaddleGuard:
         self._cleared: set[int] = set()  # the ids of parameters whose gradients are zeros or None
         self._is_first = True
         self._needs_weights = False  # whether some step takes a gradient after an update
-        self._has_weights = False
+        self._has_weights = False  # whether this step has copied them
         self._passes = self._updates = 0
         self._unscaled: dict[int, Any] = {}  # losses, by the id of what a scaler made of them
+        self._busy: set[int] = set()  # the ids of the leaves that a sampled step reached or updated
+        self._norms: dict[int, float | None] = {}  # by the parameter's id, since a later pass may change the names
 
     @contextmanager
     def around(self, call: StepCall, reading: Reading) -> Iterator[None]:
         if internals.unsupported() or not paddle.in_dynamic_mode():
             yield
             return
-        self._reading, self._passes, self._updates = reading, 0, 0
+        self._reading, self._passes, self._updates, self._busy, self._norms = reading, 0, 0, set(), {}
         if self._is_first or reading.is_sampled:
             self._look_around()
         self._keep()
         with Patches() as patches:
+            patches.callback(self._name_norms)
             for owner, name, hook in self._methods:
                 patches.wrap(owner, name, hook)
             if reading.is_sampled:
@@ -102,7 +105,13 @@ class PaddleGuard:
         return scaled
 
     def _step(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        self._inventory.optimizers[id(optimizer)] = optimizer
+        # No graph has shown these: their passes start at the same line as another network's.
+        if (unjudged := self._inventory.note_optimizer(optimizer)) and self._passes:
+            for parameter in unjudged:
+                self._state.keep(_no_gradient, parameter)
+            self._judge((), [(parameter, parameter.grad) for parameter in unjudged if not parameter.stop_gradient])
+        if self._reading.is_sampled:
+            self._busy.update(map(id, internals.optimizer_parameters(optimizer)))
         # A scaler lets a bad step go on, and its skipped update may still set up the optimizer's state.
         if self._has_weights or self._reading.bad_gradient:
             self._keep_attributes(optimizer)
@@ -118,20 +127,18 @@ class PaddleGuard:
             original(roots, *args)
             return
         self._begin(roots)
-        parameters = {name: p for name, p in self._inventory.parameters.items() if not p.stop_gradient}
-        for parameter in parameters.values():
+        parameters = [parameter for parameter in self._inventory.parameters.values() if not parameter.stop_gradient]
+        for parameter in parameters:
             self._state.keep(_no_gradient if id(parameter) in self._cleared else gradient_of, parameter)
         self._cleared.clear()
         self._run(partial(original, roots, *args))
-        self._judge(roots, {name: parameter.grad for name, parameter in parameters.items()}, ())
+        self._judge(roots, [(parameter, parameter.grad) for parameter in parameters])
 
     def _grad(self, original: Any, roots: Any, inputs: Any, seeds: Any, keeps: bool, creates: bool, *args: Any) -> Any:
         self._begin(roots)
         results = self._run(partial(original, roots, inputs, seeds, keeps, creates, *args))
-        names = {id(tensor): name for name, tensor in self._inventory.parameters.items()}
-        named = {names[id(t)]: gradient for t, gradient in zip(inputs, results, strict=True) if id(t) in names}
         if not creates:  # else it is part of a later loss, and matters only if it reaches that
-            self._judge(roots, named, [g for t, g in zip(inputs, results, strict=True) if id(t) not in names])
+            self._judge(roots, list(zip(inputs, results, strict=True)))
         return results
 
     def _begin(self, roots: Sequence[Any]) -> None:
@@ -139,7 +146,7 @@ class PaddleGuard:
         site = frame and (frame.f_code, frame.f_lineno)
         if reading.is_sampled or site not in self._sites:
             self._sites.add(site)
-            self._inventory.note_graph(roots)
+            self._busy |= self._inventory.note_graph(roots)
         if self._updates:
             self._needs_weights, reading.lost = True, "" if self._has_weights else _LOST
         reading.has_pass, self._passes = True, self._passes + 1
@@ -151,15 +158,24 @@ class PaddleGuard:
             self._reading.backward_error = error
             raise
 
-    def _judge(self, roots: Sequence[Any], gradients: Mapping[str, Any], others: Sequence[Any]) -> None:
+    def _judge(self, roots: Sequence[Any], pairs: Sequence[tuple[Any, Any]]) -> None:
+        """The pairs are sources with their gradients."""
         reading, losses = self._reading, [self._unscaled.get(id(root), root) for root in roots]
-        if not are_finite([*losses, *gradients.values(), *others]):
-            reading.bad_loss = not are_finite(losses)
-            reading.bad_gradient = not are_finite([*gradients.values(), *others])
+        gradients = [gradient for _, gradient in pairs]
+        if not are_finite([*losses, *gradients]):
+            reading.bad_loss, reading.bad_gradient = not are_finite(losses), not are_finite(gradients)
         if reading.is_sampled or reading.bad_loss or reading.bad_gradient:
-            note_norms(reading, gradients)
+            note_norms(self._norms, pairs, reading.loss_scale or 1.0)
         if reading.bad_loss or (reading.bad_gradient and reading.loss_scale is None):
             raise Abort
+
+    def _name_norms(self) -> None:
+        """A network that waits for its turn is left out, and so is not taken for idle."""
+        if not self._norms:
+            return
+        waiting = self._inventory.waiting(self._busy) if self._reading.is_sampled else ()
+        norms = {key: norm for key, norm in self._norms.items() if norm or key not in waiting}
+        self._reading.norms = {name: norms[id(p)] for name, p in self._inventory.parameters.items() if id(p) in norms}
 
 
 def _contents(tensor: Any) -> Restore:

@@ -17,8 +17,10 @@ from gradviz.backends.paddle.training import is_optimizer
 
 
 def is_paddles(wrt: object) -> bool:
-    parts = wrt.values() if isinstance(wrt, Mapping) else wrt if isinstance(wrt, list | tuple) else [wrt]
-    return any(is_tensor(part) or is_layer(part) for part in parts)
+    """Whether it is, or holds, a tensor or a model of Paddle's."""
+    if isinstance(wrt, Mapping | list | tuple):
+        return any(map(is_paddles, wrt.values() if isinstance(wrt, Mapping) else wrt))
+    return is_tensor(wrt) or is_layer(wrt) or issubclass(type(wrt), paddle.Model)
 
 
 class Inventory:
@@ -26,12 +28,13 @@ class Inventory:
         self.optimizers: dict[int, Any] = {}
         self.buffers: list[Any] = []  # of every model in sight, since a forward pass may change them
         self.models: list[tuple[str, Any]] = []
-        self.parameters: dict[str, Any] = {}  # of the models that the passes have reached
+        self.parameters: dict[str, Any] = {}  # of the models that are trained
         self._names = names
         self._asked = {id(leaf): (name, leaf) for name, leaf, _ in wrt_leaves(wrt)} if is_paddles(wrt) else {}
         self._plain: dict[int, tuple[str, Any]] = {}  # tensors in sight
         self._hidden: list[tuple[str, Any]] = []  # models that no name leads to
-        self._reached: set[int] = set()  # the ids of leaves
+        self._trained: set[int] = set()  # the ids of the leaves that a pass has reached or an optimizer updated
+        self._have_stepped: set[int] = set()  # the ids of optimizers
         self._has_searched = False
 
     def look_around(self) -> None:
@@ -51,15 +54,43 @@ class Inventory:
         plain = (tensor for _, tensor in (*self._plain.values(), *self._asked.values()) if not tensor.stop_gradient)
         return list({id(t): t for t in (*held, *owned, *plain) if is_tensor(t) and t.is_leaf}.values())
 
-    def note_graph(self, roots: Iterable[Any]) -> None:
-        """Other models in sight are none of this step's business, whatever their gradients hold."""
+    def note_graph(self, roots: Iterable[Any]) -> set[int]:
+        """The ids of the leaves behind the roots. Other models in sight are none of this step's business."""
         ends = set(internals.ends_of_graph(roots))
         owned = {internals.node_of(p) for _, model in self.models for p in model.parameters() if is_tensor(p)}
         if not self._has_searched and not ends <= owned | {internals.node_of(t) for _, t in self._plain.values()}:
             self._search(ends - owned)
         reached = {id(leaf) for leaf in self.leaves() if internals.node_of(leaf) in ends}
-        if not reached <= self._reached:
-            self._reached |= reached
+        self._note_trained(reached)
+        return reached
+
+    def note_optimizer(self, optimizer: Any) -> list[Any]:
+        """Before it steps. Returns the parameters that are watched only from now on."""
+        if id(optimizer) in self._have_stepped:
+            return []
+        self._have_stepped.add(id(optimizer))
+        self.optimizers[id(optimizer)] = optimizer
+        known = _ids(self.parameters.values())
+        self._note_trained(_ids(p for p in internals.optimizer_parameters(optimizer) if not p.stop_gradient))
+        return [parameter for parameter in self.parameters.values() if id(parameter) not in known]
+
+    def waiting(self, busy: set[int]) -> set[int]:
+        """The ids of the parameters of networks that a step left alone, as a critic's step does the generator.
+
+        A network is what one optimizer holds, or else a model that earlier steps have trained by hand.
+        """
+        networks = [_ids(internals.optimizer_parameters(optimizer)) for optimizer in self.optimizers.values()]
+        held = set[int]().union(*networks)
+        for _, model in self.models:
+            weights = list(filter(is_tensor, model.parameters()))
+            if held.isdisjoint(_ids(weights)) and any(id(p) in self._trained or p.grad is not None for p in weights):
+                networks.append(_ids(weights))
+        in_turn = [network for network in networks if not network.isdisjoint(busy)]
+        return set[int]().union(*networks).difference(*in_turn)
+
+    def _note_trained(self, leaves: set[int]) -> None:
+        if not leaves <= self._trained:
+            self._trained |= leaves
             self._name_parameters()
 
     def _search(self, ends: set[int]) -> None:
@@ -73,15 +104,19 @@ class Inventory:
         found: dict[int, tuple[str, str, Any]] = {}  # by id: the model's name, the path, and the tensor
         for name, model in self.models:
             weights = [(path, p) for path, p in named_weights(model) if id(p) not in found]
-            if any(id(p) in self._reached or id(p) in self._asked for _, p in weights):
+            if any(id(p) in self._trained or id(p) in self._asked for _, p in weights):
                 found |= {id(p): (name, path, p) for path, p in weights}
         has_prefix = len({name for name, _, _ in found.values()}) > 1
         names = {key: (f"{name}.{path}" if has_prefix else path, p) for key, (name, path, p) in found.items()}
         for leaf in self.leaves():
-            if id(leaf) in self._reached or id(leaf) in self._asked:
+            if id(leaf) in self._trained or id(leaf) in self._asked:
                 names.setdefault(id(leaf), self._plain.get(id(leaf), (leaf.name, leaf)))
         self.parameters = {}
         for key, (name, tensor) in names.items():
             if key in self._asked or not self._asked:
                 given = self._asked[key][0] if self._asked else None
                 self.parameters[unique_name(given or name, self.parameters, {})] = tensor
+
+
+def _ids(tensors: Iterable[Any]) -> set[int]:
+    return set(map(id, tensors))

@@ -31,12 +31,13 @@ def are_finite(tensors: Sequence[Any]) -> bool:
     return all(stats is None or stats.is_finite for stats in map(measure, present))
 
 
-def note_norms(reading: Reading, gradients: Mapping[str, Any]) -> None:
-    for name, gradient in gradients.items():
+def note_norms(norms: dict[int, float | None], pairs: Sequence[tuple[Any, Any]], scale: float) -> None:
+    """By the source's id. Of a step's passes, the last that gave it more than zeros counts."""
+    for source, gradient in pairs:
         stats = measure(gradient)
-        if stats is not None and (not stats.is_zero or not reading.norms.get(name)):
-            reading.norms[name] = stats.norm / (reading.loss_scale or 1.0)
-        reading.norms.setdefault(name, None)
+        if stats is not None and (not stats.is_zero or not norms.get(id(source))):
+            norms[id(source)] = stats.norm / scale
+        norms.setdefault(id(source), None)
 
 
 def watch_matrices(patches: Patches, reading: Reading, parameters: Mapping[str, Any]) -> None:
