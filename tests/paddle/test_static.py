@@ -254,3 +254,85 @@ def test_one_hot_on_the_labels_needs_no_gradient():
     net.start()
     report = gradviz.check(loss, inputs={"x": X}, wrt=net.first, session=net.scope)
     assert report.ok and "needs no gradient" in report.findings[0].message
+
+
+def test_verify_is_listed_as_unchecked():
+    assert any("verify=True" in sentence for sentence in Net().start().check(verify=True).unchecked)
+
+
+def test_an_exception_after_a_run_without_a_loss_is_a_result():
+    net = Net().start()
+
+    def cell():
+        net.executor.run(net.main, FEED, scope=net.scope)
+        raise KeyError("label")
+
+    assert gradviz.check(cell).exception == "KeyError: 'label'"
+
+
+def test_a_feed_that_lacks_an_input_is_named_and_the_fix_works():
+    net, _, _ = training(lambda h: h)
+
+    def step(feed):
+        net.executor.run(net.main, feed, [net.loss], scope=net.scope)
+
+    with pytest.raises(KeyError):
+        step({"x": X})
+    [finding] = alarms(gradviz.check(step, {"x": X}))
+    assert finding.kind == "forward_error" and "feed={'y': " in finding.fix
+    assert gradviz.check(step, {"x": X, "y": Y}).ok
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.SimpleRNN])
+def test_a_recurrent_layers_own_storage_is_no_weight(layer):
+    made = []
+
+    def middle(h):
+        made.append(layer(4, 4))
+        return made[0](h.unsqueeze(0))[0].squeeze(0)
+
+    net = Net(middle).start()
+    report = net.check(wrt=None)
+    weights = [weight for each in (net.first, made[0], net.second) for weight in each.parameters()]
+    assert report.ok and set(report.parameters) == {w.name for w in weights if not w.stop_gradient}, str(report)
+
+
+def test_a_startup_program_that_never_ran_is_named_and_the_fix_works():
+    net = Net()
+    with net.building():
+        paddle.optimizer.SGD(0.1).minimize(net.loss)
+
+    def step():
+        net.executor.run(net.main, FEED, [net.loss], scope=net.scope)
+
+    [finding] = alarms(gradviz.check(step))
+    assert finding.kind == "forward_error" and "startup program" in finding.fix
+    net.start()
+    assert gradviz.check(step).ok
+
+
+@pytest.mark.parametrize("place", [None, "inside", "after"])
+def test_each_of_two_networks_must_flow_in_its_own_pass(place):
+    net = Net()
+    with net.building(), paddle.utils.unique_name.guard("critic_"):
+        critic = nn.Linear(4, 1)
+        fake = net.second(stopped(net.first(net.x)) if place == "inside" else net.first(net.x))
+        judged = stopped(fake) if place == "after" else fake
+        losses = F.softplus(critic(fake.detach())).mean(), F.softplus(-critic(judged)).mean()
+        networks = critic.parameters(), net.first.parameters() + net.second.parameters()
+        for loss, weights in zip(losses, networks, strict=True):
+            paddle.optimizer.SGD(0.1).minimize(loss, parameters=weights)
+    net.start()
+
+    def step():
+        net.executor.run(net.main, FEED, list(losses), scope=net.scope)
+
+    def weights():
+        return {w.name: np.array(net.scope.find_var(w.name).get_tensor()) for each in networks for w in each}
+
+    found, before = alarms(gradviz.check(step)), weights()
+    step()
+    unmoved = {name for name, array in weights().items() if np.array_equal(array, before[name])}
+    assert bool(unmoved) == (place is not None)
+    expected = [("h.stop_gradient = True", unmoved)] if unmoved else []
+    assert [(finding.source.code, set(finding.parameters)) for finding in found] == expected

@@ -245,10 +245,6 @@ def is_compiling_on(function: Any) -> bool:
     return bool(function._program_trans.enable_to_static)
 
 
-def program_in(runnable: Any) -> Any:
-    return runnable._program if isinstance(runnable, paddle.static.CompiledProgram) else runnable
-
-
 def captured_by(op: Any) -> list[Any]:
     """The outer values that the blocks of a branch or a loop use."""
     return list(paddle.base.libpaddle.pir.get_used_external_value(op))

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from gradviz.backends.log import Holder, Log, Value
 from gradviz.backends.names import Leaves, unique_name
 from gradviz.backends.paddle.elements import is_symbolic
 from gradviz.backends.paddle.static.feeds import program_of
-from gradviz.backends.paddle.static.program import LEAF_OPS, Objective, Op, Program
+from gradviz.backends.paddle.static.program import LEAF_OPS, Objective, Op, Program, Ref
 from gradviz.backends.paddle.static.steps import Steps
 from gradviz.errors import WrongTypeError, WrongValueError
 from gradviz.trace.model import Weight
 
-_STATISTIC = re.compile(r"batch_norm.*\.w_[12]$")
+_STATISTIC = re.compile(r"(batch_norm.*\.w_[12]|spectral_norm.*\.w_[01])$")
 _Key = str | int  # a variable's name, or another value's hash
 
 
 class Parameters:
-    def __init__(self, log: Log, wrt: Leaves | None) -> None:
+    def __init__(self, log: Log, wrt: Leaves | None, objectives: Sequence[Objective]) -> None:
+        """The objectives are those of every program that the code ran."""
         if not all(is_symbolic(leaf) for _, leaf, _ in wrt or ()):
             raise WrongTypeError("wrt holds a tensor of dynamic mode: for a static program, pass its own parameters.")
         self._log = log
         self._wrt = wrt
+        self._objectives = objectives
         self._holders: dict[_Key, Holder] = {}
         self._weights: dict[str, Weight] = {}
 
@@ -50,18 +52,23 @@ class Parameters:
 
     def sources(self, steps: Steps, objective: Objective) -> list[Holder]:
         """`minimize` leaves no trace of a parameter that got no gradient, so the ones that must flow are inferred."""
+        updated = self.named(objective.updated)
+        of_others = set(self.named(name for each in self._objectives for name in each.updated)).difference(updated)
         present = dict.fromkeys(value.holder for value in steps.values.values() if value.holder is not None)
-        wanted, updated = [holder for holder in present if holder.needs_gradient], self.named(objective.updated)
+        wanted = [holder for holder in present if holder.needs_gradient and holder not in of_others]
         if not objective.updated:
             return wanted
-        # One that the loss can reach and that has no update was left out on purpose, as a GAN's other network is.
-        reached = (steps.values[ref].holder for ref in steps.program.reached_from(objective.loss) & steps.values.keys())
-        left_out = [holder.weight for holder in reached if holder and holder.weight and holder not in updated]
-        if not any(weight.is_variable for weight in left_out):
-            return wanted
-        for weight in left_out:
-            weight.network = "the parameters left out of minimize"
-        return updated
+        # One that the loss can reach and that nothing updates was left out on purpose, and so may any other be.
+        flowing = _holders_at(steps, steps.program.reached_from(objective.loss))
+        left_out = [holder.weight for holder in flowing.difference(updated, of_others) if holder.weight is not None]
+        if any(weight.is_variable for weight in left_out):
+            for weight in left_out:
+                weight.network = "the parameters left out of minimize"
+            return updated
+        if not all(each.updated for each in self._objectives):  # the starved ones are what that one was for
+            return updated
+        elsewhere = _behind_other_networks(steps, objective.loss, of_others) - flowing
+        return [holder for holder in wanted if holder not in elsewhere]
 
     def _asked(self, program: Program) -> dict[_Key, tuple[str | None, bool]]:
         """Each value in `wrt`, with the name that a dict gave it and whether it was named by itself."""
@@ -82,8 +89,22 @@ class Parameters:
         return holder
 
 
+def _holders_at(steps: Steps, refs: Set[Ref]) -> set[Holder]:
+    return {value.holder for ref, value in steps.values.items() if ref in refs and value.holder is not None}
+
+
+def _behind_other_networks(steps: Steps, loss: Ref, of_others: Set[Holder]) -> set[Holder]:
+    """What feeds another objective's parameters where this loss is cut off from them, as from a GAN's generator."""
+    theirs = {ref for ref, value in steps.values.items() if value.holder in of_others}
+    needed, reached = steps.program.behind([loss]), steps.program.reached_from(loss)
+    cut_off = (op for op in steps.program.ops if op.position in needed and reached.isdisjoint(op.outputs))
+    using = (op for op in cut_off if any(ref in theirs for ref, _ in op.inputs))
+    behind = steps.program.behind(ref for op in using for ref in op.outputs)
+    return _holders_at(steps, {ref for ref in steps.values if ref[0] in behind})
+
+
 def _counts_by_default(op: Op, value: Any, has_parameters: bool) -> bool:
-    if op.name == "parameter":
+    if op.is_weight:
         return not (value.stop_gradient and _STATISTIC.search(value.name))
     return op.name == "data" and not value.stop_gradient and not has_parameters
 

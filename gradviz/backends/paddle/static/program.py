@@ -33,6 +33,11 @@ class Op:
         return self.raw.name().startswith("builtin.") and self.name in _LISTS
 
     @property
+    def is_weight(self) -> bool:
+        """A parameter, other than the storage that a recurrent layer sets aside for cuDNN."""
+        return self.name == "parameter" and all(function != "flatten_parameters" for _, _, function in self.frames)
+
+    @property
     def frames(self) -> list[tuple[str, int, str]]:
         """Empty for a `detach`. A branch or a loop has none of its own, and takes its first op's."""
         ops = (

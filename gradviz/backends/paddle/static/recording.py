@@ -27,6 +27,7 @@ from gradviz.backends.passes import projection
 from gradviz.backends.run import exclusive
 from gradviz.errors import WrongValueError
 from gradviz.trace.model import Failure, FailureKind, Toggles, Trace
+from gradviz.trace.roles import Role
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
@@ -34,21 +35,23 @@ if TYPE_CHECKING:
 _NOT_COPIED = "gradviz's copy of the program could not be run to its end, so only the structure was checked."
 _NOT_CARRIED_ON = "Each step was toggled at its recorded weights, so later steps' effects are not seen."
 _NOT_VERIFIED = "verify=True does not cover static programs: their derivatives were not compared."
+_ADVICE_FOR_LEAVES = {
+    Role.INPUT: "Feed `{name}` an array of its declared shape and dtype: `feed={{'{name}': ...}}`.",
+    Role.STATE: "Run the startup program first, in the same scope: `executor.run(startup_program)`.",
+}
 
 
 class StaticRecording:
     def __init__(self, run: Run, runs: Runs, result: object, error: BaseException | None, wrt: Leaves | None) -> None:
         self._run = run
         self._log = Log(run.stacks)
-        self._parameters = Parameters(self._log, wrt)
+        self._parameters = Parameters(self._log, wrt, runs.objectives)
         self._passes: list[StaticPass] = []
         self.trace = trace = Trace(FRAMEWORK, unchecked=run.unchecked, spelling=SPELLING, cut_off=run.cut_off)
         with internals.static_mode():
             self._add_forward(runs, result)
-        if not self._log.holders and error is None and not self._log.raised:
-            raise WrongValueError(
-                "The program has no trainable parameter: name the values to differentiate by in `wrt`."
-            )
+        if error is None and not self._log.raised:
+            self._refuse_nothing_to_check()
         add_forward_graph(trace, self._log.steps, self._log)
         self._add_passes(trace, Edits())
         trace.failure = self._first_failure(error)
@@ -76,17 +79,13 @@ class StaticRecording:
         for program, execution in zip(programs, trained, strict=True):
             for objective in program.objectives():
                 self._add_objective(program, execution, objective, by_user=True)
-        if not trained:
-            loss = runs.likely_loss(result)
-            if loss is None:
-                raise WrongValueError(
-                    "The program takes no gradient: call `minimize`, or check its loss with `inputs=`."
-                )
+        if not trained and (loss := runs.likely_loss(result)) is not None:
             execution, self.trace.has_values = execution_of(loss, runs.executions, self._run)
             programs.append(program := Program(execution.program))
             for objective in program.objectives_of(loss):
                 self._add_objective(program, execution, objective, by_user=False)
-        self._parameters.refuse_strangers(programs)
+        if programs:
+            self._parameters.refuse_strangers(programs)
 
     def _add_objective(self, program: Program, execution: Execution, objective: Objective, by_user: bool) -> None:
         log, needed = self._log, program.behind([objective.loss])
@@ -124,6 +123,14 @@ class StaticRecording:
         log.passes.append(record)
         return record
 
+    def _refuse_nothing_to_check(self) -> None:
+        if not self._passes:
+            raise WrongValueError("The program takes no gradient: call `minimize`, or check its loss with `inputs=`.")
+        if not self._log.holders:
+            raise WrongValueError(
+                "The program has no trainable parameter: name the values to differentiate by in `wrt`."
+            )
+
     def _is_fault_of_copy(self, execution: Execution, by_user: bool) -> bool:
         """An exception says nothing about the program if it came from stand-ins, or if the code's own run had none."""
         return not self.trace.has_values or (execution.has_ended and by_user)
@@ -146,7 +153,15 @@ class StaticRecording:
     def _first_failure(self, error: BaseException | None) -> Failure | None:
         """The copy raises what the program did, and knows where."""
         found = [*map(assemble.failure_of, self._log.raised), *(f for p in self.trace.passes for f in p.failures)]
-        if found or error is None:
-            return next(iter(found), None)
+        if found:
+            return self._explained(found[0])
+        if error is None:
+            return None
         failure = first_failure(error, self._log, self.trace, self._run.stacks, errors.is_about_missing_gradients)
         return failure and errors.without_noise(failure)
+
+    def _explained(self, failure: Failure) -> Failure:
+        """A leaf can only fail by having no value, or one that it cannot take."""
+        step = None if failure.node is None else self._log.steps[failure.node]
+        advice = "" if step is None else _ADVICE_FOR_LEAVES.get(step.role, "").format(name=step.label)
+        return replace(failure, advice=advice or failure.advice)

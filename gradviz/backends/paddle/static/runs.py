@@ -59,6 +59,11 @@ class Runs:
         return sum(int(execution.program.num_ops()) for execution in self.executions) + len(self._differentiated)
 
     @property
+    def objectives(self) -> list[Objective]:
+        """Of all the programs that ran."""
+        return [objective for _, objectives in self._read.values() for objective in objectives]
+
+    @property
     def took_gradient(self) -> bool:
         return bool(self._differentiated) or any(execution.trains for execution in self.executions)
 
@@ -86,7 +91,7 @@ class Runs:
 
     def _execute(self, original: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
         given = _RUN.bind(executor, *args, **kwargs).arguments
-        raw = internals.program_in(given.get("program")) or paddle.static.default_main_program()
+        raw = given.get("program") or paddle.static.default_main_program()
         if not isinstance(raw, paddle.pir.Program):
             self._run.note_unchecked("A program in the old format, from before Paddle 3, was not looked at.")
             return original(executor, *args, **kwargs)

@@ -27,7 +27,7 @@ def shown_ops(program: Program, needed: set[int], loss: Ref) -> list[Op]:
     candidates = [op for op in program.ops[: loss[0] + 1] if not op.is_packing and not _is_setting(op)]
     ops = [op for op in candidates if op.outputs and (op.position in needed or not _is_training_op(op))]
     used = {ref[0] for op in ops for ref, _ in op.inputs}
-    return [op for op in ops if op.inputs or op.position in used or op.name == "parameter" or op.position == loss[0]]
+    return [op for op in ops if op.inputs or op.position in used or op.is_weight or op.position == loss[0]]
 
 
 def _is_setting(op: Op) -> bool:
