@@ -97,6 +97,13 @@ def test_detach_can_be_lifted_and_a_stop_put_in():
     assert [(finding.node, finding.parameters) for finding in alarms(again)] == [(tanh, ("first",))]
 
 
+def test_a_lifted_detach_gives_the_same_gradients_in_any_order_of_the_executors_threads():
+    report = Net(lambda h: h.detach()).start().check()
+    reruns = [report.rerun(release=[alarms(report)[0].node]) for _ in range(30)]
+    for distinct in {tuple(p.norm for p in each.parameters.values()): each for each in reruns}.values():
+        Net().start().assert_matches(distinct)
+
+
 def test_one_hot_of_an_argmax_and_its_straight_through_trial():
     def hard(h):
         return F.one_hot(paddle.argmax(h, axis=1), 4)

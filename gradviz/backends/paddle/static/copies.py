@@ -87,11 +87,13 @@ class Copy:
             for op in (op for op in self._ops if not op.is_packing):
                 is_fed = self._give_edges(op, followed, edges)
                 for ref in (ref for ref in op.outputs if ref[0] in self._needed):
-                    entry = stand_ins.get(plan.bridges[ref]) if ref in plan.bridges else None
-                    if ref in plan.released and not internals.has_rule(op.raw):  # a detach
-                        entry = edges.get((op.position, 0))
                     self._settle_flag(op, ref, plan, is_fed)
-                    stand_ins[ref] = self._stand_in(ref, plan, entry)
+                    is_lifted_detach = ref in plan.released and not internals.has_rule(op.raw)
+                    if is_lifted_detach and (op.position, 0) in edges:
+                        stand_ins[ref] = self._bypass(ref, edges[op.position, 0])
+                    else:
+                        entry = stand_ins.get(plan.bridges[ref]) if ref in plan.bridges else None
+                        stand_ins[ref] = self._stand_in(ref, plan, entry)
                     if not stand_ins[ref].stop_gradient:
                         followed[ref] = stand_ins[ref]
             paddle.pir.reset_insertion_point_to_end()
@@ -149,11 +151,23 @@ class Copy:
         elif ref in plan.lit:
             stand_in = paddle.assign(stand_in)
             stand_in.stop_gradient = False
-        for user in users:
-            for operand in user.operands():
-                if operand.source().is_same(value):
-                    operand.set_source(stand_in)
+        _redirect(users, value, stand_in)
         return stand_in
+
+    def _bypass(self, ref: Ref, source: Any) -> Any:
+        """Lift a detach. No op may read its result, whose memory is the source's and may be overwritten meanwhile."""
+        value = self.value(ref)
+        paddle.pir.set_insertion_point_after(self._twins[ref[0]])
+        stand_in = paddle.assign(source)
+        _redirect(value.all_used_ops(), value, stand_in)
+        return stand_in
+
+
+def _redirect(users: Sequence[Any], value: Any, stand_in: Any) -> None:
+    for user in users:
+        for operand in user.operands():
+            if operand.source().is_same(value):
+                operand.set_source(stand_in)
 
 
 def _stopped(value: Any) -> Any:
