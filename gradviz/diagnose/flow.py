@@ -23,6 +23,7 @@ class Block(Enum):
 
 
 CUTS = frozenset({Block.STOP, Block.NO_DERIVATIVE, Block.EXIT, Block.OFF_TAPE})
+_SHAPE = Role.SHAPE  # an enumeration is slow to ask in a sweep
 _EXITS = frozenset({Role.EXIT, Role.HOST_CALL, Role.ASSIGN})
 
 # The main path has the fewest cuts. Among equals, it is the one whose cut looks least like a side branch.
@@ -59,18 +60,16 @@ class Flow:
         self.trace = trace
         self.backward = backward
         self.roots = tuple(backward.roots if roots is None else roots)
-        self.feeding = self._ancestors()
-        self.nodes = [trace.nodes[i] for i in sorted({trace.tensors[tensor].producer for tensor in self.feeding})]
-
-    def _ancestors(self) -> set[int]:
-        seen, entered, todo = set(self.roots), set(), list(self.roots)
+        self.feeding = feeding = set(self.roots)  # the tensors that the roots depend on
+        nodes, tensors, entered, todo = trace.nodes, trace.tensors, set[int](), list(self.roots)
         while todo:
-            node = self.trace.producer(todo.pop())
-            if node.role is not Role.SHAPE and node.index not in entered:
-                entered.add(node.index)
-                todo += node.inputs
-                seen.update(node.inputs)
-        return seen
+            index = tensors[todo.pop()].producer
+            if index not in entered:
+                entered.add(index)
+                if (node := nodes[index]).inputs and node.role is not _SHAPE:
+                    todo += node.inputs
+                    feeding.update(node.inputs)
+        self.nodes = [nodes[index] for index in sorted(entered)]
 
     @cached_property
     def consumers(self) -> dict[int, list[Edge]]:
@@ -84,10 +83,12 @@ class Flow:
         """The feeding tensors that depend on any of these parameters."""
         wanted, tensors, found = set(names), self.trace.tensors, set[int]()
         for node in self.nodes:
-            if node.role is not Role.SHAPE and not found.isdisjoint(node.inputs):
+            if not found.isdisjoint(node.inputs) and node.role is not _SHAPE:
                 found.update(node.outputs)
-            else:
-                found.update(tensor for tensor in node.outputs if tensors[tensor].parameter in wanted)
+                continue
+            for tensor in node.outputs:
+                if tensors[tensor].parameter in wanted:
+                    found.add(tensor)
         return found
 
     def parameters_behind(self, tensors: Iterable[int]) -> set[str]:

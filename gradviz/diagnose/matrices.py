@@ -66,7 +66,8 @@ def singular_matrix_behind(case: Case, node: Node) -> tuple[str, str] | None:
 
 def findings(case: Case) -> Iterator[Finding]:
     trace = case.trace
-    worst_first = sorted((n for n in trace.nodes if _is_ill(trace, n)), key=lambda node: -(node.condition or 0.0))
+    ill = [node for node in trace.nodes if node.condition is not None and _is_ill(trace, node)]
+    worst_first = sorted(ill, key=lambda node: -(node.condition or 0.0))
     reported = {(site(node), _origin(trace, node)[0]) for node in worst_first if node.index in case.covered}
     for node in worst_first:
         name = _origin(trace, node)[0]

@@ -77,7 +77,8 @@ def _follows_argmax(trace: Trace, node: Node) -> bool:
 
 def _promotions(case: Case) -> Iterator[Finding]:
     trace = case.trace
-    if any(weight.dtype == "float64" for weight in trace.weights.values()):
+    has_float64 = "float64" in {tensor.dtype for tensor in trace.tensors}
+    if not has_float64 or any(weight.dtype == "float64" for weight in trace.weights.values()):
         return
     for number in case.distinct_passes:
         flow = case.flow(number)

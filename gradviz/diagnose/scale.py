@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gradviz.diagnose import words, zeros
 from gradviz.diagnose.case import Case, site
@@ -28,8 +28,7 @@ _SATURATES = frozenset({Role.SQUASH, Role.SOFTMAX, Role.EXP})
 _CARRIES = frozenset({Role.READ, Role.CAST, Role.MOVE})
 
 
-@dataclass(frozen=True, slots=True)
-class _Link:
+class _Link(NamedTuple):
     """One op of a chain, with how far the gradient's norm falls on the way back."""
 
     node: Node
@@ -37,6 +36,7 @@ class _Link:
     output: int
     through_op: float
     in_sum: float  # when the input's gradients from all its consumers are added
+    fall: float  # both together
 
 
 class _Chains:
@@ -44,37 +44,49 @@ class _Chains:
 
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
-        arrived, left = flow.backward.arrived, flow.backward.left
-        self.level = {t: math.log10(s.norm) for t, s in arrived.items() if 0 < s.norm < math.inf}
-        self.peak: dict[int, float] = {}  # the highest level from the tensor to the loss
-        self.floor: dict[int, float] = {}
+        arrived, left, log, inf = flow.backward.arrived, flow.backward.left, math.log10, math.inf
+        self.level = levels = {tensor: log(stats.norm) for tensor, stats in arrived.items() if 0 < stats.norm < inf}
         self.growth: dict[int, float] = {}  # on the way back, with no single op counting for more than a factor of 10
-        self._best: dict[int, tuple[float, Node, int, int]] = {}
-        levels, peak, floor, growth, best = self.level, self.peak, self.floor, self.growth, self._best
+        self._best: dict[int, tuple[float, Node, int, int]] = {}  # a share of the gradient, its edge, and their output
+        growth, best = self.growth, self._best
         for node in reversed(flow.nodes):
             output = None
             for tensor in node.outputs:
                 if (level := levels.get(tensor)) is None:
                     continue
-                onward = best[tensor][3] if tensor in best else tensor
-                peak[tensor] = max(level, peak.get(onward, level))
-                floor[tensor] = min(level, floor.get(onward, level))
-                growth[tensor] = growth.get(onward, 0.0) + min(max(level - levels[onward], -1.0), 1.0)
-                output = tensor if output is None or level > levels[output] else output
+                if (edge := best.get(tensor)) is None:
+                    growth[tensor] = 0.0
+                else:
+                    step = level - levels[edge[3]]
+                    growth[tensor] = growth[edge[3]] + (-1.0 if step < -1.0 else 1.0 if step > 1.0 else step)
+                if output is None or level > levels[output]:
+                    output = tensor
             if output is None:
                 continue
             for slot, tensor in enumerate(node.inputs):
                 share = left.get((node.index, slot))
-                if share is not None and (best[tensor][0] if tensor in best else 0.0) < share.norm < math.inf:
+                if share is not None and (best[tensor][0] if tensor in best else 0.0) < share.norm < inf:
                     best[tensor] = (share.norm, node, slot, output)
+        self._ranges: dict[int, tuple[float, float]] = {}
 
     def links(self, tensor: int) -> Iterator[_Link]:
-        while tensor in self._best and tensor in self.level:
-            share, node, slot, output = self._best[tensor]
-            yield _Link(
-                node, slot, output, self.level[output] - math.log10(share), math.log10(share) - self.level[tensor]
-            )
+        best, levels = self._best, self.level
+        while tensor in best and tensor in levels:
+            norm, node, slot, output = best[tensor]
+            share, start, end = math.log10(norm), levels[tensor], levels[output]
+            yield _Link(node, slot, output, end - share, share - start, end - start)
             tensor = output
+
+    def range_from(self, start: int) -> tuple[float, float]:
+        """The lowest and the highest level between a tensor and the loss."""
+        ranges, way, tensor = self._ranges, [start], start
+        while tensor not in ranges and tensor in self._best:
+            way.append(tensor := self._best[tensor][3])
+        low, high = ranges.get(tensor, (math.inf, -math.inf))
+        for tensor in reversed(way):
+            level = self.level[tensor]
+            low, high = ranges[tensor] = (level if level < low else low, level if level > high else high)
+        return low, high
 
     def entry(self, tensors: list[int]) -> int | None:
         """Where a parameter joins the activations. Its own gradient may be small by symmetry; theirs is not."""
@@ -111,7 +123,7 @@ def _vanishing(case: Case, chains: _Chains, number: int) -> Finding | None:
     entries: dict[str, int] = {}
     for name, level in levels.items():
         entry = chains.entry(case.tensors_of[name]) if level < top - _STARVED or top < _ALL_STARVED else None
-        if entry is not None and chains.peak[entry] - chains.level[entry] > _DRIFT:
+        if entry is not None and chains.range_from(entry)[1] - chains.level[entry] > _DRIFT:
             entries[name] = entry
     for name in flow.backward.requested:
         is_zero = name in case.parameters and case.parameters[name].state is State.ZERO
@@ -138,7 +150,7 @@ def _exploding(case: Case, chains: _Chains, number: int) -> Finding | None:
 
 def _abrupt(case: Case, flow: Flow, links: list[_Link], names: dict[str, int], number: int) -> Finding | None:
     """One op, or one sum, does nearly all of it."""
-    total = sum(max(link.through_op + link.in_sum, 0.0) for link in links)
+    total = sum(max(link.fall, 0.0) for link in links)
     link = max(links, key=lambda link: max(link.through_op, link.in_sum), default=None)
     if link is None or max(link.through_op, link.in_sum) < max(_ABRUPT, total / 2):
         return None
@@ -180,7 +192,7 @@ def _drift(
     case: Case, chains: _Chains, start: int, sign: int, names: set[str], number: int, is_sure: bool = False
 ) -> Finding | None:
     """`sign` is 1 for a gradient that falls on its way back, and -1 for one that grows."""
-    end_level = chains.peak[start] if sign > 0 else chains.floor[start]
+    end_level = chains.range_from(start)[sign > 0]
     if not is_sure and sign * (end_level - chains.level[start]) <= _DRIFT:
         return None
     links = list(chains.links(start))
@@ -189,21 +201,21 @@ def _drift(
         by_op[link.node.op].append(link)
 
     def change(some: list[_Link]) -> float:
-        return sign * sum(link.through_op + link.in_sum for link in some)
+        return sign * sum([link.fall for link in some])
 
     def repeated_change(some: list[_Link]) -> float:
         """Without the largest link, since a squared loss makes one as large as the whole drift."""
-        return change(some) - max(change([link]) for link in some)
+        return change(some) - max([sign * link.fall for link in some])
 
     repeats = max(by_op.values(), key=change if is_sure else repeated_change, default=[])
-    repeats = [link for link in repeats if change([link]) > 0]
+    repeats = [link for link in repeats if sign * link.fall > 0]
     is_spread = len(repeats) >= _FEWEST_REPEATS and repeated_change(repeats) > _DRIFT / 2
     if not repeats or not (is_sure or is_spread):
         return None
     by_site: dict[object, list[_Link]] = defaultdict(list)
     for link in repeats:
         by_site[site(link.node)].append(link)
-    node = max(max(by_site.values(), key=change), key=lambda link: change([link])).node
+    node = max(max(by_site.values(), key=change), key=lambda link: sign * link.fall).node
     factor = 10 ** (-sign * change(repeats) / len(repeats))
     evidence = (
         f"On its way back the gradient's norm {'falls' if sign > 0 else 'grows'} from {10**end_level:.1e} to "

@@ -30,6 +30,8 @@ def _first_use(case: Case, name: str) -> tuple[list[Node], int | None]:
 
 def _not_optimized(case: Case) -> Iterator[Finding]:
     trace = case.trace
+    if not trace.updates and not any(weight.untracked_by for weight in trace.weights.values()):
+        return
     updated = {name for update in trace.updates for name in update.parameters}
     written = {trace.tensors[t].parameter for node in trace.nodes if node.role is Role.ASSIGN for t in node.outputs}
     trained_networks = {trace.weights[name].network for name in updated} | {None}

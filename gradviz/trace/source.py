@@ -50,7 +50,10 @@ class Stack:
     @property
     def source(self) -> Source | None:
         """The innermost frame of the user's own code."""
-        return next((frame for frame in reversed(self.frames) if frame._is_user), None)
+        for frame in reversed(self.frames):
+            if frame._is_user:
+                return frame
+        return None
 
     @property
     def library_frames(self) -> tuple[Source, ...]:
