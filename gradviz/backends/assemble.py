@@ -5,14 +5,16 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from gradviz.backends.failures import describe
 from gradviz.backends.log import Gradients, Holder, Log, PassRecord, Raised, Step, Value, ancestry
 from gradviz.trace.model import BackwardPass, Failure, Link, Node, Tensor, Trace, Update
-from gradviz.trace.roles import Role
+from gradviz.trace.roles import NEEDS_REGULAR_MATRIX, Role
 from gradviz.trace.stats import Stats
 
 Attributes = tuple[tuple[str, str], ...]
+_INDEX = attrgetter("index")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +31,8 @@ def forward_steps(log: Log, outer: Sequence[PassRecord]) -> list[Step]:
     """The steps that the trace shows. Of an outer pass only the results stay, as leaves, where the code used them."""
     hidden = set(outer)
     shown = [step for step in log.steps if step.during not in hidden]
+    if len(shown) == len(log.steps):
+        return shown
     used = {value for step in shown for value in step.inputs}
     used.update(value for update in log.updates for value in update.values)
     used.update(root for record in outer for root in record.roots)
@@ -46,30 +50,19 @@ def add_nodes(trace: Trace, steps: list[Step], measures: Measures) -> None:
     for index, step in enumerate(steps):
         step.index = index
     nodes, tensors = trace.nodes, trace.tensors
-    for step in steps:
-        start = len(tensors)
+    tensor_of, attributes_of = measures.tensor, measures.attributes
+    for index, step in enumerate(steps):
         for value in step.outputs:
             value.index = len(tensors)
-            tensors.append(measures.tensor(value, step.index))
-        nodes.append(
-            Node(
-                step.index,
-                step.id,
-                step.op,
-                step.role,
-                tuple([value.index for value in step.inputs]),
-                tuple(range(start, len(tensors))),
-                step.stack,
-                step.scope,
-                step.label,
-                measures.attributes(step),
-                step.tapes,
-                step.link,
-                _index(step.rule),
-                _index(step.derivative_of),
-                condition=measures.condition(step),
-            )
-        )
+            tensors.append(tensor_of(value, index))
+        inputs, outputs = tuple(map(_INDEX, step.inputs)), tuple(map(_INDEX, step.outputs))
+        node = Node(index, step.id, step.op, step.role, inputs, outputs, step.stack, step.scope, step.label)
+        node.attributes, node.tapes, node.link = attributes_of(step), step.tapes, step.link
+        if step.rule is not None or step.derivative_of is not None:
+            node.rule, node.derivative_of = _index(step.rule), _index(step.derivative_of)
+        if step.role in NEEDS_REGULAR_MATRIX:
+            node.condition = measures.condition(step)
+        nodes.append(node)
 
 
 def name_parameters(trace: Trace, holders: Iterable[Holder]) -> None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gradviz.backends.log import Log, Step, Value
+from gradviz.backends.log import Key, Log, Step, Value
 from gradviz.trace.model import Toggles, Trace
 from gradviz.trace.toggles import straight_through
 
-Key = tuple[str, int, int]
 Place = tuple[Key, int]  # a step, and one of its outputs
 
 

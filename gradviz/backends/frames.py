@@ -59,8 +59,9 @@ class Stacks:
         """A rerun is asked for at another line, which must not change any node's id."""
         self._caller = earlier._caller
 
-    def capture(self) -> Stack:
-        frame: FrameType | None = sys._getframe(1)
+    def capture(self, skip: int = 0) -> Stack:
+        """`skip` is a number of innermost frames that are known to be gradviz's own."""
+        frame: FrameType | None = sys._getframe(1 + skip)
         base, key = self.base, []
         while frame is not base and frame is not None:
             key.append(id(frame.f_code))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import count, repeat
 from typing import Any
 
 from gradviz.backends.frames import Stacks
@@ -11,6 +12,8 @@ from gradviz.trace.model import FailureKind, Link, Scope, Weight
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 from gradviz.trace.stats import Stats
+
+Key = tuple[str, int, int]  # a step's op, place and occurrence: what survives a rerun
 
 
 @dataclass(slots=True, eq=False)
@@ -32,7 +35,7 @@ class Step:
     scope: Scope | None
     tapes: frozenset[int]
     position: int  # in the log
-    key: tuple[str, int, int]  # op, place and occurrence: what survives a rerun
+    key: Key
     outputs: list[Value] = field(default_factory=list)
     call: Any = None  # what the backend needs to differentiate it again
     label: str = ""
@@ -45,7 +48,7 @@ class Step:
 
     @property
     def id(self) -> str:
-        return "{}-{:06x}-{}".format(*self.key)
+        return "%s-%06x-%d" % self.key  # noqa: UP031 (twice as fast as `format`)
 
 
 @dataclass(slots=True, eq=False)
@@ -125,13 +128,16 @@ class Log:
         self.scaled_losses: dict[Value, tuple[Value, float]] = {}  # to the loss before scaling, and the factor
         self.scope: Scope | None = None
         self._stacks = stacks
-        self._occurrences: dict[tuple[str, int], int] = {}
+        self._counters: dict[tuple[str, int], Iterator[Key]] = {}  # by op and place
+        self._keys: dict[tuple[str, Stack], Iterator[Key]] = {}
 
     def add(self, op: str, role: Role, inputs: list[Value], stack: Stack, tapes: frozenset[int] = frozenset()) -> Step:
-        place = self._stacks.fingerprint(stack)
-        occurrence = self._occurrences.get((op, place), 0)
-        self._occurrences[op, place] = occurrence + 1
-        step = Step(op, role, inputs, stack, self.scope, tapes, len(self.steps), (op, place, occurrence))
+        keys = self._keys.get((op, stack))
+        if keys is None:
+            place = self._stacks.fingerprint(stack)
+            fresh = zip(repeat(op), repeat(place), count())
+            keys = self._keys[op, stack] = self._counters.setdefault((op, place), fresh)
+        step = Step(op, role, inputs, stack, self.scope, tapes, len(self.steps), next(keys), [])
         self.steps.append(step)
         return step
 

@@ -34,7 +34,7 @@ def complete(
 
 
 def keep_lasting_failures(record: PassRecord, toggled: Gradients) -> None:
-    reached = {step for step, _ in toggled.left}
+    reached = {step for step, _ in toggled.left} if record.gradients.raised else ()
     toggled.raised += [r for r in record.gradients.raised if r.kind in _OF_THE_FIRST_GRAPH and r.step in reached]
 
 
@@ -49,10 +49,12 @@ def look_at_cuts(record: PassRecord, seen: Gradients, with_cuts_lit: Callable[[]
 
 def credit_sources(seen: Gradients, also_used: Iterable[Value]) -> None:
     """A source's gradient arrived at each of its versions that the pass went through."""
-    used = {step.inputs[slot] for step, slot in seen.left}.union(also_used)
+    used = set(also_used)
+    if any(len(holder.versions) > 1 for holder in seen.of_sources):
+        used.update([step.inputs[slot] for step, slot in seen.left])
     for holder, stats in seen.of_sources.items():
         if stats is not None:
-            seen.arrived.update((value, stats) for value in holder.versions if value in used)
+            seen.arrived.update((v, stats) for v in holder.versions if v in used or len(holder.versions) == 1)
 
 
 def unwatched(record: PassRecord, seen: Gradients) -> list[Holder]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -18,19 +19,26 @@ from gradviz.trace.source import Stack
 
 Kwargs = dict[str, Any]
 ASSIGN_LABELS = {"tensor": "torch.tensor", "new_tensor": "new_tensor", "deepcopy": "copy.deepcopy"}
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+_HOLDS_NO_TENSOR = frozenset({int, float, bool, str, type(None), slice, torch.dtype})
+_SPECIAL_KEYWORDS = frozenset({"out", "requires_grad", "rounding_mode"})
 _RESHAPES_IN_PLACE = frozenset({"squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_", "swapdims_", "detach_"})
 
 
-def are_ordinary(args: Sequence[Any]) -> bool:
-    """One tensor or two different ones, with autograd on, and neither autocast nor a transform."""
-    return (
-        0 < len(args) <= 2
-        and type(args[0]) in _PLAIN_TYPES
-        and (len(args) == 1 or (type(args[1]) in _PLAIN_TYPES and args[1] is not args[0]))
-        and torch.is_grad_enabled()
-        and not (internals.is_any_autocast_on() or internals.in_transform())
-    )
+def is_ordinary_call(kwargs: Kwargs) -> bool:
+    """Autograd is on, neither autocast nor a transform is, and no keyword changes what the op does."""
+    if kwargs and (kwargs.get("inplace") or not _SPECIAL_KEYWORDS.isdisjoint(kwargs)):
+        return False
+    return internals.is_plain_autograd()
+
+
+def are_plain(items: Sequence[Any]) -> bool:
+    """One or more tensors, all different, and none of a subclass."""
+    if len(items) == 2:
+        return type(items[0]) in _PLAIN_TYPES and type(items[1]) in _PLAIN_TYPES and items[0] is not items[1]
+    if len(items) == 1:
+        return type(items[0]) in _PLAIN_TYPES
+    return _PLAIN_TYPES.issuperset(map(type, items)) and len(set(map(id, items))) == len(items) > 0
 
 
 def only_reshapes(call: Call) -> bool:
@@ -83,7 +91,7 @@ def take_apart(
             return slot(item)
         if kind.takes_numbers and (is_operand(item) or (kind.role is Role.MULTIPLY and item == 0)):
             given.append(item)
-        return map_tensors(item, slot)
+        return item if type(item) in _HOLDS_NO_TENSOR else map_tensors(item, slot)
 
     if kind.is_reflected:
         template = [part(item) for item in args[::-1]][::-1]
@@ -94,7 +102,7 @@ def take_apart(
         ]
     else:
         template = [part(item) for item in args]
-    call = Call(function, template, {name: part(item) for name, item in kwargs.items()})
+    call = Call(function, template, {name: part(item) for name, item in kwargs.items()} if kwargs else {})
     if kind.bias is not None:
         bias = template[kind.bias] if kind.bias < len(template) else call.kwargs.get("bias")
         call.bias = int(bias) if isinstance(bias, Slot) else None
@@ -121,13 +129,13 @@ def layered(keys: Sequence[Any], tensors: Sequence[Any]) -> list[tuple[Any, Any]
     return [(key, layer) for key, tensor in zip(keys, tensors, strict=True) for layer in internals.layers_of(tensor)]
 
 
-def new_tensors(call: Call, result: Any, inputs: list[Any]) -> list[Any]:
-    """An op that has nothing to do, such as `contiguous`, returns its input."""
+def new_tensors(call: Call, result: Any, inputs: Sequence[Any]) -> tuple[Call, list[Any]]:
+    """An op that has nothing to do, such as `contiguous`, returns its input. The call then knows which are left."""
     results, old = tensors_in(result), set(map(id, inputs))
+    if old.isdisjoint(map(id, results)):
+        return call, results
     kept = tuple(position for position, tensor in enumerate(results) if id(tensor) not in old)
-    if len(kept) < len(results):
-        call.kept = kept
-    return [results[position] for position in kept]
+    return replace(call, kept=kept) if kept else call, [results[position] for position in kept]
 
 
 def role_of(kind: OpKind, call: Call, inputs: list[Value]) -> Role:

@@ -10,7 +10,7 @@ import torch
 from gradviz.backends import assemble
 from gradviz.backends.assemble import Attributes, Measures
 from gradviz.backends.log import PassRecord, Step, Value, ancestry
-from gradviz.backends.torch.calls import FIRST_SLOTS, Slot
+from gradviz.backends.torch.calls import Slot
 from gradviz.backends.torch.errors import dtype_name
 from gradviz.backends.torch.measure import Meter, carries_gradient, on_host
 from gradviz.trace.model import Tensor, Trace
@@ -18,19 +18,21 @@ from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
 from gradviz.trace.stats import Stats, condition_number
 
 _LONGEST_ATTRIBUTE = 80
-_SETTINGS = (int, float, str, tuple, list, slice, torch.dtype)
+_SETTINGS = (int, float, str, slice, torch.dtype)
 
 
 class Reader:
     def __init__(self) -> None:
-        self._meter = Meter()
+        self._meter = Meter(is_lasting=True)
         self._dtypes: dict[Any, tuple[str, bool]] = {}
         self.measures = Measures(self._tensor, _attributes, _condition, _scalar)
 
     def stats(self, value: Value) -> Stats | None:
-        stats = self._pending_stats(value)
-        self._meter.flush()
-        return stats
+        live = value.live
+        if live.stats is None:
+            live.stats = self._meter.measure(live.elements())
+            self._meter.flush()
+        return live.stats  # type: ignore[no-any-return]
 
     def add_nodes(self, trace: Trace, steps: list[Step]) -> None:
         assemble.add_nodes(trace, steps, self.measures)
@@ -49,15 +51,12 @@ class Reader:
                 f"The numbers of {len(unread):,} tensors were not checked: they are meta, nested, quantised or wrapped."
             )
 
-    def _pending_stats(self, value: Value) -> Stats | None:
-        live = value.live
-        if live.stats is None:
-            live.stats = self._meter.measure(live.elements(), is_lasting=True)
-        return live.stats  # type: ignore[no-any-return]
-
     def _tensor(self, value: Value, producer: int) -> Tensor:
-        data = value.live.elements()
-        stats, (name, is_float) = self._pending_stats(value), self._dtypes.get(data.dtype) or self._dtype_of(data)
+        live = value.live
+        data = live.elements()
+        if (stats := live.stats) is None:
+            stats = live.stats = self._meter.measure(data)
+        name, is_float = self._dtypes.get(data.dtype) or self._dtype_of(data)
         shape = stats.shape if stats is not None else () if data.is_nested else tuple(data.shape)
         return Tensor(producer, shape, name, is_float and not value.on_host, stats)
 
@@ -67,19 +66,18 @@ class Reader:
 
 def _attributes(step: Step) -> Attributes:
     call = step.call
-    if (
-        call is None
-        or step.origin is not None
-        or (call.args is FIRST_SLOTS[min(len(call.args), 2)] and not call.kwargs)
-    ):
+    if call is None or call.is_bare or step.origin is not None:
         return ()
-    pairs = [*((f"argument {position + 1}", item) for position, item in enumerate(call.args)), *call.kwargs.items()]
+    pairs = [(f"argument {position}", item) for position, item in enumerate(call.args, 1) if type(item) is not Slot]
+    if call.kwargs:
+        pairs += call.kwargs.items()
     return tuple([(name, str(item)[:_LONGEST_ATTRIBUTE]) for name, item in pairs if _is_setting(item)])
 
 
 def _is_setting(item: object) -> bool:
-    parts: Sequence[object] = item[:1] if isinstance(item, list | tuple) else [item]
-    return isinstance(item, _SETTINGS) and item is not False and not any(isinstance(part, Slot) for part in parts)
+    if isinstance(item, list | tuple):
+        return not (item and isinstance(item[0], Slot))
+    return isinstance(item, _SETTINGS) and item is not False and not isinstance(item, Slot)
 
 
 def _condition(step: Step) -> float | None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -21,6 +20,8 @@ if TYPE_CHECKING:
 FRAMEWORK = "PyTorch"
 Edges = dict[object, int]  # where autograd sends an input's gradient -> the input's slot
 Tap = tuple[Any, int, int]  # a node, one of its outgoing edges, and the slot that the edge stands for
+_Results = Sequence[tuple[int, Value]]  # a node's outputs, by their numbers
+_Exits = Sequence[tuple[int, int, bool]]  # a node's taps: the edge, its slot, and whether other edges share that slot
 
 
 def edges_of(inputs: Iterable[tuple[int, Any]]) -> Edges:
@@ -38,16 +39,17 @@ class Observer:
         self.meter = Meter()
         self.running: tuple[Step, Any] | None = None  # the step whose derivative began last, and its node
         self._journal = journal
-        self._results: dict[Any, list[tuple[int, Value]]] = {}  # by node: the values that it made
+        self._results: dict[Any, _Results] = {}  # by node
         self._handles: list[Any] = []
+        self._on_entry = internals.SharedHook(self._enter)
         self._seen: Gradients | None = None
         self._is_partial = False
         self._sums: dict[tuple[Step, int], Any] = {}
 
     def attach(self, step: Step, edges: Edges, outputs: Iterable[tuple[Value, Any]], first_node: int) -> set[int]:
         """Hook the nodes that one op made, which are numbered from `first_node`. Returns the slots that they reach."""
-        nodes = self.watch_results(step, outputs)
-        is_single, seen, taps = len(nodes) == 1, set(nodes), []
+        results = self._note_results(outputs)
+        nodes, seen, taps = list(results), set(results), []
         for node in nodes:
             for position, edge in enumerate(node.next_functions):
                 child = edge[0]
@@ -61,44 +63,36 @@ class Observer:
                     nodes.append(child)
                 if slot is not None:
                     taps.append((node, position, slot))
-        self.tap(step, taps, is_single and len(nodes) == 1)
-        return {slot for _, _, slot in taps}
+        if step.role is Role.CUSTOM:  # the user's rule may edit what arrives
+            self._watch_arrivals(step, results)
+            results = {}
+        for node in results:
+            self._on_entry.add_to(node)
+        return self._watch_exits(step, results, taps, is_whole=len(nodes) == 1)
 
-    def attach_directly(self, step: Step, inputs: Sequence[Any], value: Value, node: Any) -> bool:
+    def attach_directly(self, step: Step, inputs: Sequence[Any], node: Any) -> bool:
         """For an op with one result. False unless it made one node, with an edge for each input in order."""
-        edges, taps = node.next_functions, []
-        if len(edges) != len(inputs):
+        edges, exits = node.next_functions, []
+        if len(edges) != len(inputs) and (len(edges) != len(inputs) + 1 or edges[-1][0] is not None):  # as in `x * 2`
             return False
         for slot, tensor in enumerate(inputs):
             child, number = edges[slot]
-            if child is None and not tensor.requires_grad:
-                continue
-            is_its_own = number == tensor.output_nr if child is tensor.grad_fn else internals.leaf_of(child) is tensor
-            if child is None or not is_its_own:
+            if child is None:
+                if tensor.requires_grad:
+                    return False
+            elif number == tensor.output_nr if child is tensor.grad_fn else internals.leaf_of(child) is tensor:
+                exits.append((slot, slot, False))
+            else:
                 return False
-            taps.append((slot, slot, False))
-        results = self._results[node] = [(0, value)]
-        self._handles.append(node.register_prehook(partial(self._arrive, step, node, results)))
-        self._handles.append(node.register_hook(partial(self._leave, step, taps, True)))
+        results = self._results[node] = ((0, step.outputs[0]),)
+        self._on_entry.add_to(node)
+        self._handles.append(node.register_hook(partial(self._leave, step, results, exits, True)))
         return True
 
-    def watch_results(self, step: Step, outputs: Iterable[tuple[Value, Any]]) -> list[Any]:
-        by_node: dict[Any, list[tuple[int, Value]]] = {}
-        for value, tensor in outputs:
-            if (node := tensor.grad_fn) is not None:
-                by_node.setdefault(node, []).append((tensor.output_nr, value))
-        for node, results in by_node.items():
-            self._results[node] = [*results, *self._results.get(node, ())]
-            self._handles.append(node.register_prehook(partial(self._arrive, step, node, results)))
-        return list(by_node)
-
-    def tap(self, step: Step, taps: Sequence[Tap], is_whole: bool = False) -> None:
-        uses = Counter(slot for _, _, slot in taps) if len(taps) > 1 else None
-        by_node: dict[Any, list[tuple[int, int, bool]]] = {}
-        for node, position, slot in taps:
-            by_node.setdefault(node, []).append((position, slot, uses is not None and uses[slot] > 1))
-        for node, edges in by_node.items():
-            self._handles.append(node.register_hook(partial(self._leave, step, edges, is_whole)))
+    def watch_results(self, step: Step, outputs: Iterable[tuple[Value, Any]], taps: Sequence[Tap] = ()) -> None:
+        """For nodes that were made earlier, or out of sight."""
+        self._watch_arrivals(step, self._note_results(outputs))
+        self._watch_exits(step, {}, taps, is_whole=False)
 
     def result_at(self, edge: tuple[Any, int]) -> Value | None:
         return next((value for number, value in self._results.get(edge[0], ()) if number == edge[1]), None)
@@ -141,17 +135,51 @@ class Observer:
         """The user's tensors may outlive the check, and their graphs must not hold on to it."""
         for handle in self._handles:
             handle.remove()
+        self._on_entry.remove()
         self._handles, self.running = [], None
         # Newest first, so that freeing one node never frees a long chain, which would recurse.
         while self._results:
             self._results.popitem()
 
-    def _arrive(self, step: Step, node: Any, results: list[tuple[int, Value]], arriving: Sequence[Any]) -> None:
+    def _note_results(self, outputs: Iterable[tuple[Value, Any]]) -> dict[Any, list[tuple[int, Value]]]:
+        by_node: dict[Any, list[tuple[int, Value]]] = {}
+        for value, tensor in outputs:
+            if (node := tensor.grad_fn) is not None:
+                by_node.setdefault(node, []).append((tensor.output_nr, value))
+        for node, results in by_node.items():
+            self._results[node] = [*results, *self._results[node]] if node in self._results else results
+        return by_node
+
+    def _watch_arrivals(self, step: Step, results: Mapping[Any, _Results]) -> None:
+        for node, its_results in results.items():
+            self._handles.append(node.register_prehook(partial(self._arrive, step, node, its_results)))
+
+    def _watch_exits(
+        self, step: Step, results: Mapping[Any, _Results], taps: Sequence[Tap], is_whole: bool
+    ) -> set[int]:
+        """A hook costs as much as a small op, so the one after a node also reads what arrived at its `results`."""
+        slots: set[int] = set()
+        shared: set[int] = set()
+        for _, _, slot in taps:
+            (shared if slot in slots else slots).add(slot)
+        by_node: dict[Any, list[tuple[int, int, bool]]] = {node: [] for node in results}
+        for node, position, slot in taps:
+            by_node.setdefault(node, []).append((position, slot, slot in shared))
+        for node, exits in by_node.items():
+            self._handles.append(node.register_hook(partial(self._leave, step, results.get(node, ()), exits, is_whole)))
+        return slots
+
+    def _enter(self, gradient: Any) -> None:
+        if self._seen is not None and (results := self._results.get(node := internals.running_node())):
+            step = results[0][1].step
+            self.running = step, node
+            if self._journal is not None:
+                self._journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
+
+    def _arrive(self, step: Step, node: Any, results: _Results, arriving: Sequence[Any]) -> None:
         if self._seen is None:
             return
-        for number, value in results:
-            if arriving[number] is not None and (stats := self.meter.measure(arriving[number])) is not None:
-                self._seen.arrived[value] = stats
+        self._leave(step, results, (), False, (), arriving)
         self.running = step, node
         if step.role is Role.CUSTOM:
             self.meter.flush_batches()
@@ -159,12 +187,15 @@ class Observer:
             self._journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
 
     def _leave(
-        self, step: Step, edges: list[tuple[int, int, bool]], is_whole: bool, leaving: Sequence[Any], arriving: Any
+        self, step: Step, results: _Results, exits: _Exits, is_whole: bool, leaving: Sequence[Any], arriving: Any
     ) -> None:
-        seen = self._seen
+        seen, measure = self._seen, self.meter.measure
         if seen is None:
             return
-        for position, slot, is_shared in edges:
+        for number, value in results:
+            if arriving[number] is not None and (stats := measure(arriving[number])) is not None:
+                seen.arrived[value] = stats
+        for position, slot, is_shared in exits:
             gradient = leaving[position]
             if gradient is None:
                 is_asked = not self._is_partial or step.role is Role.CUSTOM or internals.is_edge_needed(position)
@@ -172,8 +203,8 @@ class Observer:
                     seen.left.setdefault((step, slot), None)
             elif is_shared:
                 self._add(step, slot, gradient)
-            else:
-                self._note_left(seen, (step, slot), gradient)
+            elif (stats := measure(gradient)) is not None:
+                seen.left[step, slot] = stats
         if is_whole:
             self.running = None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,15 +12,13 @@ import torch
 from gradviz.backends.torch.randomness import Draw
 
 _SEQUENCES = (list, tuple)
+_AS_IT_IS = nullcontext()
 
 
 class Slot(int):
     """Stands for the call's input of this number."""
 
     __slots__ = ()
-
-
-FIRST_SLOTS = ((), (Slot(0),), (Slot(0), Slot(1)))
 
 
 def tensors_in(item: Any) -> list[Any]:
@@ -79,9 +77,12 @@ class Call:
     draw: Draw | None = None
     blocked: tuple[int, ...] = ()  # the slots that required a gradient and to which autograd made no edge
     bias: int | None = None
+    is_bare: bool = False  # its inputs, in order, are all of its arguments; many steps then share this call
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """The outputs for these inputs, which stay as they are."""
+        if self.is_bare and self.kept is None:
+            return tensors_in(self.function(*inputs))
         given = list(inputs)
         for slot in (*self.written, *self.scratch):
             given[slot] = self.window.copy_of_base(given[slot]) if self.window else given[slot].clone()
@@ -89,7 +90,7 @@ class Call:
         if self.window is not None:
             given[self.written[0]] = self.window.look(changed[0])
         args, kwargs = map_tensors((list(self.args), self.kwargs), given.__getitem__, Slot)
-        with self._as_it_was():
+        with _AS_IT_IS if self.autocast is None and self.draw is None else self._as_it_was():
             outputs = tensors_in(self.function(*args, **kwargs))
         return changed or (outputs if self.kept is None else [outputs[position] for position in self.kept])
 

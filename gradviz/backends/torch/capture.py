@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from gradviz.backends.names import named_objects
 from gradviz.backends.torch import arguments, internals
 from gradviz.backends.torch.arguments import Kwargs
 from gradviz.backends.torch.backward import FRAMEWORK, Edges, Observer, edges_of
-from gradviz.backends.torch.calls import FIRST_SLOTS, Call, Window, autocast_for, tensors_in
+from gradviz.backends.torch.calls import Call, Window, autocast_for, tensors_in
 from gradviz.backends.torch.errors import classify_forward
 from gradviz.backends.torch.housekeeping import is_housekeeping
 from gradviz.backends.torch.measure import carries_gradient
@@ -23,7 +24,7 @@ from gradviz.backends.torch.memory import Edit, Live, Region
 from gradviz.backends.torch.randomness import Draw
 from gradviz.backends.torch.regions import Regions
 from gradviz.backends.torch.state import State
-from gradviz.backends.torch.values import Values
+from gradviz.backends.torch.values import RECORDED, Values
 from gradviz.backends.torch.vocabulary import OpKind
 from gradviz.trace.roles import Role
 from gradviz.trace.source import NO_STACK, Stack
@@ -49,6 +50,7 @@ class Capture:
         self.on_written: Callable[[Holder, Value, Stack], None] = lambda holder, value, stack: None
         self.on_result: Callable[[Step, Any], None] = lambda step, result: None
         self._set_up: dict[Stack, bool] = {}
+        self._bare_calls: dict[tuple[object, int], Call] = {}
 
     @contextmanager
     def quietly(self, edit: Edit | None = _UNRECORDED) -> Iterator[None]:
@@ -62,7 +64,7 @@ class Capture:
         """The current stack, or None where nothing is to be recorded."""
         if self.quiet is not None:
             return None
-        stack = self.run.stacks.capture()
+        stack = self.run.stacks.capture(skip=2)
         if stack not in self._set_up:
             self._set_up[stack] = is_housekeeping(stack)
         return None if self._set_up[stack] else stack
@@ -81,9 +83,13 @@ class Capture:
         try:
             if kind.role is Role.EXIT:
                 return self._exit(function, kind, args, kwargs, stack)
-            if kind.is_arithmetic and not kwargs and self.run.journal is None and arguments.are_ordinary(args):
-                return self._arithmetic(function, kind, args, stack)
-            return self._recorded(function, kind, args, kwargs, stack)
+            is_ordinary = kind.is_ordinary and self.run.journal is None and arguments.is_ordinary_call(kwargs)
+            if is_ordinary and not kwargs and kind.takes_all_in_order and arguments.are_plain(args):
+                call = self._bare_calls.get((function, len(args))) or self._bare_call(function, kind, args)
+                return self._ordinary(call, kind, args, args, kwargs, stack)
+            call, given = arguments.take_apart(function, kind, args, kwargs, self._is_operand)
+            way = self._ordinary if is_ordinary and arguments.are_plain(given) else self._recorded
+            return way(call, kind, given, args, kwargs, stack)
         finally:
             self.quiet = None
 
@@ -152,30 +158,50 @@ class Capture:
         held = tensors_in([vars(module) for module in modules])
         return {id(item) for item in (*found, *held) if issubclass(type(item), torch.Tensor)}
 
-    def _arithmetic(self, function: Any, kind: OpKind, args: Sequence[Any], stack: Stack) -> Any:
-        """The short way for the commonest ops: one or two tensors in, a new one out, and nothing else to note."""
-        values = self.values
-        inputs, first_node = [values.of(tensor, stack, True) for tensor in args], internals.next_node_number()
-        step = values.add(kind.name, kind.role, inputs, stack)
-        step.call = Call(function, FIRST_SLOTS[len(args)], {})
+    def _bare_call(self, function: Any, kind: OpKind, tensors: Sequence[Any]) -> Call:
+        call, _ = arguments.take_apart(function, kind, tensors, {}, self._is_operand)
+        call.is_bare = True
+        return self._bare_calls.setdefault((function, len(tensors)), call)
+
+    def _ordinary(
+        self, call: Call, kind: OpKind, tensors: Sequence[Any], args: Sequence[Any], kwargs: Kwargs, stack: Stack
+    ) -> Any:
+        """The short way for most ops: tensors in, new ones out, and nothing else to note."""
+        values, inputs = self.values, []
+        for tensor in tensors:
+            inputs.append(values.of(tensor, stack, True))
+        first_node = internals.next_node_number()
         try:
-            result = function(*args)
+            result = call.function(*args, **kwargs)
         except Exception as error:
+            step = values.add(kind.name, kind.role, inputs, stack)
+            step.call = call
             self._note_raised(step, error)
             raise
-        value, node = values.produce(step, result), result.grad_fn
-        if node is None or not self.observer.attach_directly(step, args, value, node):
-            self._attach(step, edges_of(enumerate(args)), [(value, result)], first_node)
+        if type(result) is torch.Tensor and values.known(result) is None:
+            outputs = [result]
+        else:
+            call, outputs = arguments.new_tensors(call, result, tensors)
+            if not outputs:
+                return result
+        step = self.log.add(kind.name, kind.role, inputs, stack, RECORDED)
+        step.call = call
+        for output in outputs:
+            values.produce(step, output)
+        node = outputs[0].grad_fn if len(outputs) == 1 else None
+        if node is None or not self.observer.attach_directly(step, tensors, node):
+            self._attach(step, edges_of(enumerate(tensors)), zip(step.outputs, outputs, strict=True), first_node)
         return result
 
     def _attach(self, step: Step, edges: Edges, outputs: Iterable[tuple[Value, Any]], first_node: int) -> None:
         reached = self.observer.attach(step, edges, outputs, first_node) if edges else set()
         if len(reached) < len(edges) and step.role is not Role.STOP and step.call is not None:
-            step.call.blocked = tuple(slot for slot in edges.values() if slot not in reached)
+            step.call = replace(step.call, blocked=tuple(slot for slot in edges.values() if slot not in reached))
 
-    def _recorded(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs, stack: Stack) -> Any:
+    def _recorded(
+        self, call: Call, kind: OpKind, given: list[Any], args: Sequence[Any], kwargs: Kwargs, stack: Stack
+    ) -> Any:
         values, region, is_wrapped = self.values, self.regions.current, internals.in_transform()
-        call, given = arguments.take_apart(function, kind, args, kwargs, self._is_operand)
         slots = [slot for slot, item in enumerate(given) if isinstance(item, torch.Tensor)]
         targets = arguments.targets_of(kind, args, kwargs)
         if targets:
@@ -208,9 +234,11 @@ class Capture:
             step.label = arguments.ASSIGN_LABELS.get(kind.name, "") if role is Role.ASSIGN else ""
             return step
 
-        result = self.attempt(kind.name, stack, lambda: function(*args, **kwargs), add)
+        result = self.attempt(kind.name, stack, lambda: call.function(*args, **kwargs), add)
         shown = result[0] if kind.name == "_unpack_dual" else result  # the tangent gets a step of its own
-        outputs = [given[slot] for slot in call.written] or arguments.new_tensors(call, shown, tensors)
+        outputs = [given[slot] for slot in call.written]
+        if not outputs:
+            call, outputs = arguments.new_tensors(call, shown, tensors)
         if not outputs:
             return result
         step = add()
@@ -244,7 +272,7 @@ class Capture:
         with internals.unseen():
             tensor = torch.tensor(np.array(number), device="cpu")
             tensor = tensor if tensor.ndim or torch.finfo().max < abs(number) < math.inf else tensor.float()
-        self.state.memories.of(tensor, is_result=True)
+        self.state.memories.of_result(tensor)
         is_computed = type(number) is float and not arguments.is_literal(number)
         return self.values.leaf(tensor, Role.CONSTANT, stack, np.float64(number) if is_computed else number)
 

@@ -21,6 +21,7 @@ from gradviz.backends.torch.replay import InnerPass, Replay
 from gradviz.backends.torch.training import Training
 from gradviz.backends.torch.values import TAPE
 from gradviz.trace.model import FailureKind
+from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 
 
@@ -174,9 +175,12 @@ class Differentiation:
         except Exception as error:
             if errors.is_about_no_graph(error):
                 self.finished.add(record)
-            elif self._observer.running is not None or not errors.is_about_missing_gradients(error):
+            elif self._is_in_users_rule() or not errors.is_about_missing_gradients(error):
                 self._note_raised(record, error)
             raise
+
+    def _is_in_users_rule(self) -> bool:
+        return self._observer.running is not None and self._observer.running[0].role is Role.CUSTOM
 
     def _note_raised(self, record: PassRecord, error: Exception) -> None:
         raised = raised_in(self._observer, error)

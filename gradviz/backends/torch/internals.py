@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from operator import attrgetter
@@ -25,7 +25,7 @@ _NAMES = """
     Tensor._base Tensor._version Tensor._backward_hooks autograd._engine_run_backward
     autograd.function._SingleLevelFunction nn.modules.module._has_any_global_hook overrides.redispatch_function
     utils.data.dataloader._BaseDataLoaderIter _C._is_any_autocast_enabled
-    _C._will_engine_execute_node _C._current_autograd_node
+    _C._will_engine_execute_node _C._current_autograd_node _C._FunctionBase._register_hook_dict
 """
 DYNAMO = "torch._dynamo"
 ENGINE = (torch.autograd, "_engine_run_backward")
@@ -132,10 +132,30 @@ def leaf_of(node: Any) -> Any:
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
 
 
+class SharedHook:
+    """One function that runs before each of many nodes. Unlike `register_prehook`, it makes no object for any."""
+
+    def __init__(self, hook: Callable[[Any], None]) -> None:
+        self._hooks = {0: hook}
+        with unseen():
+            self._carrier = torch.empty(0, device="cpu")  # nodes take a table of hooks only from a tensor
+            self._carrier._backward_hooks = self._hooks
+
+    def add_to(self, node: Any) -> None:
+        node._register_hook_dict(self._carrier)
+
+    def remove(self) -> None:
+        self._hooks.clear()
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
 def is_edge_needed(position: int) -> bool:
     """From a node's hook: whether the running pass wants the gradient on this edge."""
     try:
-        return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node().next_functions[position][0]))
+        return bool(torch._C._will_engine_execute_node(running_node().next_functions[position][0]))
     except RuntimeError:  # its way of saying that the edge ends at one of the pass's sources
         return True
 
@@ -148,8 +168,10 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()  # type: ignore[no-any-return]
 
 
-def is_any_autocast_on() -> bool:
-    return torch._C._is_any_autocast_enabled()  # type: ignore[no-any-return]
+def is_plain_autograd() -> bool:
+    """Whether it is on, without autocast or a transform."""
+    is_altered = torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active()
+    return torch.is_grad_enabled() and not is_altered
 
 
 def layers_of(tensor: Any) -> list[Any]:

@@ -64,50 +64,60 @@ class _DeviceStats(Stats):
             self.norm = norm_of(self._elements)
 
 
-class _BatchedStats(Stats):
-    """Of a small tensor on the CPU, which is measured together with all others of its shape."""
+class _Batch:
+    """Small tensors of one shape on the CPU, which are measured together."""
 
-    __slots__ = ()
+    __slots__ = ("shape", "stats", "tensors")
 
-    @staticmethod
-    def complete_all(batch: list[tuple[_BatchedStats, Any]], is_lasting: bool) -> None:
-        arrays = torch.stack([tensor for _, tensor in batch]).numpy(force=True)
-        rows = arrays.reshape(len(batch), -1)
-        wide = rows.astype(np.float64)  # no square of a float32 under- or overflows here
-        norms = np.sqrt(np.einsum("ij,ij->i", wide, wide))
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape
+        self.stats: list[Stats] = []
+        self.tensors: list[Any] = []
+
+    def complete(self, is_lasting: bool) -> None:
+        arrays = torch.stack(self.tensors).numpy(force=True)
+        rows = arrays.reshape(len(arrays), -1)
+        # No square of a float32 under- or overflows in float64.
+        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
         is_whole = is_lasting or rows.shape[1] <= SAMPLE_SIZE or not np.isfinite(norms).all()
-        kept = arrays if is_whole else rows[:, :: _stride(rows.shape[1])].copy()
-        for position, norm in enumerate(norms.tolist()):
-            stats = batch[position][0]
-            stats.norm, stats._elements = norm, kept[position, ...]
+        kept = arrays if is_whole and self.shape else rows if is_whole else rows[:, :: _stride(rows.shape[1])].copy()
+        for stats, norm, elements in zip(self.stats, norms.tolist(), kept, strict=True):
+            stats.norm, stats._elements = norm, elements if self.shape else elements.reshape(())
 
 
 class Meter:
-    def __init__(self) -> None:
-        self._batches: dict[tuple[Any, bool], list[tuple[_BatchedStats, Any]]] = defaultdict(list)
+    """The tensors of a lasting one stay referenced, for details."""
+
+    def __init__(self, is_lasting: bool = False) -> None:
+        self._is_lasting = is_lasting
+        self._batches: dict[Any, _Batch] = {}  # by shape
         self._batched: dict[int, Stats] = {}  # by the tensor's id: a gradient comes by again at the edge's other end
-        self._waiting: dict[object, list[tuple[_DeviceStats, Any, Any, bool]]] = defaultdict(list)
+        self._waiting: dict[object, list[tuple[_DeviceStats, Any, Any]]] = defaultdict(list)
         self._last: tuple[weakref.ref[Any], int | None, Stats | None] | None = None  # the same for a large one
         self._waiting_bytes = 0
         self._norms: dict[tuple[int, int], tuple[weakref.ref[Any], int | None, float]] = {}
 
-    def measure(self, tensor: Any, is_lasting: bool = False) -> Stats | None:
-        """Complete only after `flush`. A lasting tensor stays referenced, for details. None without numbers."""
+    def measure(self, tensor: Any) -> Stats | None:
+        """Complete only after `flush`. None for a tensor without numbers."""
         if (known := self._batched.get(id(tensor))) is not None:
             return known
-        if internals.is_plain_float32(tensor) and tensor.numel() <= _SMALL:
+        if internals.is_plain_float32(tensor):
             if len(self._batched) >= _MOST_BATCHED:
                 self.flush_batches()
-            shape = tuple(tensor.shape)
-            stats = self._batched[id(tensor)] = _BatchedStats(shape, math.nan)
-            self._batches[shape, is_lasting].append((stats, tensor))
-            return stats
+            batch = self._batches.get(shape := tensor.shape)
+            if batch is None and tensor.numel() <= _SMALL:
+                batch = self._batches[shape] = _Batch(tuple(shape))
+            if batch is not None:
+                stats = self._batched[id(tensor)] = Stats(batch.shape, math.nan)
+                batch.stats.append(stats)
+                batch.tensors.append(tensor)
+                return stats
         with internals.unseen():
             version, last = internals.version_of(tensor), self._last
             if last is not None and last[0]() is tensor and last[1] == version:
                 return last[2]
             try:
-                measured = self._measure(internals.layers_of(tensor)[-1], is_lasting)
+                measured = self._measure(internals.layers_of(tensor)[-1])
             except (RuntimeError, TypeError):  # nested and quantised tensors, and wrappers
                 return None
         self._last = weakref.ref(tensor), version, measured
@@ -123,36 +133,36 @@ class Meter:
         waiting, self._waiting, self._waiting_bytes = self._waiting, defaultdict(list), 0
         with internals.unseen():
             for entries in waiting.values():
-                norms = torch.stack([norm for _, norm, _, _ in entries]).tolist()
-                samples, start = on_host(torch.cat([sample for _, _, sample, _ in entries])), 0
-                for (stats, _, sample, is_lasting), (norm, largest) in zip(entries, norms, strict=True):
-                    stats.complete(norm, largest, samples[start : start + len(sample)].copy(), is_lasting)
+                norms = torch.stack([norm for _, norm, _ in entries]).tolist()
+                samples, start = on_host(torch.cat([sample for _, _, sample in entries])), 0
+                for (stats, _, sample), (norm, largest) in zip(entries, norms, strict=True):
+                    stats.complete(norm, largest, samples[start : start + len(sample)].copy(), self._is_lasting)
                     start += len(sample)
-                    if not is_lasting:
+                    if not self._is_lasting:
                         stats.shrink()
 
     def flush_batches(self) -> None:
         """Also before the user's code gets a gradient, which it may edit in place."""
-        batches, self._batches, self._batched = self._batches, defaultdict(list), {}
+        batches, self._batches, self._batched = self._batches, {}, {}
         self._last, self._norms = None, {}
         with internals.unseen(), torch.set_grad_enabled(False):
-            for (_, is_lasting), batch in batches.items():
-                _BatchedStats.complete_all(batch, is_lasting)
+            for batch in batches.values():
+                batch.complete(self._is_lasting)
 
-    def _measure(self, tensor: Any, is_lasting: bool) -> Stats | None:
+    def _measure(self, tensor: Any) -> Stats | None:
         shape = tuple(tensor.shape)
         if tensor.layout is not torch.strided:
             tensor = internals.sparse_values(tensor.detach())
         if tensor.is_meta:
             return None
         if not self.reads_directly(tensor):
-            return self._enqueue(shape, tensor.detach(), is_lasting)
+            return self._enqueue(shape, tensor.detach())
         array = tensor.numpy(force=True)
         if array.size <= SAMPLE_SIZE:
             return Stats(shape, norm_of(array), elements=array.copy())
         flat = array.ravel("K")  # no copy for a transposed tensor
         stats = Stats(shape, self._norm(tensor, array, flat), elements=array)
-        if is_lasting:
+        if self._is_lasting:
             return stats
         return (
             Stats(shape, stats.norm, elements=flat[:: _stride(flat.size)].copy()) if stats.is_finite else stats.shrink()
@@ -174,7 +184,7 @@ class Meter:
         self._norms[key] = (weakref.ref(tensor), version, known[2])
         return known[2]
 
-    def _enqueue(self, shape: tuple[int, ...], tensor: Any, is_lasting: bool) -> Stats:
+    def _enqueue(self, shape: tuple[int, ...], tensor: Any) -> Stats:
         if self._waiting_bytes > _MOST_WAITING_BYTES:
             self.flush()
         stats = _DeviceStats(shape, tensor)
@@ -182,6 +192,6 @@ class Meter:
         wide = flat if flat.dtype in _READ_DIRECTLY or flat.is_complex() else flat.float()
         norm = torch.stack([torch.linalg.vector_norm(wide, order) for order in (2, math.inf if len(flat) else 2)])
         sample = flat[:: _stride(flat.numel())].clone()
-        self._waiting[tensor.device, tensor.dtype].append((stats, norm, sample, is_lasting))
-        self._waiting_bytes += 0 if is_lasting else tensor.nbytes
+        self._waiting[tensor.device, tensor.dtype].append((stats, norm, sample))
+        self._waiting_bytes += 0 if self._is_lasting else tensor.nbytes
         return stats

@@ -64,7 +64,8 @@ class Memory:
     __slots__ = ("epoch", "holder", "is_dirty", "is_kept", "readers", "saved", "stack", "storage", "writer")
 
     def __init__(self, storage: Any, is_kept: bool) -> None:
-        self.storage = storage  # the tensor itself, where it has no storage
+        # The tensor itself, where it has no storage. None for a result that nothing has touched: few ever are.
+        self.storage = storage
         self.is_kept = is_kept  # its contents are put back after the run
         self.saved: Any = None
         self.is_dirty = False
@@ -93,6 +94,8 @@ class Memory:
     def detach_readers(self) -> None:
         """Give each value that lives here a copy of its own."""
         lives = [value.live for value in self.readers]
+        if self.storage is None:
+            self.storage = lives[0].elements().untyped_storage()
         copy = None if self.is_dirty else self.saved
         if isinstance(self.storage, torch.Tensor):
             copy = None
@@ -118,15 +121,23 @@ class Memories:
         self._born: set[int] = set()  # the storages that unrecorded ops made
         self._spare = _SPARE_COPIES
 
-    def of(self, tensor: Any, is_result: bool = False) -> Memory:
-        """A storage that first appears as an op's result was made by the run."""
+    def of(self, tensor: Any) -> Memory:
         key = internals.storage_key(tensor)
         memory = self._known.get(key or id(tensor))
         if memory is None:
-            is_old = not is_result and (key or id(tensor)) not in self._born
             memory = self._known[key or id(tensor)] = Memory(tensor.untyped_storage() if key else tensor, False)
-            if is_old:
+            if (key or id(tensor)) not in self._born:
                 self.keep(memory, tensor)
+        elif memory.storage is None:
+            memory.storage = tensor.untyped_storage()
+        return memory
+
+    def of_result(self, tensor: Any) -> Memory:
+        """A storage that first appears as an op's result was made by the run. The result becomes its first reader."""
+        key = internals.storage_key(tensor)
+        memory = self._known.get(key or id(tensor))
+        if memory is None:
+            memory = self._known[key or id(tensor)] = Memory(None if key else tensor, False)
         return memory
 
     def is_new(self, tensor: Any) -> bool:

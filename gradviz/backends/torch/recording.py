@@ -129,7 +129,7 @@ class TorchRecording:
 
     def _backward_pass(self, record: PassRecord, seen: Gradients) -> BackwardPass:
         # An applied pass's results stand in the trace as leaves, also where a later pass went through them.
-        seen.left = {(step, slot): stats for (step, slot), stats in seen.left.items() if step.inputs}
+        seen.left = {edge: stats for edge, stats in seen.left.items() if edge[0].inputs}
         gradients.credit_sources(seen, record.roots)
         unwatched = [] if record.forward_mode else gradients.unwatched(record, seen)
         backward = assemble.backward_pass(self._log, record, seen, unwatched, self._steps, self._reader.measures)

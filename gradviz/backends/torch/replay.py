@@ -78,14 +78,16 @@ class Replay:
     def build(self, roots: Sequence[Value], watched: Iterable[Value] = ()) -> list[Any]:
         self._watched.update(watched)
         with torch.enable_grad():
-            for step in self._steps_behind(roots):
-                for value, tensor in zip(step.outputs, self._outputs(step), strict=True):
-                    self.tensors[value] = self._finished(value, tensor)
+            for step, followed in sorted(self._steps_behind(roots).items(), key=lambda pair: pair[0].position):
+                is_stopped = self._edits.stops(step)
+                for value, tensor in zip(step.outputs, self._outputs(step, followed), strict=True):
+                    is_finished = tensor.requires_grad and not is_stopped
+                    self.tensors[value] = tensor if is_finished else self._finished(value, tensor, bool(followed))
         return [self._tensor(root) for root in roots]
 
     def reaches(self, roots: Sequence[Value], holders: Iterable[Holder]) -> bool:
         """Whether no cut or toggle keeps any of these out of the graph."""
-        steps = set(self._steps_behind(roots))
+        steps = self._steps_behind(roots)
         return all(any(value.step in steps for value in holder.versions) for holder in holders)
 
     def source(self, value: Value) -> Any:
@@ -93,20 +95,22 @@ class Replay:
         tensor = self._leaves.get(value, self.tensors.get(value))
         return tensor if tensor is not None and tensor.requires_grad else None
 
-    def _steps_behind(self, roots: Sequence[Value]) -> list[Step]:
-        steps: set[Step] = set()
+    def _steps_behind(self, roots: Sequence[Value]) -> dict[Step, list[Value]]:
+        """Those that a gradient can reach, each with the inputs to which it can pass one."""
+        steps: dict[Step, list[Value]] = {}
         todo = list(roots)
         while todo:
             value = todo.pop()
             if value.step not in steps and carries_gradient(value.live.elements()):
-                steps.add(value.step)
-                todo += self._followed(value.step)
-        return sorted(steps, key=lambda step: step.position)
+                steps[value.step] = followed = self._followed(value.step)
+                todo += followed
+        return steps
 
     def _followed(self, step: Step) -> list[Value]:
-        """The inputs to which the step can pass a gradient."""
         edits, call = self._edits, step.call
-        if (ends := edits.bridge(step, self._log)) is not None:
+        if not step.inputs:
+            return []
+        if edits.bridges and (ends := edits.bridge(step, self._log)) is not None:
             return [ends[0]]
         if step.role is Role.STOP:
             return step.inputs if step.key in edits.release else []
@@ -119,35 +123,36 @@ class Replay:
             return []
         if call is not None and call.function is None:
             return []
-        return [value for value in step.inputs if value.step.rule is not step]
+        return [v for v in step.inputs if v.step.rule is not step] if step.role is Role.CUSTOM else step.inputs
 
-    def _outputs(self, step: Step) -> list[Any]:
-        recorded = [_recorded(value) for value in step.outputs]
-        followed = [tensor for value in self._followed(step) if (tensor := self._tensor(value)).requires_grad]
-        if not followed:
-            return recorded
+    def _outputs(self, step: Step, followed: list[Value]) -> list[Any]:
+        inputs = [self._tensor(value) for value in step.inputs] if followed else []
+        entries = inputs if followed is step.inputs else map(self._tensor, followed)
+        flowing = [tensor for tensor in entries if tensor.requires_grad]
+        if not flowing:
+            return _recorded_outputs(step)
         if step in self._failed:
-            return [_Through.apply(each, False, *followed) if carries_gradient(each) else each for each in recorded]
-        first_node, ends = internals.next_node_number(), self._edits.bridge(step, self._log)
-        inputs = _each_its_own([self._tensor(value) for value in step.inputs])
-        if ends is not None:
-            entry = inputs[step.inputs.index(ends[0])] if ends[0] in step.inputs else followed[0]
-            outputs = [
-                _Through.apply(t, True, entry) if v is ends[1] else t
-                for v, t in zip(step.outputs, recorded, strict=True)
-            ]
-        elif step.role is Role.STOP:
-            outputs = [inputs[0].clone()]
-        elif step.call is None:
-            raise CannotReplay(step)
-        elif isinstance(step.call.function, InnerPass):
-            outputs = self._inner_gradients(step.call.function, recorded)
-        else:
-            outputs = shortcut.outputs_of(step, step.call, inputs)
-            given = set(map(id, inputs))
-            outputs = [output.clone() if id(output) in given else output for output in outputs]
-        self._observer.attach(step, edges_of(enumerate(inputs)), zip(step.outputs, outputs, strict=True), first_node)
+            return [_Through.apply(t, False, *flowing) if carries_gradient(t) else t for t in _recorded_outputs(step)]
+        first_node, inputs = internals.next_node_number(), _each_its_own(inputs) if len(flowing) > 1 else inputs
+        outputs = self._computed(step, inputs, flowing)
+        node = outputs[0].grad_fn if len(outputs) == 1 and step.role is not Role.CUSTOM else None
+        if node is None or not self._observer.attach_directly(step, inputs, node):
+            pairs = zip(step.outputs, outputs, strict=True)
+            self._observer.attach(step, edges_of(enumerate(inputs)), pairs, first_node)
         return outputs
+
+    def _computed(self, step: Step, inputs: list[Any], flowing: list[Any]) -> list[Any]:
+        if self._edits.bridges and (ends := self._edits.bridge(step, self._log)) is not None:
+            entry = inputs[step.inputs.index(ends[0])] if ends[0] in step.inputs else flowing[0]
+            return [_Through.apply(_recorded(v), True, entry) if v is ends[1] else _recorded(v) for v in step.outputs]
+        if step.role is Role.STOP:
+            return [inputs[0].clone()]
+        if step.call is None:
+            raise CannotReplay(step)
+        if isinstance(step.call.function, InnerPass):
+            return self._inner_gradients(step.call.function, _recorded_outputs(step))
+        outputs, given = shortcut.outputs_of(step, step.call, inputs), set(map(id, inputs))
+        return outputs if given.isdisjoint(map(id, outputs)) else [t.clone() if id(t) in given else t for t in outputs]
 
     def _inner_gradients(self, inner: InnerPass, recorded: list[Any]) -> list[Any]:
         pairs = [
@@ -165,12 +170,12 @@ class Replay:
             torch.zeros_like(t) if source is None else next(found) for source, t in zip(sources, recorded, strict=True)
         ]
 
-    def _finished(self, value: Value, tensor: Any) -> Any:
+    def _finished(self, value: Value, tensor: Any, passes_gradients: bool) -> Any:
         holder, live = value.holder, value.live
         if not tensor.requires_grad and carries_gradient(tensor):
             if value in self._watched or (holder is not None and live.requires_grad):
                 tensor = self._leaves[value] = self._leaf(value, tensor)
-            elif self._lights_cuts and holder is None and value.step.inputs and not self._followed(value.step):
+            elif self._lights_cuts and holder is None and value.step.inputs and not passes_gradients:
                 self.lit.append(value)
                 tensor = self._leaves[value] = tensor.detach().requires_grad_()
                 return tensor
@@ -198,6 +203,10 @@ class Replay:
 def _recorded(value: Value) -> Any:
     data = value.live.elements()
     return data.clone() if data.is_inference() else data
+
+
+def _recorded_outputs(step: Step) -> list[Any]:
+    return [_recorded(value) for value in step.outputs]
 
 
 def _each_its_own(tensors: list[Any]) -> list[Any]:

@@ -22,7 +22,7 @@ _KERNELS = {
 
 def outputs_of(step: Step, call: Call, inputs: Sequence[Any]) -> list[Any]:
     result = step.outputs[0].live.elements()
-    if not internals.is_plain_float32(result) or result.numel() < SMALLEST or result.is_inference():
+    if result.numel() < SMALLEST or not internals.is_plain_float32(result) or result.is_inference():
         return call.run(inputs)
     if call.written or call.autocast is not None or not (kernels := _kernels(step.op, call, inputs, result)):
         return call.run(inputs)

@@ -65,11 +65,14 @@ class Values:
 
     def produce(self, step: Step, tensor: Any, is_bound: bool = True) -> Value:
         """An unbound value is what an op wrote into a tensor that autograd still takes for the old one."""
-        memory = self._memories.of(tensor, is_result=True)
-        value = Value(step, Live(tensor, memory), False)
+        memory = self._memories.of_result(tensor)
+        live = Live(tensor, memory)
+        value = Value(step, live, False)
         for source in step.inputs:
-            value.derived |= source.derived
-            value.live.from_gradient |= source.live.from_gradient
+            if source.derived:
+                value.derived = True
+            if source.live.from_gradient:
+                live.from_gradient = True
         step.outputs.append(value)
         memory.readers.append(value)
         if is_bound:
@@ -158,8 +161,7 @@ class Values:
                     seen.add(edge[0])
                     nodes.append(edge[0])
         step = self.add(op, Role.OTHER, list(slots) or list(also), stack)
-        self._observer.watch_results(step, [(self.produce(step, tensor), tensor) for tensor in tensors])
-        self._observer.tap(step, taps)
+        self._observer.watch_results(step, [(self.produce(step, tensor), tensor) for tensor in tensors], taps)
         if not taps:
             step.call = Call(None, (), {}, blocked=tuple(range(len(step.inputs))))
         return step
@@ -171,7 +173,9 @@ class Values:
             for value in step.outputs:
                 live = value.live
                 if live is not None and live.tensor is not None:
-                    live.data, live.tensor, live.memory = live.elements(), None, None
+                    if live.data is None:
+                        live.data = live.tensor.detach()
+                    live.tensor = live.memory = None
 
     def _value_at(self, edge: tuple[Any, int], stack: Stack) -> Value | None:
         leaf = internals.leaf_of(edge[0])
@@ -191,8 +195,9 @@ class Values:
             return step.outputs[0]
         if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
             return self.hold(tensor, self.leaf(tensor, Role.STATE, stack))
-        twin = next((value for value in reversed(memory.readers) if value.live.tensor.numel() == tensor.numel()), None)
-        if twin is not None and twin.derived and not memory.is_kept:  # re-wrapped where no mode could see it
+        readers = () if memory.is_kept else reversed(memory.readers)
+        twin = next((value for value in readers if value.live.tensor.numel() == tensor.numel()), None)
+        if twin is not None and twin.derived:  # re-wrapped where no mode could see it
             step = self.add("alias", Role.MOVE if not twin.live.requires_grad else Role.STOP, [twin], stack)
             return self.produce(step, tensor)
         # torch.from_numpy and torch.Tensor(...) pass every hook by, so their results look like data from before.

@@ -93,10 +93,8 @@ _ONLY_FIRST_COUNTS = frozenset({"to", "type_as", "view_as", "expand_as", "reshap
 _TAKES_NUMBERS = frozenset(
     {Role.ADD, Role.SUBTRACT, Role.MULTIPLY, Role.DIVIDE, Role.POWER, Role.SELECT, Role.CLIP, Role.MOVE}
 )
-_ARITHMETIC = frozenset(
-    {"add", "sub", "mul", "div", "neg", "matmul", "mm", "bmm", "sum", "mean", "abs", "square", "sqrt", "exp", "log"}
-    | {"tanh", "sigmoid", "relu", "gelu", "sin", "cos"}
-)
+# Their arguments decide their role, or they take part in forward mode.
+_NEVER_ORDINARY = frozenset({"max", "min", "as_tensor", "asarray", "make_dual", "unpack_dual"})
 _IN_PLACE_OPERATORS = frozenset({"__setitem__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"})
 _BIAS_POSITION = {"linear": 2, "bilinear": 3, "addmm": 0, "layer_norm": 3, "group_norm": 3, "batch_norm": 4}
 
@@ -139,7 +137,11 @@ class OpKind:
     draws: bool = False
     keeps_statistics: bool = False  # it may write to running statistics, which no name or version shows
     bias: int | None = None  # the position of an argument that is only added
-    is_arithmetic: bool = False  # it always gives one new tensor, and does nothing else
+    is_ordinary: bool = False  # it computes results from its arguments, and nothing else needs noting
+
+    @property
+    def takes_all_in_order(self) -> bool:
+        return self.counted is None and not self.is_reflected
 
 
 class Kinds(dict[Any, OpKind]):
@@ -169,16 +171,20 @@ def _kind_of(function: Any) -> OpKind:
     counted = slice(1) if stem in _ONLY_FIRST_COUNTS else None
     if stem.endswith("_like") or stem.startswith("new_") or stem == "new":
         counted = slice(1, None)
+    writes = _written(function, raw)
+    draws = role is Role.RANDOM or stem.removesuffix("_with_indices") in _DRAWS_INSIDE
+    keeps_statistics = stem.endswith(("batch_norm", "instance_norm", "fake_quant"))
+    is_boundary = role in (Role.STOP, Role.ASSIGN, Role.EXIT)
     return OpKind(
         name,
         role,
-        writes=_written(function, raw),
+        writes=writes,
         counted=counted,
         is_reflected=raw.startswith("__r") and raw in _RENAMED,
         takes_numbers=role in _TAKES_NUMBERS or stem in ("fill", "full", "full_like"),
-        draws=role is Role.RANDOM or stem.removesuffix("_with_indices") in _DRAWS_INSIDE,
-        keeps_statistics=stem.endswith(("batch_norm", "instance_norm", "fake_quant")),
-        is_arithmetic=raw in _ARITHMETIC and not hasattr(function, "overloads"),
+        draws=draws,
+        keeps_statistics=keeps_statistics,
+        is_ordinary=not (writes or draws or keeps_statistics or is_boundary or stem in _NEVER_ORDINARY),
         bias=2 if stem.startswith("conv") and role is Role.LINEAR else _BIAS_POSITION.get(stem),
     )
 
