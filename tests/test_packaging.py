@@ -1,13 +1,20 @@
 """What a user installs works outside the checkout, and importing it costs nothing."""
 
+import re
+import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 import zipfile
 from pathlib import Path
+from xml.etree import ElementTree
 
+import nbformat
 import pytest
+from browser.driver import Widget
+from browser.launch import real_chromium, real_jupyter
+from playwright.sync_api import expect
 
 CHECKOUT = Path(__file__).parents[1]
 HEAVY = {"tensorflow", "keras", "tf_keras", "torch", "jax", "pytensor", "paddle", "IPython", "ipywidgets", "anywidget"}
@@ -49,6 +56,30 @@ def assert_main_job_works(python, folder):
     assert (shown.returncode, b"job.py, line 4" in shown.stdout) == (1, True)
 
 
+def assert_tour_works(python, folder):
+    """Alone in its folder, with nothing on PATH but the environment: no Node, and no `dot`."""
+    with (
+        real_chromium() as chromium,
+        real_jupyter(chromium, python, folder, PATH=str(python.parent), PYTHONPATH="") as server,
+    ):
+        tour = nbformat.read(shutil.copy(CHECKOUT / "notebooks/tour.ipynb", server.root), 4)
+        checks = [at for at, cell in enumerate(tour.cells) if re.match("%%?gradcheck", cell.source)]
+        notebook = server.open("tour.ipynb")
+        notebook.command("notebook:run-all-cells")
+
+        cut = Widget(notebook.cell(checks[0]).locator(".gv-root"))
+        expect(cut.verdict).to_contain_text("4 of 6")
+        expect(cut.root.get_by_role("alert")).to_have_count(0)  # one would say that the layout failed
+        cut.click(cut.selected.locator(".gv-switch"))
+        expect(cut.verdict).to_contain_text("all 6")
+        assert "What if: Lift" in "".join(ElementTree.parse(cut.export("svg", folder)).getroot().itertext())
+
+        mended = Widget(notebook.cell(checks[-1]).locator(".gv-root"))
+        expect(mended.verdict).to_contain_text("Gradients flow")
+        location = notebook.run("print(gradviz.__file__)").locator(".jp-OutputArea-output")
+        expect(location).to_contain_text(str(python.parents[1]))
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
@@ -88,6 +119,13 @@ def test_an_install_from_git_does_the_main_job(tmp_path):
     # The pip that comes with Python 3.11 takes a URL without a host for a path.
     install(python, f"jupyter-gradviz[tensorflow] @ git+{CHECKOUT.as_uri().replace('///', '//localhost/')}")
     assert_main_job_works(python, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_tour_runs_in_jupyterlab_from_the_wheel(wheel, tmp_path):
+    python = new_environment(tmp_path)
+    install(python, f"{wheel}[tensorflow,lab]")
+    assert_tour_works(python, tmp_path)
 
 
 @pytest.mark.slow

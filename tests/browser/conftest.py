@@ -1,69 +1,22 @@
-"""A real Jupyter server on this machine's loopback address, and a real Chromium."""
-
-import json
 import os
-import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
-from browser.driver import Server
-from playwright.sync_api import expect, sync_playwright
-
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-expect.set_options(timeout=60_000)
+from browser.launch import real_chromium, real_jupyter
 
 
 @pytest.fixture(scope="module")
 def chromium():
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=found, args=QUIET)
+    with real_chromium() as browser:
         yield browser
-        browser.close()
 
 
 @pytest.fixture(scope="module")
 def server(chromium, tmp_path_factory):
-    home, root = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("notebooks")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("JUPYTER", "XDG"))}
-    environment |= {
-        "HOME": str(home),
-        "JUPYTER_RUNTIME_DIR": str(home),
+    variables = {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": str(Path(__file__).parents[1]),
     }
-    options = [
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        "--port=0",
-        f"--ServerApp.root_dir={root}",
-        "--LabApp.expose_app_in_browser=True",
-        "--JupyterNotebookApp.expose_app_in_browser=True",
-        "--LabApp.news_url=None",
-        "--LabApp.extension_manager=readonly",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-    ]
-    settings = home / ".jupyter/lab/user-settings/@jupyterlab/apputils-extension"
-    settings.mkdir(parents=True)
-    (settings / "notification.jupyterlab-settings").write_text(json.dumps({"fetchNews": "false"}))
-    log = home / "log"
-    with log.open("w") as output:
-        command = [sys.executable, "-m", "jupyterlab", *options]
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + 120
-        while "is running at" not in log.read_text() or not list(home.glob("jpserver-*.json")):
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
-        details = json.loads(next(home.glob("jpserver-*.json")).read_text())
-        yield Server(chromium, details["url"], details["token"], root)
-    finally:
-        process.terminate()
-        try:
-            process.wait(30)
-        except subprocess.TimeoutExpired:
-            process.kill()
+    with real_jupyter(chromium, sys.executable, tmp_path_factory.mktemp("jupyter"), **variables) as server:
+        yield server
