@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from gradviz.render import svg
-from gradviz.render.assets import picture_style
 from gradviz.render.words import cells, fit, number
 from gradviz.trace.model import History
 
@@ -27,20 +26,10 @@ _ZERO, _NONFINITE = "#e8c24a", "#c2368f"
 Row = tuple[str, Sequence[float | None]]
 
 
-def history_svg(history: History, dark: bool = False) -> str:
+def history_svg(history: History) -> str:
     """A self-contained document."""
     parts, height = draw_history(history, 0, WIDTH)
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height:g}"'
-            f' viewBox="0 0 {WIDTH} {height:g}" role="img">',
-            "<title>Gradient norms by layer and step</title>",
-            f"<style>{picture_style(dark)}</style>",
-            f'<rect class="gv-paper" x="0.5" y="0.5" width="{WIDTH - 1}" height="{height - 1:g}" rx="8"/>',
-            *parts,
-            "</svg>\n",
-        ]
-    )
+    return svg.document("Gradient norms by layer and step", WIDTH, height, parts)
 
 
 def draw_history(history: History, top: float, width: float) -> tuple[list[str], float]:
@@ -60,13 +49,11 @@ def draw_history(history: History, top: float, width: float) -> tuple[list[str],
         colours = [_colour(_worst([norms[sample] for sample in column]), low, high) for column in columns]
         start = 0
         for colour, run in groupby(colours):
-            length = len(list(run))
-            x, across = (
-                round(left + start * pitch),
-                round(left + (start + length) * pitch) - round(left + start * pitch),
-            )
+            stop = start + len(list(run))
+            x = round(left + start * pitch)
+            across = round(left + stop * pitch) - x
             paths[colour].append(f"M{x} {y:g}h{across}v{_ROW - 1}h{-across}z")
-            start += length
+            start = stop
     parts += [f'<path fill="{colour}" d="{"".join(boxes)}"/>' for colour, boxes in paths.items() if colour]
     bottom = top + len(rows) * _ROW + 14
     parts += [svg.text(_EDGE, bottom, "step", "gv-detail"), *_ticks(history.steps, columns, left, pitch, bottom)]

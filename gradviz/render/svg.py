@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from html import escape
 
+from gradviz.render.assets import picture_style
 from gradviz.render.layout import Layout, Point, Rect
 from gradviz.render.scene import CONTROL, ICON, PADDING, Card, Frame, Mark, Scene, Wire
 
@@ -18,6 +20,21 @@ SIGNS = {
     Mark.FAULT: "M-4.5-4.5L4.5 4.5M4.5-4.5L-4.5 4.5",
     Mark.SUSPECT: "M0-6L6.5 5.5H-6.5ZM0-1.5V1.5M0 3.3V3.4",
 }
+
+
+def document(title: str, width: float, height: float, parts: Iterable[str], dark: bool = False) -> str:
+    """The elements on a sheet of paper, with the styles that they need."""
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:g}" height="{height:g}"'
+            f' viewBox="0 0 {width:g} {height:g}" role="img">',
+            f"<title>{escape(title)}</title>",
+            f"<style>{picture_style(dark)}</style>",
+            f'<rect class="gv-paper" x="0.5" y="0.5" width="{width - 1:g}" height="{height - 1:g}" rx="8"/>',
+            *parts,
+            "</svg>\n",
+        ]
+    )
 
 
 def draw(scene: Scene, layout: Layout) -> str:

@@ -1,5 +1,6 @@
 """SVG, HTML and DOT, judged by an XML parser, rsvg-convert and Graphviz."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -12,7 +13,8 @@ from render import models
 
 import gradviz
 from gradviz.notebook.session import Session
-from gradviz.render import layout
+from gradviz.render import layout, typeset
+from gradviz.render.export import to_svg
 
 
 def words(svg):
@@ -26,6 +28,28 @@ def test_the_svg_has_verdict_finding_and_legend_and_rsvg_draws_its_colours(check
     png = subprocess.run(["rsvg-convert"], input=svg.encode(), capture_output=True, check=True).stdout
     colours = set(map(tuple, tf.io.decode_png(png, channels=3).numpy().reshape(-1, 3).tolist()))
     assert {(0x00, 0x72, 0xB2), (0xBF, 0x4A, 0x00), (0xFF, 0xFF, 0xFF)} <= colours
+
+
+@pytest.mark.parametrize("name", ["hundred.bands.and.gauges", "DOWN_HQ_NORM", "wmW%@", "Ширина", "梯度"])
+@pytest.mark.parametrize("is_code", [False, True])
+def test_words_stay_out_of_the_margin_in_a_wide_font(name, is_code):
+    quote = "`" * is_code
+    message = " ".join(f"{'o' * (at % 5)} ({quote}{name}{quote})." for at in range(14))
+
+    report = gradviz.check(raises_at_once)
+    (finding,) = report.findings
+    finding = dataclasses.replace(finding, _title=message, message=message)
+    diagnosis = dataclasses.replace(report._diagnosis, findings=(finding,), verdict=message, unchecked=(message,))
+    svg = to_svg(report._trace, diagnosis).replace("Helvetica Neue", "DejaVu Sans")
+    png = subprocess.run(["rsvg-convert", "-b", "white"], input=svg.encode(), capture_output=True, check=True).stdout
+    grey = tf.io.decode_png(png, channels=1).numpy()
+    assert name in words(svg) and grey[:, -200:-18].min() < 170 < grey[:, -17:].min()
+
+
+def test_a_paragraph_that_is_cut_short_says_so():
+    column = typeset.Column(0, 0, 100)
+    column.paragraph(["word " * 100])
+    assert words(f"<svg>{''.join(column.parts)}</svg>").endswith("word  …")
 
 
 def test_another_process_with_no_framework_and_no_graphviz_on_its_path_writes_the_same_bytes(checked, tmp_path):
