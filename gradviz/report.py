@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 KEPT_CHECKS = 3
 _CLOSED = "This report was closed, which freed its tensors: run the check again to toggle."
 _TOO_OLD = f"Only the newest {KEPT_CHECKS} checks keep their tensors, and this one is older: run it again to toggle."
-_LOADED = "A report that was loaded from a file holds no tensors: run the check again to toggle."
+_LOADED = "A report that was loaded from a file, or copied, holds no tensors: run the check again to toggle."
 
 
 @dataclass(frozen=True, slots=True)
@@ -226,10 +226,22 @@ class Report:
     def __repr__(self) -> str:
         return f"<gradviz.Report: {self._diagnosis.verdict}>"
 
+    def __reduce__(self) -> tuple[Callable[[bytes], Report], tuple[bytes]]:
+        """As its JSON document, so that a report or a `BadStep` can leave a worker process, as live tensors cannot."""
+        from gradviz.files.json_report import to_json
+
+        return _unpickled, (to_json(self._trace, self._diagnosis).encode(),)
+
     def _ipython_display_(self, **_: Any) -> None:
         from gradviz.notebook.display import show
 
         show(self)
+
+
+def _unpickled(document: bytes) -> Report:
+    from gradviz.files.json_report import from_json
+
+    return Report(*from_json(document, "The pickled report"))
 
 
 def _node_ids(ids: Iterable[str], argument: str) -> frozenset[str]:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+import pickle
 import resource
 import stat
 
@@ -96,6 +97,24 @@ def test_everything_but_rerun_works_on_a_loaded_report(make, path):
     assert path.read_bytes() == saved
     with pytest.raises(WrongStateError, match="loaded from a file"):
         loaded.rerun()
+
+
+def test_a_bad_step_survives_the_pickling_that_takes_it_out_of_a_worker_process():
+    w = tf.Variable([0.0, 4.0], name="w")
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sqrt(w))
+        w.assign_sub(tape.gradient(loss, w))
+
+    with pytest.raises(gradviz.BadStep) as raised:
+        gradviz.watch(step)()
+    sent, received = raised.value, pickle.loads(pickle.dumps(raised.value))
+    assert (str(received), received.step) == (str(sent), 0)
+    assert received.report.findings == sent.report.findings
+    with pytest.raises(WrongStateError, match="copied"):
+        received.report.rerun()
+    assert sent.report.rerun().findings == sent.report.findings
 
 
 def test_a_file_holds_statistics_and_no_tensors(path):
