@@ -86,7 +86,6 @@ class Flow:
         self._ranks = self._rank_nodes()
         self._op_ranks = np.array([self._ranks[node.index] for node in self.ops], np.int8)
         self._edge_ranks = np.full(len(self.sources), -1, np.int8)
-        self.op_count = sum(node.role not in LEAVES for node in trace.nodes)
 
     def node_of(self, finding: Finding) -> int | None:
         return None if finding.node is None else self.index_of.get(finding.node)

@@ -9,6 +9,7 @@ from gradviz.diagnose.results import Finding, Parameter, Severity, State, state_
 from gradviz.render.flow import NONFINITE_KINDS, Flow
 from gradviz.render.history import WIDTH, draw_history
 from gradviz.render.labels import node_name
+from gradviz.render.text import size_and_framework
 from gradviz.render.words import clean, count, dimensions, fit, inline, number, prose
 from gradviz.trace.model import Incident
 from gradviz.trace.source import Source, Stack, short_place
@@ -20,6 +21,7 @@ MOST_PARAMETERS = 2000
 _MOST_PASSES = 100
 _CURVE_POINTS = 160
 _STACK_FRAMES = 40
+_LINE_CELLS = 200
 
 
 def summarise(flow: Flow) -> Json:
@@ -53,9 +55,7 @@ def status(flow: Flow) -> str:
 
 def facts(flow: Flow) -> str:
     causes = sum(finding.severity is not Severity.INFO for finding in flow.diagnosis.findings)
-    return " · ".join(
-        [count(causes, "cause")] * bool(causes) + [count(flow.op_count, "op"), clean(flow.trace.framework, 30)]
-    )
+    return " · ".join([count(causes, "cause")] * bool(causes) + size_and_framework(flow.trace))
 
 
 def headline(finding: Finding) -> tuple[str, ...]:
@@ -68,7 +68,7 @@ def colour(finding: Finding) -> str:
     return "nan" if finding.kind in NONFINITE_KINDS else "cut" if finding.severity is Severity.ERROR else "warning"
 
 
-def snippet(source: Source | None, room: int = 200) -> Json | None:
+def snippet(source: Source | None) -> Json | None:
     """The line with its neighbours, each as the text before, inside and after the running expression."""
     if source is None:
         return None
@@ -78,12 +78,12 @@ def snippet(source: Source | None, room: int = 200) -> Json | None:
     margin = min((len(text) - len(text.lstrip()) for _, text in rows), default=0)
     lines = []
     for line, text in rows:
-        pieces = [fit(text[margin:].rstrip(), room), "", ""]
+        pieces = [fit(text[margin:].rstrip(), _LINE_CELLS), "", ""]
         if line == source.line:
             start, stop = source._span or (0, len(source.code))
             indent = text[margin : len(text) - len(text.lstrip())]
             head, body, tail = indent + source.code[:start], source.code[start:stop], source.code[stop:]
-            pieces = [fit(head, room, tail=room - 1), fit(body, room), fit(tail, room)]
+            pieces = [fit(head, _LINE_CELLS, tail=_LINE_CELLS - 1), fit(body, _LINE_CELLS), fit(tail, _LINE_CELLS)]
         lines.append({"number": line, "pieces": pieces, "isOwn": line == source.line})
     return {"place": clean(short_place(source), 120), "lines": lines}
 

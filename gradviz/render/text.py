@@ -6,7 +6,9 @@ import re
 import textwrap
 
 from gradviz.diagnose.results import Diagnosis, Finding, Severity
+from gradviz.render.words import cells, clean, count
 from gradviz.trace.model import Trace
+from gradviz.trace.roles import LEAVES
 from gradviz.trace.source import Source
 
 _WIDTH = 100
@@ -16,19 +18,24 @@ _CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def render_text(trace: Trace, diagnosis: Diagnosis) -> str:
-    ops = sum(bool(node.inputs) for node in trace.nodes)
-    facts = [f"{ops:,} op{'' if ops == 1 else 's'}", trace.framework] if ops else [trace.framework]
+    facts = size_and_framework(trace)
     if trace.passes and trace.passes[-1].loss is not None and not trace.passes[-1].projected:
         facts.insert(0, f"loss {trace.passes[-1].loss:.4g}")
     if len(trace.passes) > 1:
         facts.insert(0, f"{len(trace.passes)} backward passes")
-    blocks = [f"{'✓' if diagnosis.ok else '✗'} {diagnosis.verdict} ({', '.join(facts)})"]
+    blocks = [f"{'✓' if diagnosis.ok else '✗'} {diagnosis.verdict}" + (f" ({', '.join(facts)})" if facts else "")]
     scopes = {node.id: node.scope.path for node in trace.nodes if node.scope} if diagnosis.findings else {}
     blocks += [_finding(finding, diagnosis, scopes.get(finding.node or "")) for finding in diagnosis.findings]
     if diagnosis.unchecked:
         blocks.append("\n".join(["not checked:", *(_wrapped(sentence, "  - ") for sentence in diagnosis.unchecked)]))
     # A name or a line of source must not be able to steer the terminal.
     return _CONTROLS.sub(lambda match: " " if match[0] == "\t" else "�", "\n\n".join(blocks))
+
+
+def size_and_framework(trace: Trace) -> list[str]:
+    """What every heading says of a trace. A crash's journal may know neither."""
+    ops = sum(bool(node.inputs) and node.role not in LEAVES for node in trace.nodes)
+    return [fact for fact in (count(ops, "op") if ops else "", clean(trace.framework, 30)) if fact]
 
 
 def _finding(finding: Finding, diagnosis: Diagnosis, scope: str | None) -> str:
@@ -55,7 +62,7 @@ def _finding(finding: Finding, diagnosis: Diagnosis, scope: str | None) -> str:
 def _excerpt(source: Source, margin: str) -> list[str]:
     code = source.code if len(source.code) <= _LONGEST_LINE else source.code[: _LONGEST_LINE - 1] + "…"
     start, end = source._span or (0, len(code))
-    carets = (" " * min(start, len(code)) + "^" * (min(end, len(code)) - start)).rstrip()
+    carets = " " * cells(code[:start]) + "^" * cells(code[start:end])
     return [f"{margin} |", f"{source.line} | {code}", f"{margin} | {carets}".rstrip()]
 
 
