@@ -11,6 +11,8 @@ export function App({ source }: { source: Source }) {
   const { view, ask: send, pending, error, revision } = useSource(source);
   const [tab, setTab] = useState<Tab>(view.summary.status === "ok" ? "parameters" : "findings");
   const root = useRef<HTMLElement>(null);
+  // The widget keeps its height, so that opening a box does not move the notebook.
+  const firstHeight = useRef(view.stage.height).current;
   const dark = useDark();
   const seconds = useSeconds(pending);
   // Counts the requests after which the graph should bring the selection into view, and not keep its place.
@@ -73,7 +75,7 @@ export function App({ source }: { source: Source }) {
           {notice}
         </p>
       )}
-      <div class="gv-body" style={{ "--gv-height": `${useRef(view.stage.height).current}px` }}>
+      <div class="gv-body" style={{ "--gv-height": `${firstHeight}px` }}>
         <Graph {...{ view, ask, select, jumps }} isLive={source.isLive}>
           <p class="gv-progress" role="status">
             {pending && progress(pending, seconds)}

@@ -84,7 +84,6 @@ function Export({ ask, dark }: { ask: Ask; dark: boolean }) {
   return (
     <details
       ref={menu}
-      class="gv-export"
       onKeyDown={(event) => event.key === "Escape" && shut()}
       onFocusOut={({ currentTarget, relatedTarget }) => {
         if (relatedTarget instanceof Node && !currentTarget.contains(relatedTarget)) currentTarget.open = false;

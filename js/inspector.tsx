@@ -13,7 +13,7 @@ export function Inspector({ cursor, ask, isLive }: { cursor: Cursor; ask: Ask; i
       <Offers offers={cursor.offers} ask={ask} />
       {cursor.refusal && <p class="gv-faint">{cursor.refusal}</p>}
       {page.tensors.map(({ side, name, node, type, value, gradient }, at) => (
-        <section key={at} class="gv-tensor">
+        <section key={at}>
           <h4>
             {side}{" "}
             <span>

@@ -57,7 +57,7 @@ export function WhatIf({ trial, ask }: { trial: Trial; ask: Ask }) {
           <h4>Findings</h4>
           {changes.length === 0 && <p>None went and none came.</p>}
           {changes.map(([how, title], at) => (
-            <p key={at} class={`gv-change gv-${how}`}>
+            <p key={at} class={`gv-${how}`}>
               <span class="gv-chip">{how}</span>
               <Words pieces={title} />
             </p>

@@ -73,7 +73,6 @@ export type Tensor = {
 };
 
 export interface Inspection {
-  key: string;
   title: string;
   rows: [string, string][];
   source: Snippet | null;

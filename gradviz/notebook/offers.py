@@ -55,7 +55,7 @@ class Offers:
         toggles = self._trace.toggles
         chosen = ((How.STOP, toggles.stop), (How.RELEASE, toggles.release), (How.THROUGH, toggles.through))
         return [
-            self._offer(how, nodes, "", f"{node_name(nodes[0])}" if len(nodes) == 1 else count(len(nodes), "op"))
+            self._offer(how, nodes, "", node_name(nodes[0]) if len(nodes) == 1 else count(len(nodes), "op"))
             for how, ids in chosen
             if (nodes := [node for node in self._trace.nodes if node.id in ids] if ids else [])
         ]

@@ -1,1 +1,14 @@
-"""From a trace and its diagnosis to text and pictures."""
+"""From a trace and its diagnosis to text and pictures.
+
+A picture is made in stages, which a `viewer` drives:
+
+    flow     one backward pass: the ops to draw, and the gradient at each
+    outline  the tree of boxes over them, with the loops that `repeats` finds
+    fold     which boxes are open
+    scene    cards, frames and wires, with their `labels`
+    layout   their places, from Graphviz
+    svg      their elements
+
+The files are `sheet` (SVG, with `typeset` and `history`), `page` (HTML) and `dot`; `export` is the way in. The front
+end gets its JSON from `stage`, `summary`, `inspector` and `search`. `text` needs none of this.
+"""

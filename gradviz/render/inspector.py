@@ -26,7 +26,7 @@ def inspect(flow: Flow, scene: Scene, key: str | None) -> Json | None:
     if key == LOSS:
         roots = flow.backward.roots
         rows = [("value", number(flow.backward.loss))]
-        return _page(key, "loss", rows, None, [_tensor(flow, "output", root) for root in roots[:_MOST_TENSORS]])
+        return _page("loss", rows, None, [_tensor(flow, "output", root) for root in roots[:_MOST_TENSORS]])
     if key not in scene.items:
         return None
     box = scene.items[key].box
@@ -46,9 +46,8 @@ def leaving(flow: Flow, box: Box) -> list[Node]:
     return [flow.ops[at] for at in sorted({*out.tolist(), *roots}) if box.start <= at < box.stop]
 
 
-def _page(key: str, title: str, rows: list[tuple[str, str]], node: Node | None, tensors: list[Json]) -> Json:
+def _page(title: str, rows: list[tuple[str, str]], node: Node | None, tensors: list[Json]) -> Json:
     return {
-        "key": key,
         "title": title,
         "rows": [(clean(name, 40), clean(value)) for name, value in rows],
         "source": snippet(node.stack.source) if node else None,
@@ -80,7 +79,7 @@ def _op(flow: Flow, box: Box) -> Json:
         _tensor(flow, "input", node.inputs[slot], (node.index, slot))
         for slot in range(len(node.inputs))[:_MOST_TENSORS]
     ]
-    return _page(box.key, clean(labels.node_name(node), 120), rows, node, tensors)
+    return _page(clean(labels.node_name(node), 120), rows, node, tensors)
 
 
 def _group(flow: Flow, box: Box) -> Json:
@@ -91,7 +90,7 @@ def _group(flow: Flow, box: Box) -> Json:
         rows.append(("iteration", f"{box.turn[0]:,} of {box.turn[1]:,}"))
     outputs = [tensor for node in leaving(flow, box)[-_MOST_TENSORS:] for tensor in node.outputs[:1]]
     first = None if box.form is Form.SPAN else flow.ops[box.start]
-    return _page(box.key, labels.title(flow, box, 80), rows, first, [_tensor(flow, "output", out) for out in outputs])
+    return _page(labels.title(flow, box, 80), rows, first, [_tensor(flow, "output", out) for out in outputs])
 
 
 def _tensor(flow: Flow, side: str, index: int, edge: tuple[int, int] | None = None) -> Json:

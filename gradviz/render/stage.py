@@ -56,7 +56,8 @@ def legend(scene: Scene) -> list[tuple[str, str]]:
         entries[-1] = ("no gradient taken", entries[-1][1])
     if any(wire.is_inferred for wire in scene.wires):
         entries.append(("inferred", f'<g class="gv-wire gv-broken gv-inferred">{line}</g>'))
-    for mark in filter({card.mark for card in scene.cards}.__contains__, MARK_WORDS):
+    marks = {card.mark for card in scene.cards}
+    for mark in (mark for mark in MARK_WORDS if mark in marks):
         face = f'<path class="gv-face" d="{outline(Rect(1, 1, 30, 18), mark)}"/>'
         entries.append((MARK_WORDS[mark], f'<g class="gv-card gv-{mark}">{face}{sign(16, 10, SIGNS[mark])}</g>'))
     return entries

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -26,13 +26,13 @@ _INNER_UPDATES = 1_000  # a step is checked whole, also if it holds a training l
 def replay(
     call: StepCall,
     wrt: object,
-    names: Callable[[], Mapping[str, object]],
+    names: Mapping[str, object],
     incident: Incident,
     reading: Reading,
     is_alone: bool,
 ) -> Report:
     """Among several workers no compiled call is run again, since one of them alone might wait there for the others."""
-    target = Target(partial(call.function, *call.args, **call.kwargs), names=_frozen(names))
+    target = Target(partial(call.function, *call.args, **call.kwargs), names=partial(dict, names))
     options = Options(wrt, steps=_INNER_UPDATES, compiled=is_alone)
     if reading.bad_replicas:
         incident = replace(incident, worker=_replicas(reading.bad_replicas))
@@ -72,11 +72,6 @@ def spoiled_weights(report: Report) -> str:
     if not is_born_at(report, Role.PARAMETER):
         return ""
     return "The step was undone, but a weight was NaN or Inf before it: look at the update of the step before."
-
-
-def _frozen(names: Callable[[], Mapping[str, object]]) -> Callable[[], Mapping[str, object]]:
-    """A toggle asks for the names long after the step has returned."""
-    return partial(dict, names())
 
 
 def _replicas(numbers: tuple[int, ...]) -> str:

@@ -14,8 +14,8 @@ _NEWEST = 128  # are never thinned out, since they are the run-up
 _LAST_PART = re.compile(r"(?<=.)[/.][A-Za-z_]\w*$")
 
 
-def layer_of(parameter: str) -> str:
-    """ "dense" for "dense/kernel", "fc1" for "fc1.weight"; a parameter without a layer stands for itself."""
+def _layer_of(parameter: str) -> str:
+    """The name without its last part, as "fc1" for "fc1.weight". A parameter without a layer stands for itself."""
     layer = _LAST_PART.sub("", parameter)
     return parameter if layer == "self" else layer
 
@@ -27,7 +27,7 @@ class Samples:
     def add(self, step: int, norms: Mapping[str, float | None]) -> None:
         layers: dict[str, list[float]] = defaultdict(list)
         for name, norm in norms.items():
-            layers[layer_of(name)].append(norm or 0.0)
+            layers[_layer_of(name)].append(norm or 0.0)
         if len(self._samples) == MOST_SAMPLES:
             self._thin_out()
         if layers:

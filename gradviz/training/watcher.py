@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from gradviz.backends import awake_watching
-from gradviz.backends.guard import Abort, Guard, Reading, StepCall
+from gradviz.backends.guard import Abort, Guard, Reading, StepCall, Team
 from gradviz.backends.names import listed, names_seen_by
 from gradviz.backends.run import HostRandomness, is_checking
 from gradviz.checking import require_count
@@ -165,13 +165,19 @@ class Watcher:
         if not is_bad:
             self._alerts.note(step, reading)
             return result
-        call.function = function
+        call.function = function  # a guard may have put its twin there
         guard.undo(call)
         randomness.restore()
+        bad_step = self._replay(call, step, fault, reading, team)
+        self._announce(bad_step)
+        raise bad_step from reading.backward_error
+
+    def _replay(self, call: StepCall, step: int, fault: str | None, reading: Reading, team: Team | None) -> BadStep:
+        """`fault` is None where only another worker's step went bad."""
         incident = Incident(step, fault or "", self._samples.history(), is_scaled=reading.loss_scale is not None)
-        report = replay(call, self._wrt, partial(self._names, function), incident, reading, is_alone=team is None)
+        report = replay(call, self._wrt, self._names(call.function), incident, reading, is_alone=team is None)
         report = report if team is None else report_of_origin(team, report)
-        raise self._announced(BadStep._of(report, reading.lost or spoiled_weights(report))) from reading.backward_error
+        return BadStep._of(report, reading.lost or spoiled_weights(report))
 
     def _readings(self, names: Callable[[], dict[str, object]]) -> dict[Guard, Reading]:
         for watching in () if self._knows_framework else awake_watching():
@@ -184,7 +190,7 @@ class Watcher:
             return {"model": self._target}
         return names_seen_by(function, self._running.args if self._running else ())
 
-    def _announced(self, bad_step: BadStep) -> BadStep:
+    def _announce(self, bad_step: BadStep) -> None:
         if self._path is not None:
             try:
                 bad_step.report.save(self._path)
@@ -192,4 +198,3 @@ class Watcher:
             except Exception as error:  # a full disk must not hide the step
                 bad_step.add_note(f"The report could not be saved: {error}")
         show_in_notebook(bad_step.report)
-        return bad_step
