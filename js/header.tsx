@@ -43,6 +43,9 @@ export function Header({ summary, ask, isLive, isTrial, dark }: Props) {
                 {name}
               </option>
             ))}
+            {summary.pass !== null && summary.pass >= passes.length && (
+              <option value={summary.pass}>Pass {summary.pass + 1}</option>
+            )}
             {summary.pass === null && <option value="">After the last pass</option>}
           </select>
         )}

@@ -25,9 +25,13 @@ function savedSource(data: Data, first: Saved): Source {
       case "light":
         shown = data.views[`finding-${request.finding}`] ?? { ...shown, lit: request.finding };
         break;
-      case "choose":
-        shown = data.views[`pass-${request.backward}`] ?? shown;
+      case "choose": {
+        const isOfPass = (view: Saved) => data.summaries[view.summary]?.pass === request.backward;
+        const view = data.views[`pass-${request.backward}`] ?? Object.values(data.views).find(isOfPass);
+        if (!view) return { error: "A saved page has no picture of that pass." };
+        shown = view;
         break;
+      }
       case "open":
         if (shown.stage === data.views.detail?.stage) return { error: "A saved page opens no further." };
         shown = data.views.detail ?? shown;
@@ -46,7 +50,7 @@ function savedSource(data: Data, first: Saved): Source {
       case "reveal":
         shown = { ...shown, selected: boxes[request.node]?.key ?? null };
         break;
-      default:
+      default: // "close" and "refold"
         shown = first;
     }
     changed();

@@ -12,7 +12,8 @@ export function decades(gradients: Gradient[]): [number, number] {
 
 /** Norms on a log scale. What has no logarithm lies in a band of its own: NaN above, zero and none below. */
 export function Plot({ points, title, pick }: { points: Point[]; title: string; pick?(node: number): void }) {
-  if (!points.length) return null;
+  const known = points.filter((point) => point.state !== "unknown");
+  if (!known.length) return null;
   const [low, high] = decades(points);
   const has = (state: string) => points.some((point) => point.state === state);
   const bands = (["none", "zero"] as const).filter(has);
@@ -29,7 +30,6 @@ export function Plot({ points, title, pick }: { points: Point[]; title: string; 
     ...bands.map((state): [string, number] => [state === "zero" ? "0" : state, band(state)]),
   ];
   if (has("nonfinite")) rows.push(["NaN", band("nonfinite")]);
-  const known = points.filter((point) => point.state !== "unknown");
   const spoken = `${title}, on a log scale: ${known[0]?.text} near the input, ${known.at(-1)?.text} near the loss`;
   return (
     <>

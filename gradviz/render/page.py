@@ -31,7 +31,9 @@ def page(viewer: Viewer, what_if: Json | None = None) -> str:
     for index in range(min(len(diagnosis.findings), _MOST_PICTURES)):
         other.light(index)
         views[f"finding-{index}"] = _view(other, summaries)
-    for index in range(min(len(trace.passes), _MOST_PICTURES)) if len(trace.passes) > 1 else ():
+    # A lone pass can be chosen too, from a view of the code that ran after it.
+    has_choice = len(trace.passes) > 1 or any(summary["pass"] is None for summary in summaries.values())
+    for index in range(min(len(trace.passes), _MOST_PICTURES)) if has_choice else ():
         other.choose(index, everything=False)
         views[f"pass-{index}"] = _view(other, summaries)
 
