@@ -110,6 +110,28 @@ def test_a_borrowed_array_is_put_back(w):
     assert gradviz.check(target).loss == 21.0 and list(w.get_value()) == [0.4, -1.0, 2.0]
 
 
+@pytest.mark.parametrize("borrow", [False, True])
+def test_a_zeroed_variable_is_put_back(borrow, w):
+    def target():
+        w.zero(borrow)
+        return pt.sum(pt.exp(w))
+
+    assert gradviz.check(target).loss == 3.0 and list(w.get_value()) == [0.4, -1.0, 2.0]
+
+
+def test_each_pass_sees_what_was_written_into_a_borrowed_array(w):
+    def descend():
+        cost, array, losses = pt.sum(w**2), w.get_value(borrow=True), []
+        both = pytensor.function([], [cost, grad(cost, w)])
+        for _ in range(3):
+            loss, slope = both()
+            array -= 0.1 * slope
+            losses.append(float(loss))
+        return losses
+
+    assert [each.loss for each in gradviz.check(descend).passes] == pytest.approx(descend())
+
+
 def test_a_variable_made_under_the_check_keeps_what_was_loaded():
     made = []
 

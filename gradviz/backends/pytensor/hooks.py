@@ -12,6 +12,7 @@ from typing import Any
 import pytensor
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from gradviz.backends.loops import INNER_FACTOR
 from gradviz.backends.patches import Patches
@@ -77,6 +78,7 @@ class Hooks:
         patches.wrap(Variable, "eval", self._eval)
         patches.wrap(SharedVariable, "set_value", self._set_value)
         patches.wrap(SharedVariable, "get_value", self._get_value)
+        patches.wrap(TensorSharedVariable, "zero", self._zero)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -201,7 +203,8 @@ class Hooks:
     def _values(
         self, program: Program, slots: list[internals.Slot], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> dict[Variable, Any]:
-        values = {slot.variable: self.state.read(slot.variable) for slot in slots if slot.is_shared}
+        shared = (slot.variable for slot in slots if slot.is_shared)
+        values = {each: self.state.read(each, each in self._trained) for each in shared}
         for position, (variable, slot) in enumerate(zip(program.inputs, slots, strict=False)):
             given = args[position] if position < len(args) else kwargs.get(slot.name or "", slot.default)
             with suppress(Exception):  # the call says what is wrong with it
@@ -211,7 +214,7 @@ class Hooks:
 
     def _set_value(self, original: Any, shared: Variable, *args: Any, **kwargs: Any) -> Any:
         if not self._is_busy:
-            is_update = shared in self._trained and bool(self.executions)
+            is_update = self._is_in_training(shared)
             self.state.before_write(shared, is_update)
             if is_update:
                 self._note_update([shared], self._run.stacks.capture(), None)
@@ -221,8 +224,17 @@ class Hooks:
         if not self._is_busy:
             self._note_exit("get_value", shared, {}, self._run.stacks.capture())
             if args[0] if args else kwargs.get("borrow"):  # a borrowed array can be written to
-                self.state.before_write(shared, shared in self._trained and bool(self.executions))
+                self.state.before_write(shared, self._is_in_training(shared))
         return original(shared, *args, **kwargs)
+
+    def _zero(self, original: Any, shared: Variable, *args: Any, **kwargs: Any) -> Any:
+        """It writes without going through `set_value`."""
+        self.state.before_write(shared, self._is_in_training(shared))
+        return original(shared, *args, **kwargs)
+
+    def _is_in_training(self, shared: Variable) -> bool:
+        """Whether a write to it is an update, and not the loading of its first value."""
+        return shared in self._trained and bool(self.executions)
 
     def _note_exit(self, op: str, variable: Variable, values: Mapping[Variable, Any], stack: Stack) -> None:
         if not self.derivatives and graphs.is_float(variable):

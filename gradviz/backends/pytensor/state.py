@@ -16,20 +16,21 @@ class State:
         # By the id of the storage, which a variable shares with its clones.
         self._originals: dict[int, tuple[list[Any], Any]] = {}
         self._copies: dict[int, tuple[list[Any], Any]] = {}
-        self._used: set[int] = set()
         self._first_birth = internals.birth(pytensor.tensor.scalar())
 
-    def read(self, shared: Variable) -> Any:
-        """A copy that nothing will change. A data set is copied once, however often it is read."""
+    def read(self, shared: Variable, is_trained: bool = False) -> Any:
+        """A copy that nothing will change.
+
+        A data set is copied once. A weight is copied each time, since the code may write into an array it borrowed.
+        """
         storage = internals.storage_of(shared)
-        if id(storage) not in self._copies:
+        if is_trained or id(storage) not in self._copies:
             self._copies[id(storage)] = storage, deepcopy(storage[0])
         return self._copies[id(storage)][1]
 
     def before_update(self, shared: Variable) -> None:
         """An update may be in place, so the very object that the user holds is put aside, and a copy takes it."""
         storage = internals.storage_of(shared)
-        self._used.add(id(storage))
         if id(storage) not in self._originals:
             self._originals[id(storage)] = storage, storage[0]
             storage[0] = deepcopy(storage[0])
@@ -38,7 +39,7 @@ class State:
     def before_write(self, shared: Variable, is_trained: bool) -> None:
         """A variable that the checked code makes keeps the value that it is loaded with."""
         storage = internals.storage_of(shared)
-        if is_trained or id(storage) in self._used or internals.birth(shared) < self._first_birth:
+        if is_trained or internals.birth(shared) < self._first_birth:
             self.before_update(shared)
         self._copies.pop(id(storage), None)
 
