@@ -163,6 +163,14 @@ def test_a_branch_that_is_not_taken_may_raise(w):
     assert [each.kind for each in alarms(gradviz.check(cost, inputs={index: -7}))] == ["forward_error"]
 
 
+def test_a_parameter_in_a_branch_that_raises_does_not_disturb_the_others(w):
+    index = pt.lscalar("index")
+    row = pt.constant(X)[index]
+    cost = pt.sum(w**2) * pytensor.ifelse(index < 5, row[0], pt.ones(()))
+    report = gradviz.check(cost, wrt={"row": row, "w": w}, inputs={index: 7})
+    assert report.parameters["w"].norm == pytest.approx(plain_norm(cost, w, {index: 7}))
+
+
 def hurdle(w, spend):
     logged = pt.log(spend)
     return pt.sum(pt.switch(pt.eq(spend, 0), 0.0, (logged - w[0]) ** 2))
@@ -215,6 +223,15 @@ def test_an_op_that_raises_only_as_written_is_a_note(w):
     report = gradviz.check(cost, inputs={x: np.ones(2)})
     assert report.ok and report.parameters["w"].norm == pytest.approx(plain_norm(cost, w, {x: np.ones(2)}))
     assert any("only when rewritten" in sentence for sentence in report.unchecked)
+
+
+def test_a_rerun_keeps_what_finite_differences_found(w):
+    x = w.type()
+    square = pytensor.OpFromGraph([x], [x**2], pullback=lambda inputs, outputs, upstream: [inputs[0] * upstream[0]])
+    assert plain_norm(square(w).sum(), w) == pytest.approx(plain_norm(pt.sum(w**2), w) / 2)
+    report = gradviz.check(pt.sum(square(w) + zero_grad(w)), verify=True)
+    [stop] = (node.id for node in report.nodes.values() if node.op == "ZeroGrad")
+    assert [each.kind for each in alarms(report.rerun(release=[stop]))] == ["wrong_gradient"]
 
 
 @pytest.mark.parametrize(

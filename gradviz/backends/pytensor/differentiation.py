@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from pytensor.graph.basic import Variable
@@ -11,7 +11,7 @@ from gradviz.backends.edits import Edits
 from gradviz.backends.log import Gradients, Holder, Value, ancestry
 from gradviz.backends.protocol import Options
 from gradviz.backends.pytensor import refusals
-from gradviz.backends.pytensor.measure import is_finite, stats_of
+from gradviz.backends.pytensor.measure import stats_of
 from gradviz.backends.pytensor.rewrites import Rewritten
 from gradviz.backends.pytensor.sweeps import Sweep, is_lost
 from gradviz.backends.pytensor.symbolic import Pass, Symbolic
@@ -19,62 +19,65 @@ from gradviz.trace.model import Disagreement
 from gradviz.trace.stats import Stats
 
 _IN_A_LOOP = "A toggle inside an inner graph cannot be compiled, so a NaN here may be one that rewrites remove."
+_AS_WRITTEN = "With `compiled=False`, a NaN here may be one that PyTensor's rewrites remove."
 
 
 @dataclass(slots=True)
 class Result:
     seen: Gradients
-    unknown: list[Holder] = field(default_factory=list)
     disagreements: list[Disagreement] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    compiled: dict[Holder, Stats | None] = field(default_factory=dict)  # the gradients of the rewritten graph
+    unknown: list[Holder] = field(default_factory=list)
 
 
 def differentiate(taken: Pass, holders: Iterable[Holder], edits: Edits, options: Options) -> Result:
     evaluation, record = taken.evaluation, taken.record
-    values = {holder: evaluation.value_of(holder.live) for holder in holders}
-    sources = {holder: values[holder] for holder in record.sources}
-    others = {value for holder, value in values.items() if value is not None and holder not in sources}
-    asked = {holder: value for holder, value in sources.items() if value is not None}
+    values = {holder: value for holder in holders if (value := evaluation.value_of(holder.live)) is not None}
+    asked = {holder: values[holder] for holder in record.sources if holder in values}
+    others = {value for holder, value in values.items() if holder not in asked}
     sweep = Sweep(evaluation, record, edits, others).run(set(asked.values()))
-    symbolic, result = Symbolic(taken, edits), Result(sweep.seen)
-    gradients, refusal = _whole_gradient(taken, symbolic, sweep)
-    raw = [*(root.live.data for root in record.roots), *sweep.arrays.values()]
-    is_suspect = not all(map(is_finite, raw)) or any(is_lost(stats_of(each)) for each in sweep.arrays.values())
-    is_wanted = options.compiled and evaluation.has_values and (is_suspect or not (taken.is_repeat or edits.toggles))
-    compiled: dict[Holder, Stats | None] = {}
-    if is_wanted and gradients is not None:
+    symbolic = Symbolic(taken, edits)
+    gradients, refusal = _whole_gradient(symbolic, asked, sweep)
+    result = Result(sweep.seen)
+    if options.compiled and gradients is not None and _is_worth_compiling(taken, sweep):
         options.progress("Comparing with the rewritten graph…")
         rewritten = Rewritten(taken, symbolic, asked)
         sweep = rewritten.compare(sweep, gradients)
-        result, compiled = Result(sweep.seen, [], rewritten.disagreements, rewritten.unchecked), rewritten.gradients
-    elif is_wanted and not symbolic.is_faithful and not all(map(is_finite, raw)):
-        result.unchecked.append(_IN_A_LOOP)
-    elif not options.compiled and evaluation.has_values and not all(map(is_finite, raw)):
-        result.unchecked.append("With `compiled=False`, a NaN here may be one that PyTensor's rewrites remove.")
+        result = Result(sweep.seen, rewritten.disagreements, rewritten.unchecked, rewritten.gradients)
+    elif not (options.compiled and symbolic.is_faithful) and not sweep.is_finite:
+        result.unchecked.append(_IN_A_LOOP if options.compiled else _AS_WRITTEN)
     seen = result.seen
-    seen.of_sources = {
-        h: seen.arrived.get(v) if v in sweep.arrays else None for h, v in values.items() if v is not None
-    }
+    seen.of_sources = {h: seen.arrived.get(value) if value in sweep.arrays else None for h, value in values.items()}
     for holder, gradient in zip(asked, gradients or (), strict=False):
         ours = seen.of_sources[holder]
         if ours is None or ours.is_zero:  # a Scan does not always tell zeros from nothing as its ops do
             seen.of_sources[holder] = None if gradient is None else ours or Stats(asked[holder].live.shape, 0.0)
-    _settle(taken, sweep, _expected(taken, edits, refusal), result, compiled, values)
+    _settle_refusals(taken, sweep, _error_of(taken, edits, refusal), result, values)
     return result
 
 
 def _whole_gradient(
-    taken: Pass, symbolic: Symbolic, sweep: Sweep
+    symbolic: Symbolic, sources: Iterable[Holder], sweep: Sweep
 ) -> tuple[list[Variable | None] | None, BaseException | None]:
+    """What `grad` gives for the sources, or what it raises."""
     if not symbolic.is_faithful:
         return None, sweep.refused[0].error if sweep.refused else None
     try:
-        return symbolic.gradients([holder.live for holder in taken.record.sources]), None
+        return symbolic.gradients([holder.live for holder in sources]), None
     except Exception as error:
         return None, error
 
 
-def _expected(taken: Pass, edits: Edits, refusal: BaseException | None) -> BaseException | None:
+def _is_worth_compiling(taken: Pass, sweep: Sweep) -> bool:
+    """Compiling is slow, so a repeat or a rerun gets it only for numbers that rewrites might mend."""
+    if not taken.evaluation.has_values:
+        return False
+    is_first = not (taken.is_repeat or sweep.edits.toggles)
+    return is_first or not sweep.is_finite or any(is_lost(stats_of(each)) for each in sweep.arrays.values())
+
+
+def _error_of(taken: Pass, edits: Edits, refusal: BaseException | None) -> BaseException | None:
     """What building the derivative raises. The user's own call has shown it, unless toggles have changed the graph."""
     derivative = taken.derivative
     if derivative.asks_forward_rules:
@@ -83,13 +86,8 @@ def _expected(taken: Pass, edits: Edits, refusal: BaseException | None) -> BaseE
     return derivative.error if has_shown else refusal
 
 
-def _settle(
-    taken: Pass,
-    sweep: Sweep,
-    error: BaseException | None,
-    result: Result,
-    compiled: dict[Holder, Stats | None],
-    values: dict[Holder, Value | None],
+def _settle_refusals(
+    taken: Pass, sweep: Sweep, error: BaseException | None, result: Result, values: Mapping[Holder, Value]
 ) -> None:
     """A rule that is missing counts only if PyTensor needs it. Else what lies behind it was not seen op by op."""
     seen = result.seen
@@ -99,8 +97,8 @@ def _settle(
     unseen = [raised.step for raised in sweep.refused if raised.step is not None and raised.step not in blamed]
     behind = set(ancestry(value for step in unseen for value in step.inputs))
     for holder in (holder for holder, value in values.items() if value in behind):
-        if holder in compiled:
-            seen.of_sources[holder] = compiled[holder]
+        if holder in result.compiled:
+            seen.of_sources[holder] = result.compiled[holder]
         else:
             result.unknown.append(holder)
     if unseen and error is None:

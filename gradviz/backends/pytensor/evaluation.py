@@ -17,13 +17,12 @@ from gradviz.backends.pytensor.capture import Capture
 from gradviz.backends.pytensor.joints import ImpliedStop
 from gradviz.backends.pytensor.measure import MISSING, Datum, is_finite
 from gradviz.backends.pytensor.scans import Unrolling
-from gradviz.backends.pytensor.vocabulary import FRAMEWORK, is_users, kind_of, name_of, role_of
+from gradviz.backends.pytensor.vocabulary import FRAMEWORK, STOP_FUNCTIONS, is_users, kind_of, name_of, role_of
 from gradviz.trace.model import FailureKind, Scope
 from gradviz.trace.roles import NEEDS_REGULAR_MATRIX, Role
 from gradviz.trace.source import NO_STACK, Stack
 
 _NEVER_FOLDED = frozenset({Role.STOP, Role.RANDOM, Role.CUSTOM, *NEEDS_REGULAR_MATRIX})
-_STOP_FUNCTIONS = ("zero_grad", "disconnected_grad")
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +40,7 @@ Entry = Value | Folded | Raised
 Entries = dict[Variable, Entry]
 
 
-def datum_of(entry: Entry) -> Datum:
+def _datum_of(entry: Entry) -> Datum:
     assert not isinstance(entry, Raised)
     datum: Datum = entry.datum if isinstance(entry, Folded) else entry.live
     return datum
@@ -70,8 +69,8 @@ class Evaluation:
         self.entries: Entries = {}
         self.steps: list[Step] = []
         self.read_whole: set[Variable] = set()
-        self.asks_forward_rules = asks_forward_rules
-        self.constants = constants
+        self._asks_forward_rules = asks_forward_rules
+        self._constants = constants
         self._stack = stack
         self._kept = kept
         self._orders: dict[int, list[Apply]] = {}
@@ -95,7 +94,7 @@ class Evaluation:
 
     def value_of(self, variable: Variable) -> Value | None:
         entry = self.entries.get(variable)
-        if isinstance(entry, Value) and variable in self.constants:
+        if isinstance(entry, Value) and variable in self._constants:
             return entry.step.inputs[0]
         return entry if isinstance(entry, Value) else None
 
@@ -130,7 +129,7 @@ class Evaluation:
 
     @staticmethod
     def detached(entry: Entry, stack: Stack) -> Entry:
-        return Folded(Datum(datum_of(entry).type, datum_of(entry).data), stack)
+        return Folded(Datum(_datum_of(entry).type, _datum_of(entry).data), stack)
 
     def logged(self, entry: Entry, scope: Scope | None) -> Value:
         assert not isinstance(entry, Raised)
@@ -144,7 +143,7 @@ class Evaluation:
         origins = self.capture.origins
         nodes = (each.owner for each in graphs.ancestors(outputs, known)) if origins else ()
         found = [origins[node].outputs[0] for node in nodes if node in origins]
-        return [] if self.asks_forward_rules or graphs.free_inputs(found, known) else found
+        return [] if self._asks_forward_rules or graphs.free_inputs(found, known) else found
 
     def _schedule(self, outputs: Sequence[Variable], known: Collection[Variable]) -> list[Apply]:
         order = graphs.schedule(outputs, known)
@@ -168,7 +167,7 @@ class Evaluation:
     def _store(self, variable: Variable, entry: Entry, entries: Entries) -> None:
         if entries is self.entries and isinstance(entry, Folded) and variable in self._kept:
             entry = self.logged(entry, None)
-        if entries is self.entries and variable in self.constants:
+        if entries is self.entries and variable in self._constants:
             entry = self.stopped(entry, "consider_constant", self._stack, None, gives_zeros=False)
         entries[variable] = entry
 
@@ -205,38 +204,39 @@ class Evaluation:
         step = self.add(name_of(op), Role.CUSTOM, [*inputs, *results], stack, scope, self.capture.rules.call_of(node))
         for inner in self.steps[first:-1]:
             inner.rule = inner.rule or (step if inner.inputs else None)
-        step.outputs = [Value(step, Datum(datum.type, datum.data), True) for datum in map(datum_of, results)]
+        step.outputs = [Value(step, Datum(datum.type, datum.data), True) for datum in map(_datum_of, results)]
         return step.outputs
 
     def _without_failed_branch(self, inputs: list[Entry], count: int) -> list[Entry]:
         """`ifelse` is lazy, so what the other branch raises does not count. Its gradient is zeros."""
         if isinstance(inputs[0], Raised) or not any(isinstance(each, Raised) for each in inputs):
             return inputs
-        taken = inputs[1 : 1 + count] if datum_of(inputs[0]).data else inputs[1 + count :]
+        taken = inputs[1 : 1 + count] if _datum_of(inputs[0]).data else inputs[1 + count :]
         self.capture.run.note_unchecked("A branch that `ifelse` does not take raises, and was not followed.")
         return [inputs[0], *taken, *taken]
 
     def _step(self, node: Apply, role: Role, inputs: list[Entry], stack: Stack, scope: Scope | None) -> Sequence[Entry]:
         call, name = self.capture.rules.call_of(node), name_of(node.op)
         is_assertion = isinstance(node.op, CheckAndRaise)
-        data = [datum_of(each).data for each in inputs]
+        data = [_datum_of(each).data for each in inputs]
         try:
             with self.capture.run.journaled(FRAMEWORK, name, stack):
                 results = call.run(data) if self.has_values else [MISSING] * len(node.outputs)
         except Exception as error:
             step = self.add(name, role, inputs[1:] if is_assertion else inputs, stack, scope, None)
             return [Raised(FailureKind.FORWARD, error, step)] * len(node.outputs)
-        if is_assertion and not (self.asks_forward_rules and call.forward_refusal):
+        if is_assertion and not (self._asks_forward_rules and call.forward_refusal):
             return inputs[:1]  # its conditions are no path to the cost
         data_out = [Datum(each.type, result) for each, result in zip(node.outputs, results, strict=True)]
         skipped = graphs.shape_slot(node)
         is_constant = all(isinstance(each, Folded) or slot == skipped for slot, each in enumerate(inputs))
-        is_wanted = role in _NEVER_FOLDED or (self.asks_forward_rules and call.forward_refusal is not None)
+        is_wanted = role in _NEVER_FOLDED or (self._asks_forward_rules and call.forward_refusal is not None)
         if is_constant and not is_wanted and (role in (Role.MOVE, Role.CAST) or all(map(is_finite, results))):
             label = next((each.label for each in inputs[:1] if isinstance(each, Folded) and role is Role.MOVE), "")
             return [Folded(datum, stack, label) for datum in data_out]
         step = self.add(name, role, inputs, stack, scope, call)
         step.outputs = [Value(step, datum, True) for datum in data_out]
-        if role is Role.STOP and stack.library_frames and stack.library_frames[0]._function not in _STOP_FUNCTIONS:
-            step.label = stack.library_frames[0]._function
+        called = stack.library_frames[0]._function if role is Role.STOP and stack.library_frames else ""
+        if called not in STOP_FUNCTIONS.values():  # the stop is hidden inside a library's function
+            step.label = called
         return step.outputs

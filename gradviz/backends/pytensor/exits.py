@@ -21,17 +21,18 @@ _MOST_BRANCHES = 8
 
 
 def absent_from(derivative: Derivative) -> set[Variable]:
+    """The sources whose values its cost does not depend on."""
     return set(derivative.wrt).difference(graphs.ancestors(derivative.roots, by_value=True))
 
 
 def log_lost_branches(evaluation: Evaluation, absent: set[Variable], built: Iterable[Apply], state: State) -> None:
-    carriers: dict[Variable, bool] = dict.fromkeys(absent, False)  # whether it is the end of its branch
+    """Run what the code built from the absent parameters, so that a finding can name the line where that ends."""
+    is_end = dict.fromkeys(absent, False)  # for all that is made from them
     for node in built if absent else ():
-        if taken := [
-            each for slot, each in enumerate(node.inputs) if each in carriers and slot != graphs.shape_slot(node)
-        ]:
-            carriers |= dict.fromkeys(taken, False) | dict.fromkeys(node.outputs, True)
-    for end in [variable for variable, is_end in carriers.items() if is_end][-_MOST_BRANCHES:]:
+        read = (each for slot, each in enumerate(node.inputs) if each in is_end and slot != graphs.shape_slot(node))
+        if continued := dict.fromkeys(read, False):
+            is_end |= continued | dict.fromkeys(node.outputs, True)
+    for end in [variable for variable in is_end if is_end[variable]][-_MOST_BRANCHES:]:
         if not evaluation.has_values or not graphs.free_inputs([end], evaluation.values):
             _run(evaluation, end, {}, state)
 

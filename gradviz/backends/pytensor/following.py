@@ -20,6 +20,7 @@ from gradviz.backends.pytensor.plan import Job
 from gradviz.backends.pytensor.requests import Derivative, Execution, computed_by
 from gradviz.backends.pytensor.symbolic import Pass
 from gradviz.trace.roles import Role
+from gradviz.trace.source import Stack
 
 _MOST_NAMES = 3
 
@@ -76,39 +77,37 @@ class Following:
 
     def _follow(self, job: Job) -> None:
         missing = graphs.free_inputs(job.outputs, job.values)
+        if not job.derivatives:
+            if job.execution is not None and not missing:
+                self._roots(self._evaluation(job, job.execution.stack, has_values=True), job.outputs, job)
+            return
         if missing:
             names = _listed(self._parameters.name_of(each) or str(each) for each in missing)
-            has_raised = any(each.error for each in job.derivatives)
-            if not has_raised and (self.passes or not job.derivatives) and self.has_values:
-                if job.derivatives:
-                    self._capture.run.note_unchecked(f"A gradient that needs {names} was built and never run.")
+            if self.passes and self.has_values and not any(each.error for each in job.derivatives):
+                self._capture.run.note_unchecked(f"A gradient that needs {names} was built and never run.")
                 return
             self.has_values = False
             self._capture.run.note_unchecked(
                 f"The numbers were not checked, since no value was given for {names}: pass it in `inputs`."
             )
-        if not job.derivatives:
-            self._roots(self._evaluation(job, None, True), job.outputs, job)
-        shared: dict[object, Evaluation] = {}
+        # Derivatives share one run of the graph, unless they would log it differently.
+        evaluations: dict[object, Evaluation] = {}
         for derivative in job.derivatives:
             key = derivative if derivative.asks_forward_rules else derivative.constants
-            shared[key] = shared.get(key) or self._evaluation(job, derivative, not missing)
-            self._add_pass(job, derivative, shared[key])
+            if key not in evaluations:
+                evaluations[key] = self._evaluation(
+                    job,
+                    derivative.stack,
+                    has_values=not missing,
+                    constants=derivative.constants,
+                    asks_forward_rules=derivative.asks_forward_rules,
+                )
+            self._add_pass(job, derivative, evaluations[key])
         if job.execution is not None and job.execution.spoiled and not missing and not self.raised:
-            self._follow_updates(job.execution, job.derivatives, next(iter(shared.values())))
+            self._follow_updates(job.execution, job.derivatives, next(iter(evaluations.values())))
 
-    def _evaluation(self, job: Job, derivative: Derivative | None, has_values: bool) -> Evaluation:
-        stack = derivative.stack if derivative else job.execution.stack if job.execution else None
-        assert stack is not None
-        evaluation = Evaluation(
-            self._capture,
-            job.values,
-            stack,
-            has_values=has_values,
-            kept=self._parameters.holders,
-            constants=derivative.constants if derivative else (),
-            asks_forward_rules=bool(derivative and derivative.asks_forward_rules),
-        )
+    def _evaluation(self, job: Job, stack: Stack, **options: Any) -> Evaluation:
+        evaluation = Evaluation(self._capture, job.values, stack, kept=self._parameters.holders, **options)
         self._evaluations.append(evaluation)
         return evaluation
 

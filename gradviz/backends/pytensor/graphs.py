@@ -47,7 +47,8 @@ def schedule(outputs: Iterable[Variable], known: Container[Variable] = ()) -> li
 
 def read_whole(order: Iterable[Apply]) -> set[Variable]:
     """The variables that some node takes other than to cut off their first rows."""
-    return {each for node in order if str(node.op) not in ("Subtensor{start:}", "Shape") for each in node.inputs}
+    readers = (node for node in order if not internals.drops_first_rows(node) and kind_of(node.op) != "Shape")
+    return {each for node in readers for each in node.inputs}
 
 
 def free_inputs(outputs: Iterable[Variable], known: Container[Variable] = ()) -> list[Variable]:

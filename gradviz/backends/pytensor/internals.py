@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pytensor import gradient
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.executor import Function
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.scan.op import ScanInfo
 
 __all__ = ["Function"]
@@ -22,6 +24,10 @@ Place = tuple[str, int, str]
 # Those that differentiate. The others (`pullback`, `Rop`, `hessian_vector_product`) end in one of these.
 DIFFERENTIATORS = (gradient.grad, gradient.pushforward, gradient.jacobian, gradient.hessian)
 _GRAD_HELPERS = ("access_term_cache", "access_grad_cache")  # run a rule, and add up the results
+_OTHER_LINKERS = ("numba", "jax", "pytorch", "mlx")
+# These only make code faster, and in Python make it slower.
+_FOR_SPEED = ("fusion", "inplace", "BlasOpt", "cxx_only")
+REWRITING_FOLDER = os.path.join("pytensor", "graph", "rewriting")
 _CHECKED = (ScanInfo.tap_array, ScanInfo.n_mit_mot, OpFromGraph.pullback, pytensor.tensor.scalar().auto_name)
 
 
@@ -93,18 +99,33 @@ def rewritten_outputs(function: Function) -> list[Variable]:
 
 
 def mode_of(function: Function) -> Any:
-    return pytensor.compile.mode.get_mode(function.maker.mode)
+    return pytensor.get_mode(function.maker.mode)
 
 
-def rewrites_of(mode: Any) -> Any:
-    """The mode's choice of rewrites, before its linker added its own."""
-    return mode.provided_optimizer
+def rewrites_for_python(mode: Any) -> Any:
+    """The mode's choice of rewrites, before its linker added its own, and without those that serve a compiler."""
+    rewrites = mode.provided_optimizer
+    if not isinstance(rewrites, RewriteDatabaseQuery):
+        return rewrites
+    return RewriteDatabaseQuery(
+        include=[tag for tag in rewrites.include if tag not in _OTHER_LINKERS],
+        exclude=[*rewrites.exclude, *_FOR_SPEED],
+        require=rewrites.require,
+        position_cutoff=rewrites.position_cutoff,
+        extra_rewrites=rewrites.extra_rewrites,
+    )
+
+
+def drops_first_rows(node: Apply) -> bool:
+    """Whether it is `x[start:]`, by which `scan` takes the first states off an output."""
+    return str(node.op) == "Subtensor{start:}"
 
 
 @dataclass(frozen=True, slots=True)
 class Loop:
     """A Scan's arguments: the step count, sequences, buffers, plain states, the outputs' lengths, and the rest."""
 
+    name: str
     sequences: int
     reads: tuple[tuple[int, ...], ...]  # for each buffer, the rows that a step reads, counted from its own
     writes: tuple[tuple[int, ...], ...]
@@ -118,6 +139,7 @@ def loop_of(scan: Any) -> Loop:
     info = scan.info
     writes = (*info.mit_mot_out_slices, *[(0,)] * (len(info.tap_array) - info.n_mit_mot))
     return Loop(
+        "scan" if scan.name == "scan_fn" else scan.name,
         info.n_seqs,
         info.tap_array,
         writes,

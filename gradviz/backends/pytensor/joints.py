@@ -20,7 +20,7 @@ class _Moves:
         return dict.fromkeys(slots, True)
 
 
-class Unstack(_Moves):
+class SplitRows(_Moves):
     """The outputs are the first rows of the input."""
 
     def pull(self, step: Step, arriving: Sequence[Any], slots: Sequence[int]) -> Leaving:
@@ -32,7 +32,9 @@ class Unstack(_Moves):
         return {0: gradient}
 
 
-class Stack(_Moves):
+class JoinRows(_Moves):
+    """The inputs are the rows of the output."""
+
     def pull(self, step: Step, arriving: Sequence[Any], slots: Sequence[int]) -> Leaving:
         return {slot: arriving[0][slot, ...] for slot in slots}
 

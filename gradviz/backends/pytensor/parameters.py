@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 
 from gradviz.backends.log import Holder
 from gradviz.backends.names import flatten_wrt, named_objects, unique_name
 from gradviz.backends.pytensor import graphs, internals
-from gradviz.backends.pytensor.vocabulary import kind_of
+from gradviz.backends.pytensor.vocabulary import kind_of, unshuffled
 from gradviz.errors import WrongTypeError, WrongValueError
 from gradviz.trace.model import Weight
 
@@ -46,21 +45,15 @@ def forgotten(roots: Iterable[Variable], trained: set[Variable]) -> list[Variabl
     for total in graphs.ancestors(roots):
         if total.owner is None or kind_of(total.owner.op) != "Add" or len(total.owner.inputs) != 2:
             continue
-        terms = [_unshuffled(each) for each in total.owner.inputs]
+        terms = [unshuffled(each) for each in total.owner.inputs]
         for product, bias in (terms, terms[::-1]):
             if product.owner is None or kind_of(product.owner.op) != "Dot" or not graphs.is_shared_float(bias):
                 continue
-            matrix = _unshuffled(product.owner.inputs[1])
+            matrix = unshuffled(product.owner.inputs[1])
             is_layer = graphs.is_shared_float(matrix) and bias.ndim < total.ndim
             if is_layer and (matrix in trained) != (bias in trained):
                 found.append(bias if matrix in trained else matrix)
     return found
-
-
-def _unshuffled(variable: Variable) -> Variable:
-    while variable.owner is not None and kind_of(variable.owner.op) == "DimShuffle":
-        variable = variable.owner.inputs[0]
-    return variable
 
 
 class Parameters:
@@ -79,7 +72,7 @@ class Parameters:
         if variable not in self.holders:
             name = unique_name(self.name_of(variable) or "variable", self._taken, self._counts)
             self._taken[name] = variable
-            is_shared = isinstance(variable, SharedVariable)
+            is_shared = graphs.is_shared(variable)
             weight = Weight(name, (), variable.type.dtype, named=variable in self.named, is_variable=is_shared)
             self.holders[variable] = Holder(variable, is_shared, weight=weight)
         return self.holders[variable]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
 
@@ -15,12 +14,11 @@ from gradviz.backends.run import Run
 from gradviz.trace.source import NO_STACK, Stack
 
 _RUNNER = Run.record.__code__.co_filename
-_REWRITING = os.path.join("pytensor", "graph", "rewriting")
 _NEARBY_LINES = 30
 
 
 def _is_rewritten(stack: Stack) -> bool:
-    return any(_REWRITING in frame.file for frame in stack.library_frames)
+    return any(internals.REWRITING_FOLDER in frame.file for frame in stack.library_frames)
 
 
 def _is_a_density(stack: Stack) -> bool:

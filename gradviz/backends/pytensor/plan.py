@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import pytensor
 from pytensor.graph.basic import Variable
 
 from gradviz.backends.passes import pick_loss
@@ -30,10 +29,6 @@ class Job:
         if self.derivatives or self.execution is None:
             return [each for derivative in self.derivatives for each in (*derivative.roots, *derivative.seeds.values())]
         return self.execution.program.outputs
-
-
-def default_mode() -> Any:
-    return pytensor.compile.mode.get_mode(None)
 
 
 def jobs_of(

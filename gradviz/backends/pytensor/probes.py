@@ -31,7 +31,7 @@ def _is_dense_float(data: Any) -> bool:
 
 
 def _probe(step: Step, call: NodeCall) -> Probe:
-    inputs = [value.live.data for value in step.inputs[: len(call.node.inputs)]]
+    inputs = [value.live.data for value in call.arguments(step)]
     outputs = [value.live.data for value in step.outputs]
     slots = [slot for slot, data in enumerate(inputs) if _is_dense_float(data) and call.connects(slot)]
     assumed = getattr(core_of(call.node.op), "assume_a", "gen")

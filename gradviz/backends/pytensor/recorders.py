@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+import pytensor
 from pytensor.graph.basic import Variable
 
 from gradviz.backends.passes import pick_loss
@@ -42,7 +43,8 @@ class PyTensorRecorder:
     def finish(self, result: object, error: BaseException | None) -> Recording:
         run, hooks, capture = self._run, self._hooks, self._capture
         has_ended = error is None and not run.was_halted
-        named, mode = read_after_run(run.options.wrt, named_in, has_ended) or {}, plan.default_mode()
+        mode = pytensor.get_mode(None)  # the user's, which `in_python` replaces
+        named = read_after_run(run.options.wrt, named_in, has_ended) or {}
         inputs = read_after_run(run.options.inputs, lambda given: given, has_ended)
         with hooks.busy(), in_python():
             jobs = plan.jobs_of(hooks, capture, result, has_ended, named)

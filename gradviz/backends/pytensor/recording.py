@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradviz.backends import assemble
-from gradviz.backends.again import NOT_COMPARED
+from gradviz.backends.again import NOT_COMPARED, without_passes
 from gradviz.backends.edits import Edits
 from gradviz.backends.failures import describe, failure_of_passes
 from gradviz.backends.outcome import causes_of
@@ -39,27 +39,34 @@ class PyTensorRecording:
         self._forward_failures = following.raised
         self._has_later_effects = following.has_inner_gradient or any(each.is_repeat for each in self._passes)
         self._was_explained = False  # the code's exception came from a pass, so a toggle may mend it
-        run, log = self._run, self._log
+        options = self._run.options
         results = self._differentiate(Edits())
         for taken, result in zip(self._passes, results, strict=True):
-            refusals.fold_behind_stops(taken, result.seen.raised)
-        trace = Trace(FRAMEWORK, cut_off=run.cut_off, has_values=following.has_values, spelling=dict(SPELLING))
+            refusals.fold_behind_stops(taken, result.seen.raised)  # changes scopes, so it comes before the nodes
+        self.trace = self._forward_trace(following.has_values)
+        self._add_passes(self.trace, results)
+        if options.compiled and following.never_begun:
+            self._try_rewritten(following.never_begun[0])
+        if options.verify and self.trace.has_values:
+            options.progress("Comparing derivatives with finite differences…")
+            verify_ops(self._log.steps, self.trace)
+
+    def _forward_trace(self, has_values: bool) -> Trace:
+        run, log = self._run, self._log
+        trace = Trace(FRAMEWORK, cut_off=run.cut_off, has_values=has_values, spelling=dict(SPELLING))
         assemble.add_nodes(trace, log.steps, MEASURES)
         assemble.name_parameters(trace, log.holders)
         for step in filter(lambda step: step.outputs, log.steps):
             floats = (slot for slot, value in enumerate(step.inputs) if value.live.is_float)
             trace.nodes[step.index].blocked = tuple(slot for slot in floats if not step.call.connects(slot))
         trace.updates, trace.unchecked = assemble.updates_of(log), list(run.unchecked)
-        self._add_passes(trace, results)
-        for taken in following.never_begun[:1] if run.options.compiled else ():
-            culprits = tuple(raised.step.index for raised, _ in following.raised if raised.step is not None)
-            if taken.call_error is None and (found := runs_when_rewritten(taken, culprits)):
-                trace.disagreements.append(found)
-                trace.unchecked.append("The graph runs only when rewritten, so its gradient was not followed.")
-        if run.options.verify and trace.has_values:
-            run.options.progress("Comparing derivatives with finite differences…")
-            verify_ops(log.steps, trace)
-        self.trace = trace
+        return trace
+
+    def _try_rewritten(self, taken: Pass) -> None:
+        culprits = tuple(raised.step.index for raised, _ in self._forward_failures if raised.step is not None)
+        if taken.call_error is None and (found := runs_when_rewritten(taken, culprits)):
+            self.trace.disagreements.append(found)
+            self.trace.unchecked.append("The graph runs only when rewritten, so its gradient was not followed.")
 
     def _differentiate(self, edits: Edits) -> list[Result]:
         return [differentiate(taken, self._log.holders, edits, self._run.options) for taken in self._passes]
@@ -104,7 +111,7 @@ class PyTensorRecording:
         return Failure(FailureKind.CODE, exception, None, derivative.stack, about_missing_gradients=True)
 
     def rerun(self, toggles: Toggles) -> Trace:
-        trace = replace(self.trace, passes=[], disagreements=[], toggles=toggles, unchecked=list(self._run.unchecked))
+        trace = without_passes(self.trace, toggles, self._run.unchecked)
         with exclusive(), in_python():
             self._add_passes(trace, self._differentiate(Edits.of(toggles, self.trace)))
         trace.unchecked += [_AS_RECORDED] if self._has_later_effects else []

@@ -9,18 +9,17 @@ from dataclasses import replace
 from pytensor.gradient import NullTypeGradError
 
 from gradviz.backends.assemble import failure_of
+from gradviz.backends.failures import at_line
 from gradviz.backends.log import Raised, Step, Value
 from gradviz.backends.pytensor import internals
 from gradviz.backends.pytensor.rules import NodeCall
 from gradviz.backends.pytensor.sweeps import failure_kind
 from gradviz.backends.pytensor.symbolic import Pass
-from gradviz.backends.pytensor.vocabulary import name_of
+from gradviz.backends.pytensor.vocabulary import STOP_FUNCTIONS, name_of
 from gradviz.trace.model import Failure, FailureKind, Scope
 from gradviz.trace.roles import Role
-from gradviz.trace.source import short_place
 
 _MISSING_RULES = (FailureKind.NO_RULE, FailureKind.NO_FORWARD_RULE)
-_TYPED = {"ZeroGrad": "zero_grad", "DisconnectedGrad": "disconnected_grad"}
 
 
 def blamed(taken: Pass, error: BaseException, refused: Sequence[Raised]) -> list[Raised]:
@@ -56,7 +55,7 @@ def _located(taken: Pass, error: BaseException) -> Step | None:
     return None
 
 
-def boundaries(taken: Pass) -> dict[Step, Step]:
+def _stops_in_front(taken: Pass) -> dict[Step, Step]:
     """For each op that reaches the cost only through stops, the stop nearest to the cost."""
     behind: dict[Step, Step] = {}
     seen: set[Step] = set()
@@ -71,7 +70,7 @@ def boundaries(taken: Pass) -> dict[Step, Step]:
                 found += fresh
         return found
 
-    stops = [step for step in reach(taken.record.roots, past_stops=False) if step.op in _TYPED]
+    stops = [step for step in reach(taken.record.roots, past_stops=False) if step.op in STOP_FUNCTIONS]
     for stop in sorted(stops, key=lambda step: -step.position):
         behind.update(dict.fromkeys(reach(stop.inputs, past_stops=True), stop))
     return behind
@@ -80,9 +79,9 @@ def boundaries(taken: Pass) -> dict[Step, Step]:
 def fold_behind_stops(taken: Pass, raised: Iterable[Raised]) -> None:
     """All that lies behind a stop which failed to shield an op becomes one box."""
     culprits = [each.step for each in raised if each.kind in _MISSING_RULES]
-    behind = boundaries(taken) if culprits else {}
+    behind = _stops_in_front(taken) if culprits else {}
     stops = {behind[step] for step in culprits if step in behind}
-    boxes = {stop: Scope(f"behind {_TYPED[stop.op]}", "subgraph", stop.scope) for stop in stops}
+    boxes = {stop: Scope(f"behind {STOP_FUNCTIONS[stop.op]}", "subgraph", stop.scope) for stop in stops}
     moved: dict[tuple[Step, Scope], Scope] = {}
     for step, stop in behind.items():
         if stop in boxes and step.role not in (Role.INPUT, Role.STATE):
@@ -93,7 +92,7 @@ def fold_behind_stops(taken: Pass, raised: Iterable[Raised]) -> None:
 
 
 def explained(taken: Pass, raised: Sequence[Raised]) -> list[Failure]:
-    behind = boundaries(taken) if raised else {}
+    behind = _stops_in_front(taken) if raised else {}
     failures = [_explained(taken, each, behind.get(each.step) if each.step else None) for each in raised]
     # With no stop in the way, the ops without a forward-mode rule have one cause and one fix.
     in_the_open = [f for f in failures if f.kind is FailureKind.NO_FORWARD_RULE and f.behind is None]
@@ -110,8 +109,7 @@ def _explained(taken: Pass, raised: Raised, stop: Step | None) -> Failure:
         return replace(failure, advice="`grad` recurses over the graph: raise `sys.setrecursionlimit`, or use `scan`.")
     if step is None or raised.kind not in _MISSING_RULES:
         return failure
-    source = stop.stack.source if stop else None
-    boundary = f"`{_TYPED[stop.op]}`{f' at {short_place(source)}' if source else ''}" if stop else ""
+    boundary = f"`{STOP_FUNCTIONS[stop.op]}`{at_line(stop.stack)}" if stop else ""
     gives_zeros = stop is not None and stop.op == "ZeroGrad"
     hints, advice = [], ""
     if step.derivative_of is not None:

@@ -45,7 +45,7 @@ class Rewritten:
             return sweep
         values = dict(zip(record.roots, results, strict=False))
         arrays = dict(zip(self._sources.values(), results[len(record.roots) :], strict=True))
-        if not self._pass.with_cost and not all(map(is_finite, arrays.values())):
+        if not self._pass.returns_cost and not all(map(is_finite, arrays.values())):
             arrays = self._compiled_alone(gradients, arrays)
         self.gradients = {holder: stats_of(arrays[value]) for holder, value in self._sources.items()}
         if not sweep.seen.raised and not sweep.refused and self._needs_repair(sweep, arrays):

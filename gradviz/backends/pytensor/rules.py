@@ -12,7 +12,7 @@ from pytensor.gradient import NullTypeGradError, disconnected_type
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.null_type import NullType
 
-from gradviz.backends.log import Step
+from gradviz.backends.log import Step, Value
 from gradviz.backends.pytensor import graphs
 from gradviz.backends.pytensor.kernels import Kernels, signature, twin_of
 
@@ -117,11 +117,15 @@ class NodeCall:
     def connects(self, slot: int) -> bool:
         return slot >= len(self._connected) or self._connected[slot]
 
+    def arguments(self, step: Step) -> list[Value]:
+        """A custom rule's step also lists the results of the graph inside it."""
+        return step.inputs[: len(self.node.inputs)]
+
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         return self._rules.kernels.run(self.node, inputs)
 
     def pull(self, step: Step, arriving: Sequence[Any], slots: Sequence[int]) -> Leaving:
-        inputs = [value.live.data for value in step.inputs[: len(self.node.inputs)]]
+        inputs = [value.live.data for value in self.arguments(step)]
         return self.pull_at(inputs, [value.live.data for value in step.outputs], arriving, slots)
 
     def pull_at(
@@ -129,7 +133,9 @@ class NodeCall:
     ) -> Leaving:
         rule = self._rules.rule(self, arriving, slots)
         known = dict(zip((*rule.twin.inputs, *rule.twin.outputs), (*inputs, *outputs), strict=True))
-        known |= {seed: _as(seed, each) for seed, each in zip(rule.seeds, arriving, strict=True) if seed is not None}
+        known |= {
+            seed: _fitted(each, seed) for seed, each in zip(rule.seeds, arriving, strict=True) if seed is not None
+        }
         arrays = self._rules.kernels.evaluate(list(rule.gradients.values()), known, rule.order)
         return dict.fromkeys(slots) | dict(zip(rule.gradients, arrays, strict=True)) | rule.refusals
 
@@ -151,7 +157,7 @@ class NodeCall:
         return None
 
 
-def _as(seed: Variable, gradient: Any) -> Any:
+def _fitted(gradient: Any, seed: Variable) -> Any:
     """A rule may give a wider dtype than its input has, or a dense gradient for a sparse input."""
     if hasattr(seed.type, "format"):
         return seed.type.filter(gradient, allow_downcast=True)

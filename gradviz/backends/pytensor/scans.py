@@ -26,7 +26,7 @@ class Unrolling:
     ) -> None:
         self._evaluation, self._node, self._stack = evaluation, node, stack
         self._loop = loop = internals.loop_of(node.op)
-        self._scope = Scope(node.op.name if node.op.name != "scan_fn" else "scan", "Scan", scope)
+        self._scope = Scope(loop.name, "Scan", scope)
         rest = iter(inputs[1:])
         self._sequences, self._buffers, self._states, _ = (
             list(islice(rest, count)) for count in (loop.sequences, len(loop.reads), loop.states, loop.collected)
@@ -91,7 +91,10 @@ class Unrolling:
         if loop.has_condition:
             evaluation.capture.run.note_unchecked("A Scan with `until` is shown without its `truncate_gradient`.")
             return results
-        return [evaluation.stopped(each, "truncate_gradient", self._stack, self._scope, True) for each in results]
+        return [
+            evaluation.stopped(each, "truncate_gradient", self._stack, self._scope, gives_zeros=True)
+            for each in results
+        ]
 
     def _rows_needed(self, buffer: int) -> int:
         return self._starts[buffer] + self._count + max(*self._loop.reads[buffer], *self._loop.writes[buffer])
@@ -100,7 +103,7 @@ class Unrolling:
         return self._evaluation.has_values and bool(self._evaluation.logged(condition, self._scope).live.data)
 
     def _rows(self, whole: Value, count: int) -> list[Entry]:
-        step = self._evaluation.add("ScanRows", Role.MOVE, [whole], self._stack, self._scope, joints.Unstack())
+        step = self._evaluation.add("ScanRows", Role.MOVE, [whole], self._stack, self._scope, joints.SplitRows())
         kind, data = whole.live.type, whole.live.data
         row_type = kind.clone(shape=kind.shape[1:])
         rows = (data[row, ...] if self._evaluation.has_values else MISSING for row in range(count))
@@ -109,7 +112,7 @@ class Unrolling:
 
     def _stacked(self, rows: Sequence[Entry], kind: Any) -> Entry:
         evaluation = self._evaluation
-        step = evaluation.add("ScanOutput", Role.MOVE, rows, self._stack, self._scope, joints.Stack())
+        step = evaluation.add("ScanOutput", Role.MOVE, rows, self._stack, self._scope, joints.JoinRows())
         try:
             data = np.stack([row.live.data for row in step.inputs]) if evaluation.has_values else MISSING
         except ValueError:

@@ -12,7 +12,7 @@ from pytensor.gradient import NullTypeGradError
 from gradviz.backends.edits import Edits
 from gradviz.backends.log import Gradients, PassRecord, Raised, Step, Value
 from gradviz.backends.pytensor.evaluation import Evaluation
-from gradviz.backends.pytensor.measure import stats_of
+from gradviz.backends.pytensor.measure import is_finite, stats_of
 from gradviz.backends.pytensor.rules import Call, Leaving, NodeCall
 from gradviz.backends.pytensor.vocabulary import FRAMEWORK
 from gradviz.trace.model import FailureKind
@@ -58,6 +58,11 @@ class Sweep:
                 self._pass_on(step, arriving, slots, followed)
         return self
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether the cost and the parameters' gradients are."""
+        return all(map(is_finite, (*(root.live.data for root in self.record.roots), *self.arrays.values())))
+
     def _descendants(self, steps: Sequence[Step], found: set[Value], by_gradient: bool) -> set[Value]:
         """What depends on these values; with `by_gradient`, only along the edges that `grad` follows."""
         for step in steps:
@@ -100,11 +105,11 @@ class Sweep:
         return stats_of(gradient) if self.evaluation.has_values else Stats(value.live.shape, gradient)
 
     def _pass_on(self, step: Step, arriving: list[Any], slots: list[int], followed: set[Value]) -> None:
-        has_values, into = self.evaluation.has_values, self.refused
+        has_values, has_raised = self.evaluation.has_values, False
         try:
             leaving = self._leaving(step, arriving, slots)
         except Exception as error:
-            leaving, into = dict.fromkeys(slots, error), self.seen.raised
+            leaving, has_raised = dict.fromkeys(slots, error), True
         problems: dict[Value, Exception] = {}
         for slot, gradient in leaving.items():
             value = step.inputs[slot]
@@ -119,8 +124,11 @@ class Sweep:
                 self._add(value, gradient)
             except ValueError as error:  # a custom rule's result has the wrong shape
                 self.seen.raised.append(Raised(FailureKind.BACKWARD, error, None))
-        if counted := next((problem for value, problem in problems.items() if value in followed), None):
-            into.append(Raised(failure_kind(counted) if into is self.refused else FailureKind.BACKWARD, counted, step))
+        counted = next((problem for value, problem in problems.items() if value in followed), None)
+        if counted is not None and has_raised:
+            self.seen.raised.append(Raised(FailureKind.BACKWARD, counted, step))
+        elif counted is not None:
+            self.refused.append(Raised(failure_kind(counted), counted, step))
         elif problems:
             self.seen.undecided.append(step)
 
@@ -139,7 +147,6 @@ class Sweep:
 
 
 def _arguments(step: Step) -> Sequence[Value]:
-    """A custom rule's step also lists the results of the graph inside it."""
     if not step.outputs:  # it raised
         return ()
-    return step.inputs[: len(step.call.node.inputs)] if isinstance(step.call, NodeCall) else step.inputs
+    return step.call.arguments(step) if isinstance(step.call, NodeCall) else step.inputs

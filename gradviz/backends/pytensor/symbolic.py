@@ -9,7 +9,6 @@ from typing import Any
 import pytensor
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
-from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 
 from gradviz.backends.edits import Edits
 from gradviz.backends.log import PassRecord, Step
@@ -19,13 +18,11 @@ from gradviz.backends.pytensor.joints import ImpliedStop
 from gradviz.backends.pytensor.kernels import python_mode
 from gradviz.backends.pytensor.requests import Derivative, Execution
 
-_OTHER_LINKERS = ("numba", "jax", "pytorch", "mlx")
-# These only make code faster, and in Python make it slower.
-_FOR_SPEED = ("fusion", "inplace", "BlasOpt", "cxx_only")
-
 
 @dataclass(slots=True, eq=False)
 class Pass:
+    """A derivative whose graph has been run into the log."""
+
     derivative: Derivative
     evaluation: Evaluation
     record: PassRecord
@@ -34,7 +31,7 @@ class Pass:
     execution: Execution | None  # the call of the user's function that computed it
 
     @property
-    def with_cost(self) -> bool:
+    def returns_cost(self) -> bool:
         """Whether that function returns the cost too, which changes what rewrites can do."""
         return self.execution is not None and self.derivative.roots[0] in self.execution.program.outputs
 
@@ -123,22 +120,10 @@ class Symbolic:
             return [None] * len(outputs)
         values = self._pass.evaluation.values
         stand_ins = {self.copy_of(variable): variable.type() for variable in values}
-        mode = python_mode(_portable(internals.rewrites_of(self._pass.mode)))
+        mode = python_mode(internals.rewrites_for_python(self._pass.mode))
         with pytensor.config.change_flags(on_opt_error="ignore", on_shape_error="warn"):
             function = pytensor.function(
                 list(stand_ins.values()), wanted, mode, givens=stand_ins, on_unused_input="ignore", accept_inplace=True
             )
         results = iter(function(*values.values()))
         return [None if each is None else next(results) for each in outputs]
-
-
-def _portable(rewrites: Any) -> Any:
-    if not isinstance(rewrites, RewriteDatabaseQuery):
-        return rewrites
-    return RewriteDatabaseQuery(
-        include=[tag for tag in rewrites.include if tag not in _OTHER_LINKERS],
-        exclude=[*rewrites.exclude, *_FOR_SPEED],
-        require=rewrites.require,
-        position_cutoff=rewrites.position_cutoff,
-        extra_rewrites=rewrites.extra_rewrites,
-    )

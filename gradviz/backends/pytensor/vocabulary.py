@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import numpy as np
-from pytensor.graph.basic import Apply, Constant
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor.random.op import RandomVariable
 
-from gradviz.backends.frames import is_user_file
+from gradviz.backends.names import is_users_class
 from gradviz.trace.roles import Role
 
 FRAMEWORK = "PyTensor"
+STOP_FUNCTIONS = {"ZeroGrad": "zero_grad", "DisconnectedGrad": "disconnected_grad"}  # by op
 
 # By the class of the op, or of the scalar or core op that it wraps.
 _OPS = {
@@ -76,8 +76,7 @@ def name_of(op: Any) -> str:
 
 def is_users(op: Any) -> bool:
     """Whether the op's class is written in the user's own code."""
-    module = sys.modules.get(type(core_of(op)).__module__)
-    return module is None or is_user_file(vars(module).get("__file__") or "<cell>")
+    return is_users_class(type(core_of(op)))
 
 
 def role_of(node: Apply) -> Role:
@@ -86,13 +85,19 @@ def role_of(node: Apply) -> Role:
         return Role.RANDOM
     if is_users(op):
         return Role.CUSTOM
-    is_floor = kind_of(op).endswith("Maximum") and any(map(_is_zero, node.inputs))
-    return Role.RELU if is_floor else _ROLES.get(kind_of(op), Role.OTHER)
+    is_relu = kind_of(op).endswith("Maximum") and any(map(_is_zero, node.inputs))
+    return Role.RELU if is_relu else _ROLES.get(kind_of(op), Role.OTHER)
 
 
-def _is_zero(variable: Any) -> bool:
-    if variable.owner is not None and kind_of(variable.owner.op) == "DimShuffle":
+def unshuffled(variable: Variable) -> Variable:
+    """What the variable was before its axes were broadcast or transposed."""
+    while variable.owner is not None and kind_of(variable.owner.op) == "DimShuffle":
         variable = variable.owner.inputs[0]
+    return variable
+
+
+def _is_zero(variable: Variable) -> bool:
+    variable = unshuffled(variable)
     return isinstance(variable, Constant) and not np.any(variable.data)
 
 
