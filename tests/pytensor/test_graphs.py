@@ -64,7 +64,7 @@ GRAPHS = {
     "map": lambda w: scanned(lambda row: pt.sin(row).sum(), sequences=w),
     "until": lambda w: scanned(lambda h: (1.5 * h, until((h**2).sum() > 9)), outputs_info=w[0], n_steps=40),
     "nested scans": lambda w: scanned(lambda r: scanned(pt.sin, outputs_info=r, n_steps=2)[-1], sequences=w),
-    "gradient of a scan": lambda w: pytensor.grad(recurrence(w).sum(), w),
+    "gradient of a scan": lambda w: w - pytensor.grad(recurrence(w).sum(), w),
     "draws in a scan": draws_inside,
     "draws": lambda w: w * pt.random.shared_rng(seed=0).normal(size=(3, 3))[1],
     "nested OpFromGraph": nested_blocks,
@@ -77,11 +77,15 @@ GRAPHS = {
 }
 
 
+@pytest.mark.parametrize("under_the_check", [False, True], ids=["built before", "built under the check"])
 @pytest.mark.parametrize("name", GRAPHS)
-def test_the_numbers_are_those_of_pytensor(name, w):
-    cost = pt.sum((GRAPHS[name](w) - 0.3) ** 2)
-    report = gradviz.check(cost, compiled=False)
-    assert report.ok and not report.unchecked, str(report)
+def test_the_numbers_are_those_of_pytensor(name, under_the_check, w):
+    def loss():
+        return pt.sum((GRAPHS[name](w) - 0.3) ** 2)
+
+    cost = loss()
+    report = gradviz.check(loss if under_the_check else cost, compiled=False)
+    assert report.ok and all("inferred" in each and not under_the_check for each in report.unchecked), str(report)
     assert report.loss == pytest.approx(cost.eval())
     assert report.parameters["w"].norm == pytest.approx(plain_norm(cost, w))
 

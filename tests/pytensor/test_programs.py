@@ -1,6 +1,5 @@
 """Code that calls `grad`, `pushforward` or `function` itself."""
 
-import sys
 import threading
 
 import numpy as np
@@ -256,18 +255,9 @@ gradient = pytensor.grad(cost, weights)
 """
 
 
-def test_a_cell(monkeypatch):
-    from IPython.core.interactiveshell import InteractiveShell
-    from traitlets.config import Config
-
-    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython puts its own there
-    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
-    try:
-        shell.run_cell("%load_ext gradviz\nimport numpy as np, pytensor, pytensor.tensor as pt").raise_error()
-        shell.run_cell(CELL, store_history=True)
-        report = shell.user_ns["report"]
-    finally:
-        InteractiveShell.clear_instance()
+def test_a_cell(shell):
+    shell.run_cell(CELL, store_history=True)
+    report = shell.user_ns["report"]
     [finding] = alarms(report)
     assert (finding.kind, finding.parameters, finding.source.line) == ("stop_gradient", ("weights",), 4)
     assert finding.source.file.startswith("Cell In[") and report.loss == 3.0

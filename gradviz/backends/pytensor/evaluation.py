@@ -77,7 +77,8 @@ class Evaluation:
 
     def run(self, outputs: Sequence[Variable]) -> list[Value | Raised]:
         known = self.entries.keys() | self.values.keys()
-        self._walk(self._schedule([*outputs, *self._origins(outputs, known)], known), self.entries, None, self._stack)
+        for node in self._schedule([*outputs, *self._origins(outputs, known)], known):
+            self._run_node(node, self.entries, None, self._stack)
         found = (self._entry(each, self.entries, self._stack) for each in outputs)
         return [each if isinstance(each, Raised) else self.logged(each, None) for each in found]
 
@@ -103,11 +104,14 @@ class Evaluation:
 
     def inside(self, op: Any, arguments: Iterable[Entry], scope: Scope, stack: Stack) -> list[Entry]:
         """Run the inner graph of a Scan or an OpFromGraph once."""
+        inputs, outputs = self.capture.inner_graph(op)
         if id(op) not in self._orders:
-            self._orders[id(op)] = self._schedule(op.inner_outputs, ())
-        entries = dict(zip(op.inner_inputs, arguments, strict=True))
-        self._walk(self._orders[id(op)], entries, scope, stack)
-        return [self._entry(each, entries, stack) for each in op.inner_outputs]
+            self._orders[id(op)] = self._schedule(outputs, set(inputs))
+        entries, order = dict(zip(inputs, arguments, strict=True)), self._orders[id(op)]
+        inferred = self.capture.places.of_inner_nodes(op, order, stack)
+        for node in order:
+            self._run_node(node, entries, scope, inferred.get(node, stack))
+        return [self._entry(each, entries, stack) for each in outputs]
 
     def add(self, op: str, role: Role, inputs: Iterable[Entry], stack: Stack, scope: Scope | None, call: Any) -> Step:
         step = self.capture.add(op, role, [self.logged(each, scope) for each in inputs], stack, scope)
@@ -171,21 +175,20 @@ class Evaluation:
             entry = self.stopped(entry, "consider_constant", self._stack, None, gives_zeros=False)
         entries[variable] = entry
 
-    def _walk(self, order: Sequence[Apply], entries: Entries, scope: Scope | None, around: Stack) -> None:
+    def _run_node(self, node: Apply, entries: Entries, scope: Scope | None, around: Stack) -> None:
         places = self.capture.places
-        for node in order:
-            inputs = [self._entry(each, entries, places.of(node.outputs[0])) for each in node.inputs]
-            beside = map(_stack_of, inputs if entries is self.entries else ())
-            stack = places.of_node(node, beside, around)
-            first, results = len(self.steps), self._apply(node, inputs, stack, scope)
-            origin = self.capture.origins.get(node)
-            if origin is not None and isinstance(differentiated := entries.get(origin.outputs[0]), Value):
-                for step in filter(lambda step: step.inputs, self.steps[first:]):
-                    step.derivative_of = differentiated.step
-            for variable, result in zip(node.outputs, results, strict=True):
-                if entries is self.entries and isinstance(result, Value) and result.live.variable is None:
-                    result.live.variable = variable
-                self._store(variable, result, entries)
+        inputs = [self._entry(each, entries, places.of(node.outputs[0])) for each in node.inputs]
+        beside = map(_stack_of, inputs if entries is self.entries else ())
+        stack = places.of_node(node, beside, around)
+        first, results = len(self.steps), self._apply(node, inputs, stack, scope)
+        origin = self.capture.origins.get(node)
+        if origin is not None and isinstance(differentiated := entries.get(origin.outputs[0]), Value):
+            for step in filter(lambda step: step.inputs, self.steps[first:]):
+                step.derivative_of = differentiated.step
+        for variable, result in zip(node.outputs, results, strict=True):
+            if entries is self.entries and isinstance(result, Value) and result.live.variable is None:
+                result.live.variable = variable
+            self._store(variable, result, entries)
 
     def _apply(self, node: Apply, inputs: list[Entry], stack: Stack, scope: Scope | None) -> Sequence[Entry]:
         op = node.op

@@ -10,8 +10,10 @@ from types import FunctionType
 from typing import Any
 
 import pytensor
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Apply, Variable
+from pytensor.scan.op import Scan
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from gradviz.backends.loops import INNER_FACTOR
@@ -75,6 +77,8 @@ class Hooks:
         _divert(patches, pytensor.scan, self._scan)
         patches.wrap(internals.Function, "__call__", self._call)
         patches.wrap(Apply, "__init__", self._build)
+        for holder_of_a_graph in (Scan, OpFromGraph):
+            patches.wrap(holder_of_a_graph, "__init__", self._enclose)
         patches.wrap(Variable, "eval", self._eval)
         patches.wrap(SharedVariable, "set_value", self._set_value)
         patches.wrap(SharedVariable, "get_value", self._get_value)
@@ -95,6 +99,13 @@ class Hooks:
             self._capture.origins[node] = origin
         elif not (self._is_busy or self.derivatives) and len(self.built) < self._run.options.max_ops:
             self.built.append(node)
+
+    def _enclose(self, original: Any, op: Any, *args: Any, **kwargs: Any) -> None:
+        original(op, *args, **kwargs)
+        if not self._is_busy and internals.drops_inner_lines(op):
+            given = _arguments(original, (op, *args), kwargs)
+            if given.get("fgraph") is None:
+                self._capture.keep_inner_graph(op, (list(given["inputs"]), list(given["outputs"])))
 
     def _differentiate(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_busy:

@@ -14,6 +14,7 @@ from pytensor import gradient
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.executor import Function
 from pytensor.graph.basic import Apply, Variable
+from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.scan.op import ScanInfo
 
@@ -43,6 +44,11 @@ def traces(variable: Variable) -> list[Any]:
 
 def places(trace: list[Any]) -> list[Place]:
     return [(str(file), line or 0, function) for file, line, function, _ in trace]
+
+
+def drops_inner_lines(op: Any) -> bool:
+    """Whether a Scan or an OpFromGraph holds a frozen copy of its graph, as in 3.4. Such a copy has no stacks."""
+    return not isinstance(op.fgraph, FunctionGraph)
 
 
 def has_own_rule(op: Any) -> bool:

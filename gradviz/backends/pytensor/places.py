@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from pytensor.graph.basic import Apply, Variable
 
-from gradviz.backends.frames import source_in
 from gradviz.backends.pytensor import internals
+from gradviz.backends.pytensor.lost_lines import LostLines
 from gradviz.backends.pytensor.vocabulary import name_of
 from gradviz.backends.run import Run
 from gradviz.trace.source import NO_STACK, Stack
 
 _RUNNER = Run.record.__code__.co_filename
-_NEARBY_LINES = 30
 
 
 def _is_rewritten(stack: Stack) -> bool:
@@ -30,7 +29,8 @@ class Places:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._stacks: dict[Variable, Stack] = {}
-        self._by_name: dict[tuple[Stack, str], Stack] = {}
+        self._lost = LostLines(run)
+        self._inner: dict[tuple[int, Stack], Mapping[Apply, Stack]] = {}
 
     def of(self, variable: Variable) -> Stack:
         """Of its several stacks, the first with a line of the user's, and not that of a rewrite if it can be helped."""
@@ -56,20 +56,14 @@ class Places:
         if not located:
             return self.of_leaf(node.outputs[0], around)
         last = max(located, key=lambda pair: pair[0])[1]
-        return last if own.source is None or _is_a_density(own) else self._naming(name_of(node.op), last)
+        return last if own.source is None or _is_a_density(own) else self._lost.after(name_of(node.op), last)
 
-    def _naming(self, op: str, after: Stack) -> Stack:
-        """The next line that calls a function of the op's name, else the same."""
-        self._run.note_unchecked("A rewrite dropped the lines of some ops, which were inferred from the source.")
-        if (after, op) not in self._by_name:
-            source = after.source
-            assert source is not None
-            lines, call = self._run.stacks.lines[source.file], re.compile(rf"\b{re.escape(op)}\(", re.IGNORECASE)
-            nearby = enumerate(lines[source.line - 1 : source.line + _NEARBY_LINES], source.line)
-            line = next((number for number, text in nearby if call.search(text)), source.line)
-            outer = after.frames[: len(after.frames) - len(after.library_frames) - 1]
-            self._by_name[after, op] = Stack((*outer, source_in(source.file, lines, line, source._function)))
-        return self._by_name[after, op]
+    def of_inner_nodes(self, op: Any, nodes: Sequence[Apply], around: Stack) -> Mapping[Apply, Stack]:
+        """Inferred, for an inner graph that has lost its lines."""
+        if (id(op), around) not in self._inner:
+            has_lines = any(internals.traces(node.outputs[0]) for node in nodes)
+            self._inner[id(op), around] = {} if has_lines else self._lost.inside(op, nodes, around)
+        return self._inner[id(op), around]
 
     def _below_the_check(self, places: list[internals.Place]) -> Stack:
         start = next((at for at, (file, _, _) in enumerate(places) if file == _RUNNER), 0)
