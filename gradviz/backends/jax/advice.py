@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gradviz.backends.jax.control_flow import WHILE
+from gradviz.backends.jax.vocabulary import WHILE
 from gradviz.trace.model import Failure, FailureKind, Trace
 from gradviz.trace.roles import Role
 

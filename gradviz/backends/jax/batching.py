@@ -9,8 +9,9 @@ from gradviz.backends.jax import internals
 
 
 def unbatched(leaf: Any, levels: Sequence[Any]) -> Any:
+    """The array behind a batched value, with its axes as they lie."""
     for level in levels:
-        leaf = level.to_batch_info(leaf)[0] if type(level) is internals.BatchTrace else leaf
+        leaf = internals.unwrap(level, leaf)[0] if internals.is_vmap(level) else leaf
     return leaf
 
 
@@ -18,22 +19,22 @@ def rebatched(leaf: Any, array: Any, levels: Sequence[Any]) -> Any:
     """`array`, batched along the axes that `leaf` is."""
     axes = []
     for level in levels:
-        leaf, axis = level.to_batch_info(leaf)
+        leaf, axis = internals.unwrap(level, leaf)
         axes.append((level, axis))
     for level, axis in reversed(axes):
-        array = array if axis is None else internals.BatchTracer(level, array, axis)
+        array = internals.mapped_along(level, array, axis)
     return array
 
 
 def lowered(leaf: Any, levels: Sequence[Any]) -> Any:
     """The plain array behind a batched value, with one leading axis for each vmap."""
     for level in levels:
-        with internals.under_trace(level.parent_trace):
-            leaf = internals.batch_axis_to_front(*level.to_batch_info(leaf), level.axis_data.size)
+        leaf = internals.unwrap_to_front(level, leaf)
     return leaf
 
 
 def lifted(array: Any, levels: Sequence[Any]) -> Any:
+    """The reverse of `lowered`."""
     for level in reversed(levels):
-        array = internals.BatchTracer(level, array, 0)
+        array = internals.mapped_along(level, array, 0)
     return array

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from gradviz.backends.jax import internals
+from gradviz.backends.jax.arrays import as_arrays
 from gradviz.backends.jax.capture import Capture
-from gradviz.backends.jax.control_flow import as_arrays
 from gradviz.backends.jax.measure import any_may_vary
-from gradviz.backends.jax.ops import Op, primitive_op
+from gradviz.backends.jax.ops import Op, closed_op, jit_op, primitive_op
 from gradviz.backends.jax.vocabulary import plain_name, role_of
 from gradviz.backends.log import Raised, Value
 from gradviz.backends.patches import Patches
@@ -46,20 +46,9 @@ class Calls:
 
     def install(self, patches: Patches) -> None:
         internals.intercept_jit(patches, self._trace_jit)
-        patches.wrap(*internals.PMAP, self._pmap)
+        internals.pmap_as_vmap(patches, self._runs_pmap_as_vmap)
         patches.wrap(*internals.SOFTMAX, self._softmax)
         internals.wrap_body(patches, "fori_loop", self._fori_loop)
-
-    def jit_op(self, params: Mapping[str, Any]) -> Op:
-        """Nothing is donated: the log still needs its arrays, and so does the user after the check."""
-        kept = {**params, "donated_invars": (False,) * len(params["donated_invars"])}
-        return Op(primitive_op(internals.JIT, kept).run, params["jaxpr"], kept)
-
-    def closed_op(self, closed: Any, args: Sequence[Any]) -> tuple[Op, list[Any]]:
-        """A jaxpr as an op whose inputs include the arrays that it closes over."""
-        count = len(closed.consts)
-        run = jax.jit(lambda *inputs: internals.eval_jaxpr(closed.jaxpr, inputs[:count], *inputs[count:]))
-        return Op(run), [*closed.consts, *args]
 
     @contextmanager
     def compiled_primitive(
@@ -114,10 +103,10 @@ class Calls:
 
     def _open(self, function: Any, options: Any, args: Any, kwargs: Any) -> Any:
         stack, outputs = self._capture.places.stack(), list[Any]()
-        static = {position % len(args) for position in options.static_argnums if -len(args) <= position < len(args)}
+        static = internals.static_arguments(options, len(args))
         args = tuple(arg if position in static else as_arrays(arg) for position, arg in enumerate(args))
-        kwargs = {name: arg if name in options.static_argnames else as_arrays(arg) for name, arg in kwargs.items()}
-        is_compared = not self._capture.levels() and self._is_first_at((options.fun_sourceinfo, stack))
+        kwargs = {name: arg if name in static else as_arrays(arg) for name, arg in kwargs.items()}
+        is_compared = not self._capture.levels() and self._is_first_at((internals.origin_of(options), stack))
         call = self._stage(function, options, args, kwargs, stack) if is_compared else None
         self._opened.append((len(self._capture.log.steps), (args, kwargs)))
         try:
@@ -140,25 +129,17 @@ class Calls:
         finally:
             randomness.restore()
         closed = staged.params["jaxpr"]
-        op = Op(self.jit_op(staged.params).run)
+        op = Op(jit_op(staged.params).run)
         if any_may_vary(closed.consts):
-            op, flat = self.closed_op(closed, flat)
+            op, flat = closed_op(closed, flat)
         return self._begin(f"`{staged.params['name']}`", stack, op, flat, [closed.jaxpr])
 
-    def _pmap(self, original: Any, function: Any, structure: Any, in_axes: Any, *rest: Any) -> Any:
-        """Run as the `vmap` that computes the same, so that its ops and gradients can be seen."""
-        prepared = original(function, structure, in_axes, *rest)
+    def _runs_pmap_as_vmap(self) -> bool:
+        """So that its ops and gradients can be seen."""
         if self._capture.levels() is None or jax.process_count() > 1:
-            return prepared
-        out_axes, out_structure, _, _, axis_name = rest
-
-        def call(*leaves: Any) -> Any:
-            args, kwargs = structure.unflatten(leaves)
-            return function.call_wrapped(*args, **kwargs)
-
+            return False
         self._capture.run.note_unchecked("A `pmap` ran as a `vmap`: its compiled form was not checked.")
-        mapped = jax.vmap(call, in_axes, out_structure.unflatten(out_axes), axis_name)
-        return prepared._replace(jitted_f=mapped, jitted_f_with_shardings=mapped)
+        return True
 
     def _softmax(self, original: Any, x: Any, axis: Any = -1, where: Any = None, *rest: Any) -> Any:
         """Unlike `log_softmax` it is not jitted, and would be shown as its six primitives."""

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from gradviz.backends.jax import internals
+from gradviz.backends.jax.arrays import copy_of
 from gradviz.backends.jax.lineage import Lineage
 from gradviz.backends.jax.ops import Op
 from gradviz.backends.jax.places import Places
@@ -138,11 +139,6 @@ class Capture:
         self.values.clear()
         self._from_host.clear()
         self.first_arguments = None
-
-
-def copy_of(array: Any) -> Any:
-    with internals.unrecorded():
-        return jax.device_put(array, may_alias=False) if hasattr(array, "dtype") or type(array) is bool else array
 
 
 def _as_written(origin: object) -> object:

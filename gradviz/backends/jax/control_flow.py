@@ -11,12 +11,13 @@ import numpy as np
 from jax import lax
 
 from gradviz.backends.jax import internals
+from gradviz.backends.jax.arrays import as_array, read
 from gradviz.backends.jax.capture import Capture
 from gradviz.backends.jax.measure import carries_gradient
 from gradviz.backends.jax.ops import Op
+from gradviz.backends.jax.vocabulary import WHILE
 from gradviz.trace.roles import Role
 
-WHILE = "while_loop"
 _STACKED_AT_ONCE = 32  # XLA compiles an op with thousands of operands very slowly
 
 
@@ -25,18 +26,8 @@ def evaluate(closed: Any, args: Sequence[Any]) -> list[Any]:
     return [as_array(output) for output in outputs]
 
 
-def as_array(leaf: Any) -> Any:
-    """Python's and NumPy's numbers become arrays where they cross into, or out of, a transformed function."""
-    return jnp.asarray(leaf) if isinstance(leaf, int | float | complex | np.ndarray | np.generic) else leaf
-
-
-def as_arrays(tree: Any) -> Any:
-    """Also a copy of the containers, which a staged function cannot change for its caller."""
-    return jax.tree_util.tree_map(as_array, tree)
-
-
-def _row(array: Any, index: Any) -> list[Any]:
-    return [lax.dynamic_index_in_dim(array, index, keepdims=False)]
+def row_of(array: Any, index: Any) -> Any:
+    return lax.dynamic_index_in_dim(array, index, keepdims=False)
 
 
 def _through_a_while_loop(*carried: Any) -> list[Any]:
@@ -51,7 +42,7 @@ def _chosen(index: Any, result: Any, *unused: Any) -> list[Any]:
     return [result + sum(jnp.where(index < 0, jnp.real(each), 0).sum().astype(result.dtype) for each in unused)]
 
 
-_ROW = Op(jax.jit(_row), "row")
+_ROW = Op(jax.jit(lambda array, index: [row_of(array, index)]), "row")
 _STACK = Op(jax.jit(lambda *rows: [jnp.stack(rows)]), "stack")
 _JOIN = Op(jax.jit(lambda *blocks: [jnp.concatenate(blocks)]), "join")
 _WHILE = Op(jax.jit(_through_a_while_loop), WHILE)
@@ -121,15 +112,10 @@ class ControlFlow:
         return blocks[0]
 
 
-def read(array: Any) -> Any:
-    with internals.unrecorded():
-        return np.asarray(array)
-
-
 def _where(mask: Any, new: Any, old: Any) -> Any:
     return lax.select(lax.broadcast_in_dim(mask, new.shape, tuple(range(mask.ndim))), new, old)
 
 
 def _used_inputs(jaxpr: Any) -> list[int]:
-    read = {id(atom) for equation in jaxpr.eqns for atom in equation.invars} | set(map(id, jaxpr.outvars))
-    return [slot for slot, variable in enumerate(jaxpr.invars) if id(variable) in read]
+    used = {id(atom) for equation in jaxpr.eqns for atom in equation.invars} | set(map(id, jaxpr.outvars))
+    return [slot for slot, variable in enumerate(jaxpr.invars) if id(variable) in used]

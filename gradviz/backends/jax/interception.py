@@ -15,7 +15,7 @@ from gradviz.backends.jax.calls import Calls
 from gradviz.backends.jax.capture import Capture
 from gradviz.backends.jax.control_flow import ControlFlow, evaluate
 from gradviz.backends.jax.measure import any_may_vary
-from gradviz.backends.jax.ops import IDENTITY, Op, primitive_op
+from gradviz.backends.jax.ops import IDENTITY, Op, closed_op, jit_op, primitive_op
 from gradviz.backends.jax.state import State
 from gradviz.backends.jax.training_loops import TrainingLoops
 from gradviz.backends.jax.vocabulary import OPAQUE, OPENED, plain_name, role_of
@@ -32,7 +32,12 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc]
         self._calls = calls
         self._loops = loops
         self._state = state
-        self.control_flow = ControlFlow(capture)
+        flow = ControlFlow(capture)
+        self._openers: dict[Any, Callable[..., Sequence[Any]]] = {
+            internals.SCAN: flow.run_scan,
+            internals.WHILE: flow.run_while,
+            internals.COND: flow.run_cond,
+        }
 
     def stage_value(self, value: Any) -> Any:
         with internals.unrecorded():
@@ -52,8 +57,8 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc]
         if primitive is internals.REMAT:
             with self._opened(params["jaxpr"]):
                 return internals.eval_jaxpr(params["jaxpr"], (), *args)
-        if primitive in (internals.SCAN, internals.WHILE, internals.COND):
-            return self._control_flow(primitive, args, params)
+        if primitive in self._openers:
+            return self._loop_or_branch(primitive, args, params)
         if self._state.is_about_references(primitive, args):
             outputs = self._state.run_on_references(primitive, args, params)
         else:
@@ -62,7 +67,7 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc]
 
     def process_call(self, primitive: Any, function: Any, args: Sequence[Any], params: Any, /) -> Any:
         with internals.under_trace(self):
-            return function.call_wrapped(*args)
+            return internals.call(function, args)
 
     def process_custom_jvp_call(self, primitive: Any, function: Any, rule: Any, args: Any, /, **params: Any) -> Any:
         return self._custom(primitive, (function, rule), args, params)
@@ -77,15 +82,16 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc]
         results: list[Any] = []
 
         def flat(*inputs: Any) -> list[Any]:
-            results.append(primitive.bind(*inputs, subfuns=(function,), **params))
+            results.append(internals.bind_with(primitive, (function,), inputs, params))
             return list(results[0])
 
         with internals.unrecorded():
-            op, inputs = self._calls.closed_op(jax.make_jaxpr(flat)(*args), args)
+            op, inputs = closed_op(jax.make_jaxpr(flat)(*args), args)
         return results[0].update(self._record(primitive.name, op, inputs))
 
     def _record(self, name: str, op: Op, args: Sequence[Any]) -> list[Any]:
         capture = self._capture
+        # A library function's derivative, where JAX itself transposes, has the function's name and not its role.
         is_derivative = internals.is_transposed(internals.name_stack())
         role = Role.OTHER if is_derivative and "jaxpr" in op.params else role_of(name)
         step = capture.add(name, role, args)
@@ -98,20 +104,19 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc]
 
     def _jit(self, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
         closed, name = params["jaxpr"], plain_name(params["name"])
-        is_library = internals.is_in_jax(closed.jaxpr.debug_info.func_filename)
+        is_library = internals.is_in_jax(internals.file_of(closed.jaxpr))
         closes_over = any_may_vary([*closed.consts, *internals.nested_constants(closed.jaxpr)])
         if is_library and not (name in OPENED or closes_over or closed.effects):
-            return self._record(name, self._calls.jit_op(params), args)
+            return self._record(name, jit_op(params), args)
         with self._opened(None if is_library else closed.jaxpr):
             return evaluate(closed, args)
 
-    def _control_flow(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
+    def _loop_or_branch(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
         bodies = [params[name] for name in ("jaxpr", "body_jaxpr") if name in params] or params["branches"]
-        run: Callable[..., Sequence[Any]] = getattr(self.control_flow, f"run_{primitive.name}")
         jaxprs = [body.jaxpr for body in bodies]
         self._loops.before_running(jaxprs)
         with self._calls.compiled_primitive(primitive, args, params, jaxprs) as outputs, self._opened(*jaxprs):
-            outputs += run(args, **params)
+            outputs += self._openers[primitive](args, **params)
         return outputs
 
     @contextmanager
@@ -123,24 +128,25 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc]
             yield
 
     def _custom(self, primitive: Any, functions: tuple[Any, ...], args: Sequence[Any], params: Any) -> Sequence[Any]:
+        """JAX's own function, such as `relu`, is one op. Another is the ops inside it, then a node for its rule."""
         capture, function = self._capture, functions[0]
-        name = plain_name(function.debug_info.func_name)
+        name = plain_name(internals.name_of(function))
 
-        def run(*inputs: Any) -> Sequence[Any]:
+        def run(*inputs: Any) -> Any:
             internals.make_callable_again(*functions[:2])
-            return primitive.bind(*inputs[: len(args)], subfuns=functions, **params)  # type: ignore[no-any-return]
+            return internals.bind_with(primitive, functions, inputs[: len(args)], params)
 
-        rule_file = functions[1].debug_info.func_filename
-        if internals.is_in_jax(function.debug_info.func_filename) and not (rule_file and is_user_file(rule_file)):
+        rule_file = internals.file_of(functions[1])
+        if internals.is_in_jax(internals.file_of(function)) and not (rule_file and is_user_file(rule_file)):
             step = capture.add(name, role_of(name), args)
             step.call = Op(run)
-            return capture.produce(step, capture.attempt(step, lambda: function.call_wrapped(*args)))
+            return capture.produce(step, capture.attempt(step, lambda: internals.call(function, args)))
         start = len(capture.log.steps)
         with internals.under_trace(self):
-            results = function.call_wrapped(*args)
+            results = internals.call(function, args)
         inner = [step for step in capture.log.steps[start:] if step.inputs]
         step = capture.add(name, Role.CUSTOM, [*args, *results])
-        step.call = Op(run, None, {"arguments": len(args)})
+        step.call = Op(run, arguments=len(args))
         for each in inner:
             each.rule = step
         return capture.produce(step, results)

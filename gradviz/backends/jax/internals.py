@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from traceback import walk_stack
 from types import CellType, CodeType, FunctionType, SimpleNamespace
@@ -36,19 +36,17 @@ Trace = core.Trace
 Tracer = core.Tracer
 ConcreteArray = array.ArrayImpl
 HostArray = literals.TypedNdArray  # a NumPy array on its way into an op
-BatchTrace = batching.BatchTrace
-BatchTracer = batching.BatchTracer
 EVAL_TRACE = core.eval_trace
 JIT, REMAT, STOP = pjit.jit_p, ad_checkpoint.remat_p, ad_util.stop_gradient_p
 SCAN, WHILE, COND = loops.scan_p, loops.while_p, conditionals.cond_p
 under_trace = core.set_current_trace
 unrecorded = core.eval_context
 eval_jaxpr = core.eval_jaxpr
-batch_axis_to_front = batching.bdim_at_front
 
 _FlatTree = api.FlatTree
 _linearize, _transpose, _Accumulator, _Zero = ad.linearize, ad.backward_pass3, ad.ValAccum, ad.Zero
-_EAGER_TRACES = (batching.BatchTrace, ad.JVPTrace, ad.LinearizeTrace)
+_BatchTrace, _BatchTracer, _axis_to_front = batching.BatchTrace, batching.BatchTracer, batching.bdim_at_front
+_EAGER_TRACES = (_BatchTrace, ad.JVPTrace, ad.LinearizeTrace)
 _context, _sources = core.trace_ctx, source_info_util._source_info_context
 _NamedScope, _Transform = source_info_util.Scope, source_info_util.Transform
 _jaxprs_in = core.jaxprs_in_params
@@ -77,7 +75,7 @@ def _body_of(public: Any) -> CellType:
 
 _TRACE_JIT = _existing(pjit, "_infer_params")
 _RUN_JIT = _existing(pjit, "_run_python_pjit")
-PMAP = _existing(pmap, "_cached_shard_map")
+_PMAP = _existing(pmap, "_cached_shard_map")
 SOFTMAX = _existing(nn_functions, "_softmax_deprecated")
 TRACE_IDENTITY = _existing(core.OpaqueTraceState, "__init__")
 _EXITS = ("__array__", "__float__", "__complex__", "__int__", "item", "tolist")
@@ -128,6 +126,26 @@ def intercept_jit(patches: Patches, hook: Callable[..., Any]) -> None:
     patches.wrap(*_RUN_JIT, run)
 
 
+def static_arguments(options: Any, count: int) -> set[int | str]:
+    """The positions and names of those that a jitted call with `count` positional arguments does not trace."""
+    positions = (position % count for position in options.static_argnums if -count <= position < count)
+    return {*positions, *options.static_argnames}
+
+
+def origin_of(options: Any) -> object:
+    """The name, file and line of a jitted function."""
+    return options.fun_sourceinfo
+
+
+def donates(options: Any) -> bool:
+    return bool(options.donate_argnums or options.donate_argnames)
+
+
+def without_donation(params: Mapping[str, Any]) -> dict[str, Any]:
+    """For the parameters of the `jit` primitive."""
+    return {**params, "donated_invars": (False,) * len(params["donated_invars"])}
+
+
 def jit_with_second_result(function: Callable[..., Any], options: Any) -> Any:
     """Jit a function that returns a pair, under the options of one that returns its first half. Nothing is donated."""
     changes: dict[str, Any] = {"donate_argnums": (), "donate_argnames": ()}
@@ -136,6 +154,25 @@ def jit_with_second_result(function: Callable[..., Any], options: Any) -> Any:
         leaves, structure = _WITH_NONES.flatten(first if first is default else (first, default))
         changes |= {f"{name}_treedef": structure, f"{name}_leaves": tuple(leaves)}
     return _make_jit(function, options._replace(**changes))
+
+
+def pmap_as_vmap(patches: Patches, is_wanted: Callable[[], bool]) -> None:
+    """Run each call of a `pmap` as the `vmap` that computes the same, if `is_wanted` says so then."""
+
+    def prepare(original: Any, function: Any, structure: Any, in_axes: Any, *rest: Any) -> Any:
+        prepared = original(function, structure, in_axes, *rest)
+        if not is_wanted():
+            return prepared
+        out_axes, out_structure, _, _, axis_name = rest
+
+        def flat(*leaves: Any) -> Any:
+            args, kwargs = structure.unflatten(leaves)
+            return function.call_wrapped(*args, **kwargs)
+
+        mapped = jax.vmap(flat, in_axes, out_structure.unflatten(out_axes), axis_name)
+        return prepared._replace(jitted_f=mapped, jitted_f_with_shardings=mapped)
+
+    patches.wrap(*_PMAP, prepare)
 
 
 def caller_outside_jax() -> str:
@@ -195,6 +232,33 @@ def eager_levels(bottom: object) -> list[Any] | None:
         levels.append(trace)
         trace = trace.parent_trace
     return levels if trace is bottom else None
+
+
+def is_vmap(level: Any) -> bool:
+    return type(level) is _BatchTrace
+
+
+def under_parent_of(level: Any) -> Any:
+    return under_trace(level.parent_trace)
+
+
+def unwrap(level: Any, value: Any) -> tuple[Any, int | None]:
+    """What a value is just below this transformation, and the axis that a vmap maps, if it maps this value."""
+    if not is_vmap(level):
+        return level.to_primal_tangent_pair(value)[0], None
+    array, axis = level.to_batch_info(value)
+    return array, axis
+
+
+def unwrap_to_front(level: Any, value: Any) -> Any:
+    """With the vmap's axis first. A value that it does not map is repeated."""
+    with under_parent_of(level):
+        return _axis_to_front(*level.to_batch_info(value), level.axis_data.size)
+
+
+def mapped_along(level: Any, array: Any, axis: int | None) -> Any:
+    """The reverse of `unwrap`, for a vmap."""
+    return array if axis is None else _BatchTracer(level, array, axis)
 
 
 def identity_of(trace: Any) -> object:
@@ -261,6 +325,30 @@ def nested_constants(jaxpr: Any) -> list[Any]:
         inner = (equation.params["jaxpr"] for equation in equations(jaxpr) if equation.primitive is JIT)
         _NESTED_CONSTANTS[jaxpr] = [constant for closed in inner for constant in closed.consts]
     return _NESTED_CONSTANTS[jaxpr]
+
+
+def makes_or_ends_reference(primitive: Any) -> bool:
+    return bool(primitive.ref_primitive)
+
+
+def name_of(function: Any) -> str:
+    """Of a function as JAX has wrapped it for a primitive."""
+    return str(function.debug_info.func_name)
+
+
+def file_of(function_or_jaxpr: Any) -> str | None:
+    file: str | None = function_or_jaxpr.debug_info.func_filename
+    return file
+
+
+def call(function: Any, args: Sequence[Any]) -> Any:
+    """Call a function that JAX has wrapped."""
+    return function.call_wrapped(*args)
+
+
+def bind_with(primitive: Any, functions: tuple[Any, ...], args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    """Apply a primitive that takes wrapped functions."""
+    return primitive.bind(*args, subfuns=functions, **params)
 
 
 def make_callable_again(*functions: Any) -> None:

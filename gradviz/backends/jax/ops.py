@@ -16,14 +16,20 @@ Slots = tuple[int, ...]
 class Op:
     """Ops with equal keys share their compiled derivatives. One without a key runs Python, and is never compiled."""
 
-    __slots__ = ("key", "params", "run")
+    __slots__ = ("arguments", "key", "params", "run")
 
     def __init__(
-        self, run: Callable[..., Sequence[Any]], key: Hashable = None, params: Mapping[str, Any] | None = None
+        self,
+        run: Callable[..., Sequence[Any]],
+        key: Hashable = None,
+        params: Mapping[str, Any] | None = None,
+        arguments: int | None = None,
     ) -> None:
         self.run = run
         self.key = key
         self.params = params or {}
+        # How many inputs it differentiates by, if not all: a custom rule's step also lists its function's results.
+        self.arguments = arguments
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -84,6 +90,19 @@ def primitive_op(primitive: Any, params: Mapping[str, Any]) -> Op:
     except TypeError:
         return Op(run, None, params)
     return Op(run, key, params)
+
+
+def jit_op(params: Mapping[str, Any]) -> Op:
+    """Nothing is donated: the log still needs its arrays, and so does the user after the check."""
+    kept = internals.without_donation(params)
+    return Op(primitive_op(internals.JIT, kept).run, params["jaxpr"], kept)
+
+
+def closed_op(closed: Any, args: Sequence[Any]) -> tuple[Op, list[Any]]:
+    """A jaxpr as an op, and its inputs, which include the arrays that it closes over."""
+    count = len(closed.consts)
+    run = jax.jit(lambda *inputs: internals.eval_jaxpr(closed.jaxpr, inputs[:count], *inputs[count:]))
+    return Op(run), [*closed.consts, *args]
 
 
 IDENTITY = Op(lambda *inputs: list(inputs), "identity")

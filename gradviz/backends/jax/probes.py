@@ -9,14 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradviz.backends.jax.control_flow import WHILE
 from gradviz.backends.jax.measure import carries_gradient
 from gradviz.backends.jax.ops import IDENTITY
-from gradviz.backends.jax.vocabulary import IMPLICIT
+from gradviz.backends.jax.vocabulary import IMPLICIT, WHILE
 from gradviz.backends.log import Step
 from gradviz.backends.verify import Probe, compare_devices, verify
 from gradviz.trace.model import Node, Trace
-from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array
 
 if TYPE_CHECKING:
@@ -48,8 +46,7 @@ def _floats(arrays: Sequence[Any]) -> list[Array]:
 
 def _probe(step: Step) -> Probe:
     inputs = [value.live for value in step.inputs]
-    count = step.call.params.get("arguments") if step.role is Role.CUSTOM else None
-    slots = tuple(slot for slot, array in enumerate(inputs[:count]) if carries_gradient(array))
+    slots = tuple(slot for slot, array in enumerate(inputs[: step.call.arguments]) if carries_gradient(array))
     is_symmetric = step.op in _TAKES_SYMMETRIC
 
     def symmetric(array: Any) -> Any:

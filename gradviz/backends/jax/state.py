@@ -69,7 +69,7 @@ class State:
         return [(path, value) for path, value in saved if isinstance(path, str)]
 
     def is_about_references(self, primitive: Any, args: Sequence[Any]) -> bool:
-        return bool(primitive.ref_primitive or (args and isinstance(args[0], jax.Ref)))
+        return internals.makes_or_ends_reference(primitive) or bool(args and isinstance(args[0], jax.Ref))
 
     def run_on_references(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
         """Recorded as a pure op from the old contents to the new, so that gradients pass through references too."""
@@ -95,7 +95,7 @@ class State:
                 self._contents[id(reference)] = (reference, self.first_values[id(reference)][2])
             contents = self._contents[id(reference)][1]
             bind(*args)
-        if primitive.ref_primitive:  # freeze
+        if internals.makes_or_ends_reference(primitive):  # freeze
             return capture.record(primitive.name, Role.MOVE, IDENTITY, [contents])
         *outputs, contents = capture.record(primitive.name, Role.MOVE, Op(pure), [contents, *rest])
         self._contents[id(reference)] = (reference, contents)

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 
 from gradviz.backends.edits import Edits
 from gradviz.backends.jax.capture import Capture
-from gradviz.backends.jax.control_flow import WHILE
 from gradviz.backends.jax.exits import refusal
 from gradviz.backends.jax.measure import carries_gradient, stats_of
 from gradviz.backends.jax.ops import IDENTITY, SUM, Op, Slots
-from gradviz.backends.jax.vocabulary import CALLBACKS, FRAMEWORK
+from gradviz.backends.jax.vocabulary import CALLBACKS, FRAMEWORK, WHILE
 from gradviz.backends.log import Gradients, PassRecord, Raised, Step, Value
 from gradviz.trace.model import FailureKind
 from gradviz.trace.roles import Role
@@ -23,6 +22,7 @@ from gradviz.trace.stats import Stats
 
 # Only these may lack a rule, or have one that says "zero"; asking every op would double the tracing.
 _WORTH_ASKING = frozenset({Role.OTHER, Role.ROUND, Role.SIGN, Role.COMPARE, Role.ONE_HOT, Role.RANDOM, Role.SPECTRAL})
+# The ops that are known to have no reverse rule, and why.
 _HINTS = {
     WHILE: "Reverse mode must know the number of steps in advance.",
     **dict.fromkeys(CALLBACKS, "A callback runs outside of JAX: write it with `jax.numpy`, or supply its derivative."),
@@ -57,7 +57,7 @@ class Sweeper:
                 _refuse_closure(step, found)
             elif step.role is Role.EXIT:
                 found.refused += [(error, step) for error in [refusal(step)] if error and not found.refused]
-            elif self._passes(step):
+            elif self._lets_through(step):
                 active.update(self._varying_outputs(step, found, forward_mode))
         return found
 
@@ -85,7 +85,7 @@ class Sweeper:
             if bridge and not self._edits.stops(step):
                 if bridge[0] in active and bridge[1] in sweep.totals:
                     sweep.add(bridge[0], sweep.totals[bridge[1]].astype(bridge[0].live.dtype))
-            elif self._passes(step) and step not in skipped and (slots := _slots(step, active)):
+            elif self._lets_through(step) and step not in skipped and (slots := _slots(step, active)):
                 sweep.through(step, slots, arriving)
         return sweep.finish(), sweep.totals
 
@@ -109,7 +109,7 @@ class Sweeper:
                 pushed = capture.add_derivative(f"{step.op}_jvp", op, values, pushed, step, record)
                 tangents.update(zip((step.outputs[slot] for slot in wanted), pushed, strict=True))
 
-    def _passes(self, step: Step) -> bool:
+    def _lets_through(self, step: Step) -> bool:
         is_stop = self._edits.stops(step) or (step.role is Role.STOP and step.key not in self._edits.release)
         return step.call is not None and step.rule is None and not is_stop
 
@@ -200,8 +200,7 @@ class _Backward:
 
 
 def _slots(step: Step, active: set[Value]) -> Slots:
-    """A custom rule's step also lists the results of its function, which the rule does not differentiate."""
-    count = step.call.params.get("arguments") if step.role is Role.CUSTOM and step.call else None
+    count = step.call.arguments if step.call else None
     return tuple([slot for slot, value in enumerate(step.inputs[:count]) if value in active])
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 
 from gradviz.backends.jax import internals
-from gradviz.backends.jax.capture import Capture, copy_of
-from gradviz.backends.jax.control_flow import as_array
+from gradviz.backends.jax.arrays import as_array, copy_of
+from gradviz.backends.jax.capture import Capture
 from gradviz.backends.jax.places import is_module
 from gradviz.backends.jax.trees import first_parameter_name, parameter_leaves, replace_leaves
 from gradviz.backends.names import names_seen_by
@@ -24,7 +24,7 @@ from gradviz.errors import WrongTypeError, WrongValueError
 tree = jax.tree_util
 _LIBRARIES = frozenset({"jax", "jaxlib", "flax", "equinox", "optax", "haiku"})
 _NAMED_LIKE_A_LOSS = re.compile(r"(?!.*(train|step|update|fit|grad|minimi|optimi)).*(loss|objective|elbo)", re.I)
-_LOSS_TAPE = -1
+_LOSS_TAPE = -1  # no pass has it: it only says that the code is inside a loss
 
 
 class WithParameters:

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 
 from gradviz.backends.frames import is_user_file
 from gradviz.backends.jax import internals
+from gradviz.backends.jax.arrays import as_arrays, read
 from gradviz.backends.jax.capture import Capture
-from gradviz.backends.jax.control_flow import ControlFlow, as_arrays, read
+from gradviz.backends.jax.control_flow import ControlFlow, row_of
 from gradviz.backends.loops import stopped_after
 from gradviz.backends.patches import Patches
 
@@ -27,7 +28,7 @@ class TrainingLoops:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
         self._control_flow = ControlFlow(capture)
-        self._is_waiting = False
+        self._is_waiting = False  # for the staged form of a call that could still run as Python
 
     def install(self, patches: Patches) -> None:
         in_python: dict[str, Callable[..., Any]] = {
@@ -40,6 +41,7 @@ class TrainingLoops:
             internals.wrap_body(patches, name, partial(self._staged_unless_it_trains, name, run))
 
     def before_running(self, jaxprs: Sequence[Any]) -> None:
+        """Told of the staged bodies of each `scan`, `while` and `cond`."""
         is_waiting, self._is_waiting = self._is_waiting, False
         if is_waiting and any(map(internals.takes_gradient, jaxprs)):
             raise _TrainsInside
@@ -61,7 +63,7 @@ class TrainingLoops:
         if levels is None or self._capture.is_differentiating:
             return False
         if name == "scan":  # under vmap the others may go another way for each element
-            return all(type(level) is internals.BatchTrace for level in levels)
+            return all(map(internals.is_vmap, levels))
         # A library's while loop is a line search, whose trial steps may be NaN.
         return not levels and (name != "while_loop" or is_user_file(internals.caller_outside_jax()))
 
@@ -70,10 +72,10 @@ class TrainingLoops:
     ) -> Any:
         carry, xs, rows, trained = as_arrays(init), as_arrays(xs), [], 0
         is_mapped = bool(self._capture.levels())
-        row_of, stacked = (_row, jnp.stack) if is_mapped else (self._control_flow.row, self._control_flow.stacked)
+        take, stacked = (row_of, jnp.stack) if is_mapped else (self._control_flow.row, self._control_flow.stacked)
         length = len(tree.tree_leaves(xs)[0]) if length is None else length
         for index in reversed(range(length)) if reverse else range(length):
-            row = tree.tree_map(partial(row_of, index=index), xs)
+            row = tree.tree_map(partial(take, index=index), xs)
             (carry, row), trained = self._iteration("scan", trained, f, carry, row)
             rows.append(row)
         return carry, tree.tree_map(lambda *each: stacked(each), *(rows[::-1] if reverse else rows))
@@ -91,10 +93,6 @@ class TrainingLoops:
             run.halt(stopped_after(f"The training loop in `{name}`", trained, "iteration"))
         before = len(updates)
         return as_arrays(body(*args)), trained + (len(updates) > before)
-
-
-def _row(array: Any, index: int) -> Any:
-    return jax.lax.dynamic_index_in_dim(array, index, keepdims=False)
 
 
 def _cond(pred: Any, true_fun: Any, false_fun: Any, *operands: Any, **keyword: Any) -> Any:

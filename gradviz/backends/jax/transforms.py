@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradviz.backends.jax import internals
+from gradviz.backends.jax.arrays import as_array, read
 from gradviz.backends.jax.batching import lifted, lowered, rebatched, unbatched
 from gradviz.backends.jax.capture import OWN_TAPE, Capture
-from gradviz.backends.jax.control_flow import as_array, read
 from gradviz.backends.jax.lineage import Parameter
 from gradviz.backends.jax.measure import any_may_vary, carries_gradient, direction_like, is_array
 from gradviz.backends.jax.ops import IDENTITY
@@ -83,7 +83,7 @@ class Transforms:
             return None
         leaves = (unbatched(as_array(leaf), levels) for leaf in tree.tree_leaves(primals))
         is_plain = all(isinstance(leaf, jax.Array) and not isinstance(leaf, internals.Tracer) for leaf in leaves)
-        if is_plain and all(type(level) is internals.BatchTrace for level in levels):
+        if is_plain and all(map(internals.is_vmap, levels)):
             return levels
         self._note_unseen()
         return None

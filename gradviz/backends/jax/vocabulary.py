@@ -5,6 +5,7 @@ from __future__ import annotations
 from gradviz.trace.roles import Role
 
 FRAMEWORK = "JAX"
+WHILE = "while_loop"  # the op that each result of an opened while loop passes through
 
 _OPS = {
     Role.STOP: "stop_gradient",

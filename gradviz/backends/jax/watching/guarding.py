@@ -75,7 +75,7 @@ class JaxGuard:
         module = getattr(function, "__module__", None) or ""
         if module.startswith(__package__):  # a twin itself, or the measuring
             return trace(function, options, args, kwargs)
-        if module.startswith("jax.") and not (options.donate_argnums or options.donate_argnames):
+        if module.startswith("jax.") and not internals.donates(options):
             return self._library_jit(trace, function, options, args, kwargs)
         result = self._twins.call(function, self._taps.is_differentiating, options, args, kwargs)
         self._end_a_bad_step()

@@ -65,10 +65,8 @@ class Outlet:
 
 def _below(array: Any, levels: list[Any]) -> Any:
     for level in levels:
-        if type(level) is not internals.BatchTrace:
-            array = level.to_primal_tangent_pair(array)[0]
-            continue
-        array, axis = level.to_batch_info(array)
-        with internals.under_trace(level.parent_trace):
-            array = jnp.moveaxis(array, axis, 0) if axis else array
+        array, axis = internals.unwrap(level, array)
+        if axis:
+            with internals.under_parent_of(level):
+                array = jnp.moveaxis(array, axis, 0)
     return array
