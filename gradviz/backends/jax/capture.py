@@ -35,11 +35,12 @@ class Capture:
         self.trace: Any = None  # the JAX trace that feeds this capture
         self.tapes = frozenset({OWN_TAPE})  # one more for each differentiated function that is running
         self.values: dict[int, Value] = {}  # by the array's id, which the value keeps alive
-        self.first_arguments: dict[Stack, list[tuple[str, object]]] | None = None  # kept while parameters are unknown
+        # Of the functions around each op: candidates for the parameters, kept only if nothing else says which they are.
+        self.first_arguments: dict[Stack, list[tuple[str, object]]] | None = None
         self.before_first_op: Callable[[], None] | None = None
         self.has_exits = False
-        self.has_unseen_gradients = False
-        self._from_host: dict[int, tuple[Any, object, Stack]] = {}
+        self.has_unseen_gradients = False  # JAX differentiated where no pass could be observed
+        self._from_host: dict[int, tuple[Any, object, Stack]] = {}  # arrays just made, and from what
 
     @property
     def is_differentiating(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from enum import IntEnum, auto
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,16 @@ Leaves = list[tuple[str, Any]]
 _NAMED_LIKE_PARAMETERS = re.compile(r"param|weight|variables|theta|model|state", re.IGNORECASE)
 
 
+class _Rank(IntEnum):
+    """Where the parameters may be, the likeliest first."""
+
+    PYTREE_ARGUMENT = auto()
+    CALLED_MODULES = auto()
+    BARE_ARGUMENT = auto()  # of the target
+    TELLING_NAME = auto()
+    BARE_INNER_ARGUMENT = auto()  # of a function that the target calls
+
+
 class Naming:
     def __init__(self, capture: Capture, namespaces: Sequence[Mapping[str, object]]) -> None:
         self._capture = capture
@@ -34,8 +45,10 @@ class Naming:
         self._taken: dict[str, Weight] = {}
         self._counts: dict[str, int] = {}
 
-    def guess(self, loss: Value, first_argument: tuple[str, Leaves] | None) -> Leaves:
+    def guess(self, loss: Value | None, first_argument: tuple[str, Leaves] | None) -> Leaves:
         """The parameters of a loss for which no `wrt` was given."""
+        if loss is None:
+            return first_argument[1] if first_argument else []
         feeding = set(ancestry([loss]))
         values = self._capture.values
         candidates = sorted(self._candidates(loss, first_argument), key=lambda candidate: candidate[0])
@@ -104,20 +117,22 @@ class Naming:
         value = self._capture.values.get(id(array))
         return () if value is None else self._capture.lineage.versions.get(value, ())
 
-    def _candidates(self, loss: Value, first: tuple[str, Leaves] | None) -> Iterator[tuple[int, str, Leaves]]:
+    def _candidates(self, loss: Value, first: tuple[str, Leaves] | None) -> Iterator[tuple[_Rank, str, Leaves]]:
         """Each with its rank. A bare array as the first argument is a batch, if a model with weights was called."""
         capture = self._capture
         arguments = (capture.first_arguments or {}).get(loss.step.stack, [])
         trees = [first] if first else [(name, _arrays_in(argument)) for name, argument in arguments]
         for name, leaves in trees:
-            yield 0 if any(path for path, _ in leaves) else 2 if first else 4, name, leaves
+            bare = _Rank.BARE_ARGUMENT if first else _Rank.BARE_INNER_ARGUMENT
+            yield _Rank.PYTREE_ARGUMENT if any(path for path, _ in leaves) else bare, name, leaves
         modules = [(type(m).__name__, _arrays_in(m)) for m in capture.places.outermost_modules.values()]
         modules = [(name, leaves) for name, leaves in modules if leaves]
-        yield 1, "", [(f"{name}/{p}" if len(modules) > 1 else p, x) for name, leaves in modules for p, x in leaves]
+        weights = [(f"{name}/{p}" if len(modules) > 1 else p, x) for name, leaves in modules for p, x in leaves]
+        yield _Rank.CALLED_MODULES, "", weights
         for names in self._namespaces:
             for name, found in names.items():
                 if isinstance(name, str) and _NAMED_LIKE_PARAMETERS.search(name) and "opt" not in name:
-                    yield 3, name, _arrays_in(found)
+                    yield _Rank.TELLING_NAME, name, _arrays_in(found)
 
     def _weight(self, name: str, array: Any, is_named: bool) -> Weight:
         name = unique_name(name, self._taken, self._counts)

@@ -17,7 +17,7 @@ from gradviz.backends.jax import internals
 from gradviz.backends.jax.advice import advised
 from gradviz.backends.jax.measure import MEASURES, carries_gradient, value_stats
 from gradviz.backends.jax.state import FirstValues
-from gradviz.backends.jax.sweeps import Activity, Sweeper
+from gradviz.backends.jax.sweeps import Activity, Sweeper, descent
 from gradviz.backends.log import Gradients, PassRecord, Step, ancestry
 from gradviz.backends.outcome import first_failure
 from gradviz.backends.passes import prefer_tangent, worst_tangent
@@ -90,12 +90,9 @@ class JaxRecording:
         others = others if record.by_user else []
         if seen.raised or not (is_starved or others):
             return
-        starts = {holder.versions[0] for holder in (*record.sources, *others)}
         steps = sorted({value.step for value in ancestry(record.roots)}, key=lambda step: step.position)
-        for step in steps:
-            if not starts.isdisjoint(step.inputs):
-                starts.update(step.outputs)
-        floats = {value for value in starts if carries_gradient(value.live) and not value.on_host}
+        reached = descent((holder.versions[0] for holder in (*record.sources, *others)), steps)
+        floats = {value for value in reached if carries_gradient(value.live) and not value.on_host}
         second, _ = sweeper.backward(steps, floats, replace(record, sources=others))
         seen.fill_in(second)
 

@@ -199,6 +199,15 @@ class _Backward:
         return self._measured[id(gradient)][1]
 
 
+def descent(values: Iterable[Value], steps: Sequence[Step]) -> set[Value]:
+    """The values and all that these steps, which are in order, compute from them."""
+    reached = set(values)
+    for step in steps:
+        if not reached.isdisjoint(step.inputs):
+            reached.update(step.outputs)
+    return reached
+
+
 def _slots(step: Step, active: set[Value]) -> Slots:
     count = step.call.arguments if step.call else None
     return tuple([slot for slot, value in enumerate(step.inputs[:count]) if value in active])

@@ -42,8 +42,8 @@ class Differentiated:
     batched: list[Value]  # the sources with one axis for each vmap: each example has a gradient of its own
     steps: list[Step]
     roots: list[Value]
-    end: int
-    names: dict[str, object]
+    end: int  # the log's length when the function returned
+    names: dict[str, object]  # the user's local names at the call
     activity: Activity
 
 
