@@ -275,6 +275,90 @@ def test_two_networks_with_the_same_paths_are_told_apart():
     assert set(watcher.history) == {"student/hidden", "student/out", "teacher/hidden", "teacher/out"}
 
 
+def player(seed, inputs, outputs):
+    """Both players have the same paths, and the same shapes in the middle."""
+    shapes = {"first": (inputs, 4), "middle": (4, 4), "last": (4, outputs)}
+    return {name: {"w": draw(seed + number, *shape)} for number, (name, shape) in enumerate(shapes.items())}
+
+
+def play(params, x):
+    return jnp.tanh(jnp.tanh(x @ params["first"]["w"]) @ params["middle"]["w"]) @ params["last"]["w"]
+
+
+MAKER, CRITIC, NOISE = player(0, 2, 3), player(3, 3, 1), draw(6, 5, 2)
+
+
+@jax.jit
+def of_critic(maker, critic, noise):
+    return jax.grad(lambda critic: jnp.mean(play(critic, play(maker, noise)) ** 2))(critic)
+
+
+@jax.jit
+def of_maker(maker, critic, noise):
+    return jax.grad(lambda maker: -jnp.mean(play(critic, play(maker, noise))))(maker)
+
+
+def by_turns(turn, noise=NOISE):
+    return (of_maker if turn % 2 else of_critic)(MAKER, CRITIC, noise)
+
+
+def series(prefix, turns):
+    gradients = by_turns(turns[0]).items()
+    norms = {layer: float(jnp.linalg.norm(each["w"])) for layer, each in gradients}
+    return {prefix + layer: (turns, pytest.approx([norm] * len(turns), rel=1e-4)) for layer, norm in norms.items()}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("names_both", [False, True])
+def test_wrt_follows_its_network_when_two_take_turns(names_both):
+    wrt = jax.tree.map(jnp.copy, {"d": CRITIC, "g": MAKER} if names_both else {"g": MAKER})
+    watcher = gradviz.watch(by_turns, wrt=wrt, every=1)
+    for turn in range(12):
+        watcher(turn)
+    assert watcher.history == series("g/", [*range(1, 12, 2)]) | (
+        series("d/", [*range(0, 12, 2)]) if names_both else {}
+    )
+    with pytest.raises(gradviz.BadStep) as caught:
+        watcher(1, NOISE * np.nan)
+    report = caught.value.report
+    assert {name: each.shape for name, each in report.parameters.items()} == {
+        f"g/{layer}/w": each["w"].shape for layer, each in MAKER.items()
+    }
+    assert [finding.kind for finding in report.findings] == ["nonfinite_forward"]
+
+
+def test_a_bad_gradient_of_a_network_outside_wrt_is_still_found():
+    def of_root(critic):
+        return jax.grad(lambda critic: jnp.sqrt(0 * critic["last"]["w"].sum()))(critic)
+
+    assert np.isnan(of_root(CRITIC)["last"]["w"]).all()
+    with pytest.raises(gradviz.BadStep) as caught:
+        gradviz.watch(of_root, wrt={"g": MAKER})(CRITIC)
+    assert_born_at(caught.value, "sqrt", of_root, "jnp.sqrt")
+
+
+def test_networks_that_take_turns_have_a_series_each():
+    watcher = gradviz.watch(by_turns, every=3)
+    for turn in range(10):
+        watcher(turn)
+    assert watcher.history == series("", [0]) | series("maker/", [3, 9]) | series("critic/", [6])
+
+
+def test_a_head_that_one_of_two_losses_trains_is_not_idle():
+    def first_task(params):
+        return jnp.sin(params["shared"] * params["first"])
+
+    def second_task(params):
+        return jnp.sin(params["shared"] * params["second"])
+
+    def step(params):
+        return jax.tree.map(
+            lambda w, *each: w - 0.01 * sum(each), params, jax.grad(first_task)(params), jax.grad(second_task)(params)
+        )
+
+    assert warnings_of(jax.jit(step), {"shared": 1.0, "first": 1.0, "second": 1.0}, 12) == []
+
+
 @pytest.mark.parametrize(("patience", "stop"), [(2, 7), (100, 14)])
 def test_updates_that_the_optimizer_skips_are_normal_until_they_persist(patience, stop):
     optimizer = optax.apply_if_finite(ADAM, patience)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum, auto
 from typing import Any
@@ -12,13 +12,14 @@ import numpy as np
 
 from gradviz.backends.jax.capture import Capture
 from gradviz.backends.jax.lineage import Parameter
+from gradviz.backends.jax.matching import matching_paths
 from gradviz.backends.jax.measure import carries_gradient, dtype_name, is_array, shape_of
-from gradviz.backends.jax.trees import matching_paths, parameter_leaves
+from gradviz.backends.jax.trees import parameter_leaves
 from gradviz.backends.log import Holder, PassRecord, Value, ancestry
 from gradviz.backends.names import named_objects, unique_name
 from gradviz.trace.model import Weight
 from gradviz.trace.roles import Role
-from gradviz.trace.source import NO_STACK
+from gradviz.trace.source import NO_STACK, Stack
 
 Leaves = list[tuple[str, Any]]
 _NAMED_LIKE_PARAMETERS = re.compile(r"param|weight|variables|theta|model|state", re.IGNORECASE)
@@ -91,19 +92,14 @@ class Naming:
             else:
                 others.append((path, leaf))
         if not names:  # parameters that reach the pass by a copy, or after many updates, still have their paths
-            by_path = {parameter.path: parameter for parameter in parameters}
-            matches = matching_paths(list(by_path), [path for path, _ in others])
-            names, matched = {by_path[own]: path for own, path in matches.items()}, set(matches.values())
-            others = [(path, leaf) for path, leaf in others if path not in matched]
-        if wrt is None:
-            uses = Counter(parameter.path for parameter in parameters)
-            clashing = {parameter.tree for parameter in parameters if uses[parameter.path] > 1}
-            names = {p: f"{p.tree}/{p.path}" if p.tree in clashing and p.tree != p.path else p.path for p in parameters}
-            for path, array in variables:
-                names |= {each: path for each in self._parameters_of(array)[:1] if each in in_use}
+            names, others = self._match_by_path(parameters, others)
+        # A `wrt` that has nothing to do with this run must not hide its faults.
+        is_named = bool(names) or any(id(leaf) in self._capture.values for _, leaf in others)
+        if not is_named:
+            names = self._default_names(parameters, variables)
         for parameter, name in names.items():
             holders = [holder for holder in parameter.holders if holder in sources]
-            weight = self._weight(name, holders[0].live, is_named=wrt is not None)
+            weight = self._weight(name, holders[0].live, is_named)
             for holder in holders:
                 holder.weight = weight
         return others
@@ -112,6 +108,35 @@ class Naming:
         for step in self._capture.log.steps:
             if step.role in (Role.INPUT, Role.CONSTANT):
                 step.label = self._names.get(id(step.outputs[0].live if step.origin is None else step.origin), "")
+
+    def _match_by_path(self, parameters: Sequence[Parameter], wrt: Leaves) -> tuple[dict[Parameter, str], Leaves]:
+        """The names of those that match, and the rest of `wrt`."""
+        pytrees: dict[tuple[str, Stack], dict[str, Parameter]] = defaultdict(dict)
+        for parameter in parameters:
+            pytrees[parameter.tree, parameter.holders[0].versions[0].step.stack][parameter.path] = parameter
+        names, unclaimed = dict[Parameter, str](), {path: shape_of(leaf) for path, leaf in wrt}
+        for (tree, _), members in pytrees.items():
+            shapes = {path: shape_of(parameter.holders[0].live) for path, parameter in members.items()}
+            for own, path in matching_paths(tree, shapes, unclaimed).items():
+                names[members[own]] = path
+                del unclaimed[path]
+        rest = [(path, leaf) for path, leaf in wrt if path in unclaimed]
+        if not names:
+            return names, rest
+        # These arrays are as outdated as those that matched, so it says nothing that the code never read them.
+        if outdated := [f"`{path}`" for path, leaf in rest if id(leaf) not in self._capture.values]:
+            more = f" and {len(outdated) - 1} more" if outdated[1:] else ""
+            self._capture.run.note_unchecked(f"The code took no gradient by {outdated[0]}{more} of `wrt`.")
+        return names, [(path, leaf) for path, leaf in rest if id(leaf) in self._capture.values]
+
+    def _default_names(self, parameters: Sequence[Parameter], variables: Leaves) -> dict[Parameter, str]:
+        """The paths, behind their pytree's name where two pytrees share one."""
+        uses = Counter(parameter.path for parameter in parameters)
+        clashing = {parameter.tree for parameter in parameters if uses[parameter.path] > 1}
+        names = {p: f"{p.tree}/{p.path}" if p.tree in clashing and p.tree != p.path else p.path for p in parameters}
+        for path, array in variables:
+            names |= {each: path for each in self._parameters_of(array)[:1] if each in names}
+        return names
 
     def _parameters_of(self, array: Any) -> tuple[Parameter, ...]:
         value = self._capture.values.get(id(array))

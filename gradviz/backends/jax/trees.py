@@ -85,22 +85,6 @@ def source_leaves(function: Any, primals: Sequence[Any], names: Mapping[str, obj
             yield whole, "/".join(filter(None, [whole if len(primals) > 1 or not path else "", path])), leaf
 
 
-def matching_paths(paths: Sequence[str], others: Sequence[str]) -> dict[str, str]:
-    """Pair each path with the other that is the same, or else differs only by leading parts, as "params/w" and "w"."""
-    by_tail = {tail: other for other in reversed(others) for tail in _tails(other)} | {other: other for other in others}
-    whole, pairs = set(others), dict[str, str]()
-    for path in sorted(paths, key=lambda path: path not in whole):
-        other = by_tail.get(path) or next((tail for tail in _tails(path) if tail in whole), None)
-        if other is not None:
-            pairs.setdefault(other, path)
-    return {path: other for other, path in pairs.items()}
-
-
-def _tails(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[start:]) for start in range(1, len(parts))]
-
-
 def first_parameter_name(function: Any, position: int = 0) -> str:
     """What a function calls its argument, as far as that can be told."""
     if behind := internals.behind_argnums(function):

@@ -12,8 +12,10 @@ import jax
 from gradviz.backends.guard import Abort, Reading, StepCall
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.bindings import Bindings
+from gradviz.backends.jax.measure import shape_of
 from gradviz.backends.jax.state import FirstValues
 from gradviz.backends.jax.trees import parameter_leaves
+from gradviz.backends.jax.watching.naming import Naming
 from gradviz.backends.jax.watching.outlet import Outlet, Parcel
 from gradviz.backends.jax.watching.readings import fill_in
 from gradviz.backends.jax.watching.taps import Taps
@@ -29,7 +31,7 @@ _SERIAL_NUMBERS = count()
 class JaxGuard:
     def __init__(self, wrt: object) -> None:
         self._serial_number = next(_SERIAL_NUMBERS)
-        self._wrt = [] if wrt is None else [path for path, _ in parameter_leaves(wrt)]
+        self._naming = Naming({path: shape_of(leaf) for path, leaf in parameter_leaves(wrt)})
         self._outlet = Outlet()
         self._taps = Taps(self._outlet, self._end_a_bad_step)
         self._variables = FirstValues()
@@ -100,7 +102,7 @@ class JaxGuard:
     def _read(self) -> None:
         if arrived := self._outlet.take():
             self._parcels += arrived
-            fill_in(self._reading, self._parcels, self._wrt)
+            fill_in(self._reading, self._parcels, self._naming)
 
 
 def _is_eager() -> bool:

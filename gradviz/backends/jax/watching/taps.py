@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from gradviz.backends.frames import nearest_user_frame
 from gradviz.backends.guard import Reading, matrix_at
 from gradviz.backends.jax import internals
-from gradviz.backends.jax.measure import carries_gradient
+from gradviz.backends.jax.measure import carries_gradient, shape_of
 from gradviz.backends.jax.trees import source_leaves
 from gradviz.backends.jax.vocabulary import plain_name, role_of
 from gradviz.backends.jax.watching.outlet import Label, Outlet
@@ -23,6 +23,8 @@ from gradviz.backends.patches import Patches
 from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
 
 tree = jax.tree_util
+# For each norm: what the code calls the pytree, the leaf's path, and its shape.
+Sources = tuple[tuple[str, str, tuple[int, ...]], ...]
 # A pass's numbers: whether the loss is bad, the factor of its dynamic scaler or 0, and each gradient's norm.
 BAD_LOSS, SCALE, NORMS = range(3)
 _LARGEST_SQUARE = 1e28  # so that the sum of a finite gradient's squares is finite
@@ -31,7 +33,7 @@ _LARGEST_SQUARE = 1e28  # so that the sum of a finite gradient's squares is fini
 @dataclass(frozen=True)
 class Pass(Label):
     function: str
-    sources: tuple[tuple[str, str], ...]  # for each norm: what the code calls the pytree, and the leaf's path
+    sources: Sources
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Taps:
             output, pullback, *aux = original(function, *primals, **options)
         frame = nearest_user_frame(sys._getframe())
         leaves = source_leaves(function, primals, frame.f_locals if frame else {})
-        sources = tuple((whole, path) for whole, path, _ in leaves)
+        sources = tuple((whole, path, shape_of(leaf)) for whole, path, leaf in leaves)
         name = getattr((internals.behind_argnums(function) or (function,))[0], "__name__", "")
         tapped = partial(self._pullback, Pass(name, sources))
         return (output, tree.Partial(tapped, pullback, output, internals.dynamic_loss_scale(function)), *aux)

@@ -1,0 +1,49 @@
+"""What a watcher calls each gradient. A run may differentiate several networks, in one step or by turns."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from gradviz.backends.jax.matching import Shapes, alignments, matching_paths
+from gradviz.backends.jax.watching.taps import Pass, Sources
+
+
+class Naming:
+    """A network is known by its sources, so one that has several losses is still one."""
+
+    def __init__(self, wrt: Shapes) -> None:
+        self._unclaimed = dict(wrt)
+        self._follows_wrt = False  # until one of its paths has been met, every gradient is shown
+        self._in_wrt: dict[Sources, dict[str, str]] = {}
+        self._first_loss: dict[Sources, str] = {}
+        self._owners: dict[str, set[tuple[str, str]]] = defaultdict(set)  # by path: the pytrees, with their losses
+
+    def meet(self, labels: Iterable[Pass]) -> None:
+        for label in labels:
+            if label.sources and label.sources not in self._first_loss:
+                self._add(label.sources, label.function)
+
+    def names(self, sources: Sources) -> list[str | None]:
+        """None for those that `wrt` leaves out."""
+        if self._follows_wrt:
+            return [self._in_wrt[sources].get(path) for _, path, _ in sources]
+        return [self._own_name(path, tree, self._first_loss[sources]) for tree, path, _ in sources]
+
+    def _add(self, sources: Sources, loss: str) -> None:
+        self._first_loss[sources] = loss
+        for tree, path, _ in sources:
+            self._owners[path].add((tree, loss))
+        shapes = {path: shape for _, path, shape in sources}
+        self._follows_wrt |= bool(alignments(shapes, self._unclaimed))
+        self._in_wrt[sources] = matching_paths(sources[0][0], shapes, self._unclaimed)
+        for path in self._in_wrt[sources].values():
+            del self._unclaimed[path]
+
+    def _own_name(self, path: str, tree: str, loss: str) -> str:
+        """Two networks' layers may have the same paths. Their pytrees' names tell them apart, else their losses'."""
+        owners = self._owners[path]
+        if len(owners) == 1:
+            return path
+        is_told_by_tree = sum(name == tree for name, _ in owners) == 1
+        return f"{tree if is_told_by_tree else loss}/{path}"
