@@ -81,6 +81,7 @@ TRANSFORMATIONS = {
     "gradient inside": lambda a, b: jax.grad(lambda x: jnp.sum(softplus(x @ b) ** 2))(a),
     "jvp inside": lambda a, b: jax.jvp(lambda x: jnp.sin(x @ b), (a,), (b,))[1],
     "hessian inside": lambda a, b: jax.hessian(lambda x: jnp.sum(jnp.tanh(x @ b)))(a[0]),
+    "jacfwd under vmap": lambda a, b: jax.vmap(jax.jacfwd(lambda x: jnp.sin(x * b[0])))(a),
     "device_get": lambda a, b: jax.device_get(a) * b,
     "reference": through_a_reference,
 }
@@ -92,6 +93,7 @@ LIBRARY = {
     "empty scan": lambda a, b: lax.scan(lambda h, x: (h * x, h), a * b, jnp.zeros(0))[0],
     "associative_scan": lambda a, b: lax.associative_scan(jnp.multiply, a + b),
     "jacrev inside": lambda a, b: jax.jacrev(lambda x: jnp.tanh(x @ b))(a[0]),
+    "hessian under vmap": lambda a, b: jax.vmap(jax.hessian(lambda x: jnp.sum(jnp.tanh(x @ b))))(a),
     "second derivative": lambda a, b: jax.vmap(jax.grad(jax.grad(lambda x: jnp.tanh(x * b).sum())))(a[0]),
     "gradient in scan": lambda a, b: repeated(lambda h: h - jax.grad(lambda x: jnp.sin(x * b).sum())(h), a),
     "linearize inside": lambda a, b: jax.linearize(jnp.sin, a)[1](b),

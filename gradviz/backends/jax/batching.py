@@ -15,6 +15,16 @@ def unbatched(leaf: Any, levels: Sequence[Any]) -> Any:
     return leaf
 
 
+def is_mapped_by_all(leaves: Sequence[Any], levels: Sequence[Any]) -> bool:
+    """Whether each vmap maps one of the leaves, at least."""
+    for level in levels:
+        pairs = [internals.unwrap(level, leaf) for leaf in leaves]
+        if all(axis is None for _, axis in pairs):
+            return False
+        leaves = [leaf for leaf, _ in pairs]
+    return True
+
+
 def rebatched(leaf: Any, array: Any, levels: Sequence[Any]) -> Any:
     """`array`, batched along the axes that `leaf` is."""
     axes = []

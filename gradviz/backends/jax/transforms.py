@@ -14,7 +14,7 @@ import numpy as np
 
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.arrays import as_array, read
-from gradviz.backends.jax.batching import lifted, lowered, rebatched, unbatched
+from gradviz.backends.jax.batching import is_mapped_by_all, lifted, lowered, rebatched, unbatched
 from gradviz.backends.jax.capture import OWN_TAPE, Capture
 from gradviz.backends.jax.lineage import Parameter
 from gradviz.backends.jax.measure import any_may_vary, carries_gradient, direction_like, is_array
@@ -121,8 +121,8 @@ class Transforms:
         if levels is None:
             return original(function, primals, tangents, has_aux)
         original(lambda *_: None, primals, tangents)  # for JAX's checks of shapes and dtypes
-        pairs = zip(tree.tree_leaves(primals), tree.tree_leaves(tangents), strict=True)
-        if levels and not any(isinstance(primal, internals.Tracer) for primal, _ in pairs):
+        # Observing maps the output along every vmap, and jacfwd insists that its own maps the tangents alone.
+        if not is_mapped_by_all(tree.tree_leaves(primals), levels):
             if len(levels) == 1 and internals.behind_argnums(function):  # jacfwd
                 self._as_jacobian(lambda: self._jvp(original, function, primals, _tangents(primals), has_aux))
             else:
