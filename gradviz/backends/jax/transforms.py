@@ -16,9 +16,10 @@ from gradviz.backends.jax import internals
 from gradviz.backends.jax.arrays import as_array, read
 from gradviz.backends.jax.batching import is_mapped_by_all, lifted, lowered, rebatched, unbatched
 from gradviz.backends.jax.capture import OWN_TAPE, Capture
+from gradviz.backends.jax.flat import flat_steps
 from gradviz.backends.jax.lineage import Parameter
 from gradviz.backends.jax.measure import any_may_vary, carries_gradient, direction_like, is_array
-from gradviz.backends.jax.ops import IDENTITY
+from gradviz.backends.jax.ops import IDENTITY, Op
 from gradviz.backends.jax.sweeps import Activity, Sweeper
 from gradviz.backends.jax.trees import source_leaves
 from gradviz.backends.log import Holder, PassRecord, Step, Value
@@ -232,19 +233,28 @@ class Transforms:
         for error in [*(error for error, _ in run.activity.refused), *(r.error for r in record.gradients.raised)]:
             raise error
         results = []
+        flat = {} if all(value in known for value in of) else flat_steps(record, run.steps, run.activity.values)
         for value in of:
             if not carries_gradient(value.live):
                 record.results.append(None)
                 results.append(np.zeros(value.live.shape[len(run.levels) :], jax.dtypes.float0))
                 continue
-            with internals.unrecorded():
-                derivative = known[value] if value in known else jnp.zeros_like(value.live)
+            derivative = known[value] if value in known else self._zeros(value, flat.get(value), record)
             step = capture.add("Gradient", Role.MOVE, [derivative])
             step.call, step.during = IDENTITY, record
             results.append(lifted(capture.produce(step, [derivative])[0], run.levels))
             record.results.append(step.outputs[0])
             capture.lineage.from_gradients.add(step.outputs[0])
         return results
+
+    def _zeros(self, like: Value, flat: Step | None, record: PassRecord) -> Any:
+        """As the derivative of the step that is to blame, so that a loss made of them leads back to that step."""
+        with internals.unrecorded():
+            zeros = jnp.zeros_like(like.live)
+        if flat is None:
+            return zeros
+        op = Op(lambda *_: [zeros])
+        return self._capture.add_derivative(f"{flat.op}_vjp", op, record.roots, [zeros], flat, record)[0]
 
 
 def _directions(pytree: Any) -> list[Any]:
