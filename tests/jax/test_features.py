@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import scipy.optimize
 from cases import alarms
 from flax import nnx
 from jax import lax
@@ -105,6 +106,35 @@ def test_an_optax_loop_is_stopped_after_its_steps_and_what_it_rebinds_is_put_bac
     for each in report.passes:
         plain.train(1)
         assert_norms(each.parameters, plain.gradients)
+
+
+def in_python(lower, upper, body, carry):
+    for number in range(lower, upper):
+        carry = body(number, carry)
+    return carry
+
+
+@pytest.mark.parametrize("loop", [lax.fori_loop, in_python])
+def test_an_attack_on_the_input_is_not_the_training_loop(loop):
+    def step(params, rounds):
+        attacked = loop(0, rounds, lambda _, x: x + 0.1 * jax.grad(partial(loss, params))(x), X)
+        return jax.tree.map(jnp.subtract, params, jax.grad(loss)(params, attacked))
+
+    gradients = jax.tree.map(jnp.subtract, PARAMS, step(PARAMS, 4))
+    report = gradviz.check(step, PARAMS, 4)
+    assert report.ok and not report.unchecked
+    assert_norms({name: report.parameters[name] for name in PARAMS}, gradients)
+    assert "was stopped" in gradviz.check(step, PARAMS, 30).unchecked[0]
+
+
+def test_the_vector_that_scipy_optimises_is_one_parameter():
+    def objective(vector):
+        value, gradient = jax.value_and_grad(lambda vector: jnp.sum(jnp.sin(vector)))(vector)
+        return float(value), np.asarray(gradient, float)
+
+    minimize = partial(scipy.optimize.minimize, objective, np.zeros(3), jac=True, method="L-BFGS-B")
+    report = gradviz.check(lambda: minimize(options={"maxiter": 2}))
+    assert list(report.parameters) == ["vector"] and len(report.passes) == minimize(options={"maxiter": 2}).nfev > 1
 
 
 def test_donated_arguments_survive():
@@ -211,6 +241,30 @@ def test_the_op_behind_silent_zeros_is_named(op):
     assert (report.nodes[finding.node].op, finding.parameters) == (op, ("a",))
 
 
+def kinked(x):
+    return jax.nn.relu(x)
+
+
+def rounded(x):
+    return jnp.round(x)
+
+
+@pytest.mark.parametrize("flat", [kinked, rounded, stopped])
+@pytest.mark.parametrize("check", [gradviz.check, lambda f, params: gradviz.check(jax.grad(f), params)])
+def test_an_inner_derivative_that_is_zero_everywhere_is_traced_to_its_op(flat, check):
+    def with_activation(activation):
+        def residual(params):
+            curvature = jax.grad(jax.grad(lambda x: activation(x * params["a"]) @ params["b"]))
+            return (curvature(0.5) - 1) ** 2
+
+        return residual
+
+    assert not any(each.any() for each in jax.grad(with_activation(flat))(PARAMS).values())
+    report = check(with_activation(flat), PARAMS)
+    first = alarms(report)[0]
+    assert (first.source.line, first.parameters, len(report.passes)) == (line_in(flat), ("a", "b"), 1), str(report)
+
+
 def test_a_callback_runs_once_and_one_beside_the_path_is_harmless():
     calls = []
 
@@ -301,6 +355,20 @@ def test_a_librarys_model_has_its_names_scopes_and_gradients(build, grad):
         assert starved in only_alarm(report, "stop_gradient").parameters
         assert {"Network/first", "Network/last"} <= {node.scope for node in report.nodes.values()}
         assert sorted(norms(report.parameters).values()) == pytest.approx(plain, rel=1e-4)
+
+
+def test_the_update_of_an_nnx_model_is_not_where_a_lost_branch_ends():
+    def lost(model):
+        model(X)
+        return X.sum()
+
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lost)(model))
+
+    model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    assert not any(each.any() for each in jax.tree.leaves(nnx.grad(lost)(model)))
+    report = gradviz.check(step, model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param))
+    assert only_alarm(report, "unused").source.line == line_in(lost)
 
 
 def test_another_thread_is_not_recorded():

@@ -109,7 +109,13 @@ def _value_of_loss(capture: Capture, loss: object) -> Value | None:
 
 def shown_steps(log: Log, records: Sequence[PassRecord]) -> list[Step]:
     """A pass's graph starts at its sources. The making of models and data, and metrics, are left out."""
-    for step in (holder.versions[0].step for record in records if record.by_user for holder in record.sources):
+    sources = [holder.versions[0] for record in records if record.by_user for holder in record.sources]
+    # NNX puts the sources back into the model. Their update is no branch of the loss, so it takes the originals.
+    originals = {source: source.step.inputs[0] for source in sources}
+    for step in log.steps:
+        if step.tapes == {OWN_TAPE} and step.during is None:
+            step.inputs = [originals.get(value, value) for value in step.inputs]
+    for step in (source.step for source in originals):
         step.op, step.role, step.inputs, step.call = "Input", Role.INPUT, [], None
     steps = assemble.forward_steps(log, records)
     if not records:

@@ -9,6 +9,7 @@ from gradviz.backends.jax.measure import shape_of
 from gradviz.backends.log import Holder, Log, PassRecord, Step, UpdateRecord, Value
 from gradviz.backends.loops import LoopLimit
 from gradviz.trace.roles import Role
+from gradviz.trace.source import Stack
 
 _SHIFTS = frozenset({Role.ADD, Role.SUBTRACT})
 _ELEMENTWISE = frozenset({*_SHIFTS, Role.MULTIPLY, Role.DIVIDE, Role.CAST, Role.MOVE, Role.SELECT, Role.CLIP})
@@ -20,6 +21,7 @@ class Parameter:
 
     path: str
     tree: str  # what the code calls the whole pytree
+    may_be_a_weight: bool  # else a loop that updates it, such as an attack on the input, does not train
     holders: list[Holder] = field(default_factory=list)  # one for each pass that it is a source of
     last_pass: PassRecord | None = None
 
@@ -31,17 +33,22 @@ class Lineage:
         self.parameters: list[Parameter] = []
         self.versions: dict[Value, tuple[Parameter, ...]] = {}  # several, where one array initialises many leaves
         self.from_gradients: set[Value] = set()
+        self.weight_ids: set[int] = set()  # of the arrays, if the call says which the weights are
+        self._from_weights: set[Value] = set()
+        self.weight_updates = 0
         self._by_place: dict[object, Parameter] = {}
         self._passes_at_update = 0
 
-    def parameter_at(self, place: object, origin: Value, path: str, tree: str, taken: set[Parameter]) -> Parameter:
+    def parameter_at(self, stack: Stack, origin: Value, path: str, tree: str, taken: set[Parameter]) -> Parameter:
         """The parameter that this leaf is a version of: by its history, else by its place in the code."""
+        # SciPy's optimizers hand over fresh NumPy arrays, from several of their own lines.
+        place = tuple(stack.user_frames) if origin.step.role is Role.CONSTANT else stack
         key = (place, path, shape_of(origin.live))
         kin = [parameter for parameter in self.versions.get(origin, ()) if parameter not in taken]
         known = self._by_place.get(key)
         parameter = known if known is not None and (known in kin or not kin) else next(iter(kin), None)
         if parameter is None or parameter in taken:
-            parameter = Parameter(path, tree)
+            parameter = Parameter(path, tree, not self.weight_ids or self._comes_from_weights(origin))
             self.parameters.append(parameter)
         self._by_place[key] = parameter
         if parameter not in self.versions.get(origin, ()):
@@ -51,6 +58,8 @@ class Lineage:
 
     def follow(self, step: Step) -> None:
         """For a step outside of every differentiated function."""
+        if self.weight_ids and any(map(self._comes_from_weights, step.inputs)):
+            self._from_weights.update(step.outputs)
         uses_gradient = not self.from_gradients.isdisjoint(step.inputs)
         if uses_gradient:
             self.from_gradients.update(step.outputs)
@@ -70,6 +79,10 @@ class Lineage:
     def close(self) -> None:
         self.versions.clear()
         self.from_gradients.clear()
+        self._from_weights.clear()
+
+    def _comes_from_weights(self, value: Value) -> bool:
+        return value in self._from_weights or id(value.live) in self.weight_ids
 
     @property
     def _is_updating(self) -> bool:
@@ -89,4 +102,6 @@ class Lineage:
             update.holders.append(parameter.holders[-1])
         if uses_gradient:
             update.values.append(step.outputs[0])
-            self._loops.note_update(updated)
+            weights = [parameter for parameter in updated if parameter.may_be_a_weight]
+            self.weight_updates += bool(weights)
+            self._loops.note_update(weights)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum, auto
@@ -14,7 +13,7 @@ from gradviz.backends.jax.capture import Capture
 from gradviz.backends.jax.lineage import Parameter
 from gradviz.backends.jax.matching import matching_paths
 from gradviz.backends.jax.measure import carries_gradient, dtype_name, is_array, shape_of
-from gradviz.backends.jax.trees import parameter_leaves
+from gradviz.backends.jax.trees import is_named_like_parameters, parameter_leaves
 from gradviz.backends.log import Holder, PassRecord, Value, ancestry
 from gradviz.backends.names import named_objects, unique_name
 from gradviz.trace.model import Weight
@@ -22,7 +21,6 @@ from gradviz.trace.roles import Role
 from gradviz.trace.source import NO_STACK, Stack
 
 Leaves = list[tuple[str, Any]]
-_NAMED_LIKE_PARAMETERS = re.compile(r"param|weight|variables|theta|model|state", re.IGNORECASE)
 
 
 class _Rank(IntEnum):
@@ -156,7 +154,7 @@ class Naming:
         yield _Rank.CALLED_MODULES, "", weights
         for names in self._namespaces:
             for name, found in names.items():
-                if isinstance(name, str) and _NAMED_LIKE_PARAMETERS.search(name) and "opt" not in name:
+                if isinstance(name, str) and is_named_like_parameters(name):
                     yield _Rank.TELLING_NAME, name, _arrays_in(found)
 
     def _weight(self, name: str, array: Any, is_named: bool) -> Weight:

@@ -16,7 +16,7 @@ from gradviz.backends.jax import internals
 from gradviz.backends.jax.arrays import as_array, copy_of
 from gradviz.backends.jax.capture import Capture
 from gradviz.backends.jax.places import is_module
-from gradviz.backends.jax.trees import first_parameter_name, parameter_leaves, replace_leaves
+from gradviz.backends.jax.trees import first_parameter_name, is_named_like_parameters, parameter_leaves, replace_leaves
 from gradviz.backends.names import names_seen_by
 from gradviz.backends.protocol import Options
 from gradviz.errors import WrongTypeError, WrongValueError
@@ -55,6 +55,8 @@ class WithParameters:
             args[position] = replace_leaves(arg, replace)
             wanted.difference_update(copies)  # a later argument with the same arrays is a target network
         self.leaves = [(path, (copies.get(id(leaf)) or [leaf]).pop(0)) for path, leaf in self.originals]
+        if self.capture and self.leaves and (self._is_named or is_named_like_parameters(self.name)):
+            self.capture.lineage.weight_ids = {id(leaf) for _, leaf in self.leaves}
         # Inside a loss, a loop that takes gradients and steps is no training loop: `steps` must not cut it.
         function = _without_partials(self.function)
         is_loss = _NAMED_LIKE_A_LOSS.match(getattr(function, "__name__", "")) and not internals.is_derivative(function)

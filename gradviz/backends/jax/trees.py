@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from gradviz.backends.jax import internals
 from gradviz.backends.jax.measure import carries_gradient, is_array
 
 tree = jax.tree_util
+_NAMED_LIKE_PARAMETERS = re.compile(r"param|weight|variables|theta|model|state", re.IGNORECASE)
 _FLAX_COLLECTIONS = frozenset({"batch_stats", "cache", "intermediates", "constants"})
 
 
@@ -83,6 +85,10 @@ def source_leaves(function: Any, primals: Sequence[Any], names: Mapping[str, obj
         whole = whole or first_parameter_name(function, position)
         for path, leaf in leaves_by_path(primal):
             yield whole, "/".join(filter(None, [whole if len(primals) > 1 or not path else "", path])), leaf
+
+
+def is_named_like_parameters(name: str) -> bool:
+    return bool(_NAMED_LIKE_PARAMETERS.search(name)) and "opt" not in name
 
 
 def first_parameter_name(function: Any, position: int = 0) -> str:
