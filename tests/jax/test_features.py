@@ -68,6 +68,8 @@ OWN_PASSES = {
     "has_aux": lambda: jax.grad(lambda params: (loss(params), {"count": 1}), has_aux=True)(PARAMS)[0],
     "argnums": lambda: jax.grad(lambda x, params: loss(params, x), argnums=1)(X, PARAMS),
     "vjp": lambda: jax.vjp(loss, PARAMS)[1](2.0)[0],
+    "vjp out of jit": lambda: jax.jit(partial(jax.vjp, loss))(PARAMS)[1](1.0)[0],
+    "after an empty scan": lambda: jax.grad(loss)(lax.scan(lambda p, x: (jax.grad(loss)(p, x), x), PARAMS, X[:0])[0]),
     "switch": lambda: lax.switch(1, [lambda params: params, jax.grad(loss)], PARAMS),
     "pmap": lambda: jax.pmap(lambda x: lax.pmean(jax.grad(loss)(PARAMS, x), "i"), "i")(X[None]),
 }
@@ -369,6 +371,14 @@ def test_the_update_of_an_nnx_model_is_not_where_a_lost_branch_ends():
     assert not any(each.any() for each in jax.tree.leaves(nnx.grad(lost)(model)))
     report = gradviz.check(step, model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param))
     assert only_alarm(report, "unused").source.line == line_in(lost)
+
+
+def test_an_nnx_model_gets_a_gradient_for_each_example():
+    per_example = nnx.vmap(nnx.grad(lambda model, x: jnp.sin(model(x)).sum()), in_axes=(None, 0))
+    model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    report = gradviz.check(per_example, model, X)
+    report.assert_ok()
+    assert_norms(report.parameters, nnx.to_pure_dict(jax.tree.map(lambda each: each.sum(0), per_example(model, X))))
 
 
 def test_another_thread_is_not_recorded():

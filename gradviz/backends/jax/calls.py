@@ -29,6 +29,7 @@ class CompiledCall:
     stack: Stack
     op: Op
     inputs: list[Value]
+    tapes: frozenset[int]  # of the differentiations around it
     start: int  # in the log
     obstacle: str  # why it cannot be run again, if so
     end: int = 0
@@ -73,7 +74,7 @@ class Calls:
         obstacle = "has side effects" if has_effects else ""
         if any(any_may_vary(internals.nested_constants(jaxpr)) for jaxpr in jaxprs):
             obstacle = "holds a jitted function that closes over arrays"
-        return CompiledCall(name, stack, op, inputs, len(self._capture.log.steps), obstacle)
+        return CompiledCall(name, stack, op, inputs, self._capture.tapes, len(self._capture.log.steps), obstacle)
 
     @contextmanager
     def _running(self, call: CompiledCall | None, outputs: list[Any]) -> Iterator[None]:

@@ -33,9 +33,10 @@ def compare_compiled_calls(recording: JaxRecording, calls: Sequence[CompiledCall
     inside: dict[PassRecord, list[CompiledCall]] = {}
     for call in calls:
         steps = recording.capture.log.steps[call.start : call.end]
-        own = [record for record in recording.records if record.by_user and call.start < record.end < call.end]
-        tapes = next((step.tapes for step in steps if step.inputs and step.index >= 0 and not step.rule), frozenset())
-        outer = next((r for r in recording.records if r.tape in tapes and not r.forward_mode), None)
+        begun_inside = (record for record in recording.records if record.by_user and record.tape not in call.tapes)
+        own = [record for record in begun_inside if call.start < record.end <= call.end]
+        is_shown = any(step.inputs and step.index >= 0 and not step.rule for step in steps)
+        outer = next((r for r in recording.records if is_shown and r.tape in call.tapes and not r.forward_mode), None)
         if not own and outer is None:
             continue  # no gradient depends on it
         if not run.options.compiled:
@@ -95,7 +96,10 @@ def _with_its_passes(recording: JaxRecording, call: CompiledCall, records: list[
             outputs = jax.block_until_ready(call.op.run(*(value.live for value in call.inputs)))
     except Exception as error:
         return _judged(recording, [call], Outcome(), Outcome(describe(error)))
-    pairs = {v: x for v, x in zip(call.outputs, outputs, strict=False) if v is not None and carries_gradient(x)}
+    if len(outputs) != len(call.outputs):  # JAX's pullback holds arrays, and the recording's stand-in none
+        run.note_unchecked(f"{call.name} returns a pullback or the like, so its compiled form was not compared.")
+        return None
+    pairs = {v: x for v, x in zip(call.outputs, outputs, strict=True) if v is not None and carries_gradient(x)}
     ours = {name: stats for record in records for name, stats in _by_name(record.gradients).items()}
     theirs = dict(ours)
     for record in records:

@@ -114,7 +114,7 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc]
     def _loop_or_branch(self, primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Sequence[Any]:
         bodies = [params[name] for name in ("jaxpr", "body_jaxpr") if name in params] or params["branches"]
         jaxprs = [body.jaxpr for body in bodies]
-        self._loops.before_running(jaxprs)
+        self._loops.before_running([] if params.get("length") == 0 else jaxprs)
         with self._calls.compiled_primitive(primitive, args, params, jaxprs) as outputs, self._opened(*jaxprs):
             outputs += self._openers[primitive](args, **params)
         return outputs

@@ -61,7 +61,7 @@ class TrainingLoops:
             internals.wrap_body(patches, name, partial(self._staged_unless_it_trains, name, run))
 
     def before_running(self, jaxprs: Sequence[Any]) -> None:
-        """Told of the staged bodies of each `scan`, `while` and `cond`."""
+        """Told of the staged bodies that each `scan`, `while` and `cond` may run."""
         is_waiting, self._is_waiting = self._is_waiting, False
         if is_waiting and any(map(internals.takes_gradient, jaxprs)):
             raise _TrainsInside

@@ -171,6 +171,9 @@ class Transforms:
             output = tree.tree_map(as_array, output)
             roots = [capture.value_of(lowered(leaf, levels), stack) for leaf in tree.tree_leaves(output)]
         steps = capture.log.steps[start:]
+        # NNX hands a model's state back beside the loss, and an outer vmap may insist that it is still not mapped.
+        as_given = dict(zip(map(id, inputs), arguments, strict=True))
+        aux = tree.tree_map(lambda leaf: as_given.get(id(leaf), leaf), aux) if levels else aux
         with internals.unrecorded():
             activity = self._sweeper.activity(steps, (holder.versions[0] for holder in sources), forward_mode)
         activity.refused[:0] = [(refusal, sources[0].versions[0].step)] if refusal else []
