@@ -35,7 +35,7 @@ class Lineage:
         self.from_gradients: set[Value] = set()
         self.weight_ids: set[int] = set()  # of the arrays, if the call says which the weights are
         self._from_weights: set[Value] = set()
-        self.weight_updates = 0
+        self.weight_updates = 0  # how many ops have updated a weight
         self._by_place: dict[object, Parameter] = {}
         self._passes_at_update = 0
 
