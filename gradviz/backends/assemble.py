@@ -6,12 +6,15 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
+
+import numpy as np
 
 from gradviz.backends.failures import describe
 from gradviz.backends.log import Gradients, Holder, Log, PassRecord, Raised, Step, Value, ancestry
 from gradviz.trace.model import BackwardPass, Failure, Link, Node, Tensor, Trace, Update
 from gradviz.trace.roles import NEEDS_REGULAR_MATRIX, Role
-from gradviz.trace.stats import Stats
+from gradviz.trace.stats import Array, Stats, condition_number, widened
 
 Attributes = tuple[tuple[str, str], ...]
 _INDEX = attrgetter("index")
@@ -23,8 +26,8 @@ class Measures:
 
     tensor: Callable[[Value, int], Tensor]  # given the producer's index
     attributes: Callable[[Step], Attributes]
-    condition: Callable[[Step], float | None]
-    scalar: Callable[[PassRecord, Value], float | None]
+    elements: Callable[[Value], Array | None]  # None if it has no numbers
+    seed_elements: Callable[[Any], Array | None]  # of one of a pass's seeds
 
 
 def forward_steps(log: Log, outer: Sequence[PassRecord]) -> list[Step]:
@@ -60,8 +63,9 @@ def add_nodes(trace: Trace, steps: list[Step], measures: Measures) -> None:
         node.attributes, node.tapes, node.link = attributes_of(step), step.tapes, step.link
         if step.rule is not None or step.derivative_of is not None:
             node.rule, node.derivative_of = _index(step.rule), _index(step.derivative_of)
-        if step.role in NEEDS_REGULAR_MATRIX:
-            node.condition = measures.condition(step)
+        if step.role in NEEDS_REGULAR_MATRIX and step.inputs:
+            matrix = measures.elements(step.inputs[0])
+            node.condition = None if matrix is None else condition_number(matrix)
         nodes.append(node)
 
 
@@ -106,7 +110,7 @@ def backward_pass(
             gradients[holder.weight.name] = gradient
     return BackwardPass(
         roots=tuple(value.index for value in record.roots),
-        loss=measures.scalar(record, unscaled) if unscaled else None,
+        loss=_loss(record, unscaled, measures) if unscaled else None,
         stack=record.stack,
         tape=record.tape,
         by_user=record.by_user,
@@ -129,6 +133,18 @@ def failure_of(raised: Raised) -> Failure:
     if step is None:
         return Failure(raised.kind, describe(raised.error), hint=raised.hint)
     return Failure(raised.kind, describe(raised.error), _index(step), step.stack, raised.hint)
+
+
+def _loss(record: PassRecord, root: Value, measures: Measures) -> float | None:
+    """The number that the pass differentiated: the root, weighted by its seed and summed."""
+    array, seed = measures.elements(root), record.seeds[0] if record.seeds else None
+    if array is None:
+        return None
+    weights = None if seed is None else measures.seed_elements(seed)
+    with np.errstate(all="ignore"):
+        if weights is not None and weights.shape in (array.shape, ()):
+            array = widened(array) * widened(weights)
+        return float(widened(array).real.sum())
 
 
 def _behind(steps: Iterable[Step | None]) -> list[Holder]:

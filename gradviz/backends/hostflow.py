@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from gradviz.trace.source import Source, Stack
 
-_IPYTHON_LINE = re.compile(r"^(\s*)[%!].*")
+_IPYTHON_LINE = re.compile(r"^(\s*)(%%?\w|![^=]).*")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _MODULE = 0
 
@@ -38,7 +39,7 @@ class HostFlow:
 
     def statements(self, file: str) -> list[Statement]:
         if file not in self._statements:
-            self._statements[file] = _parse(self._lines.get(file, ()))
+            self._statements[file] = _statements_of(parse_cell(self._lines.get(file, ())))
         return self._statements[file]
 
     def reaches(self, exit_stack: Stack, entry_stack: Stack) -> bool | None:
@@ -80,14 +81,16 @@ def _overlap(names: Iterable[str], others: Iterable[str]) -> bool:
     return any(f"{a}.".startswith(f"{b}.") or f"{b}.".startswith(f"{a}.") for a in names for b in others)
 
 
-def _parse(lines: Sequence[str]) -> list[Statement]:
-    try:
-        tree = ast.parse("\n".join(_IPYTHON_LINE.sub(r"\1pass", line) for line in lines))
-    except (SyntaxError, ValueError):
-        try:  # the % may have been a modulo at the start of a continued line
-            tree = ast.parse("\n".join(lines))
-        except (SyntaxError, ValueError):
-            return []
+def parse_cell(lines: Sequence[str]) -> ast.Module:
+    """The tree of a file or a notebook cell, without its magics. It is empty if the code is no Python."""
+    # As it stands first: a % may be a modulo at the start of a continued line.
+    for attempt in (lines, [_IPYTHON_LINE.sub(r"\1pass", line) for line in lines]):
+        with suppress(SyntaxError, ValueError):
+            return ast.parse("\n".join(attempt))
+    return ast.Module([], [])
+
+
+def _statements_of(tree: ast.Module) -> list[Statement]:
     statements = []
     todo: list[tuple[ast.AST, int]] = [(tree, _MODULE)]
     while todo:

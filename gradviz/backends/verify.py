@@ -15,7 +15,7 @@ import numpy as np
 from gradviz.trace.model import Comparison, Disagreement, Node, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.source import short_place
-from gradviz.trace.stats import Array, norm_of
+from gradviz.trace.stats import Array, norm_of, widened
 
 DIRECTIONS = 3
 TRIES_PER_PLACE = 2  # an op in a loop is the same code each time
@@ -130,15 +130,16 @@ def _trial(
         ahead, behind = ((value + sign * step * direction).astype(value.dtype) for sign in (1, -1))
         sides = [probe.forward({**probe.inputs, slot: moved}) for moved in (ahead, behind)]
         rises = [
-            sum(_dot(w, _wide(y) - _wide(h)) for w, y, h in zip(weights, side, here, strict=True)) for side in sides
+            sum(_dot(w, widened(y) - widened(h)) for w, y, h in zip(weights, side, here, strict=True)) for side in sides
         ]
-        return _dot(gradient, _wide(ahead) - _wide(behind)) / (2 * step), rises[0] / step, -rises[1] / step
+        return _dot(gradient, widened(ahead) - widened(behind)) / (2 * step), rises[0] / step, -rises[1] / step
 
     step = _STEPS[width]
     claimed, right, left = slopes(step)
     measured = (right + left) / 2
     size = max(abs(claimed), abs(measured))
-    noise = 8 * _ROUNDING[width] * sum(norm_of(_wide(w) * _wide(h)) for w, h in zip(weights, here, strict=True)) / step
+    weighted = sum(norm_of(widened(w) * widened(h)) for w, h in zip(weights, here, strict=True))
+    noise = 8 * _ROUNDING[width] * weighted / step
     gap = abs(claimed - measured)
     if gap <= _TOLERANCE[width] * size + noise:
         return _Trial(claimed, measured, True, noise <= size or gap <= noise)
@@ -149,7 +150,7 @@ def _trial(
 
 def _scale(value: Array) -> Array:
     """How far each element moves: by its own size, and a little by the others'. Those of a mask do not count."""
-    sizes = np.abs(_wide(value))
+    sizes = np.abs(widened(value))
     ordinary = sizes[sizes < _MASK_SIZE]
     typical = norm_of(ordinary) / np.sqrt(ordinary.size) if ordinary.size else 0.0
     return np.where(sizes > _NEAR_OVERFLOW, 0.0, sizes + 0.01 * (typical or 100.0))
@@ -168,8 +169,8 @@ def compare_devices(node: Node, device: str, there: Sequence[Array], on_cpu: Seq
     for theirs, ours in zip(there, on_cpu, strict=True):
         with np.errstate(all="ignore"):
             same_places = theirs.shape == ours.shape and np.array_equal(np.isfinite(theirs), np.isfinite(ours))
-            gap = norm_of(np.nan_to_num(_wide(theirs) - _wide(ours))) if same_places else np.inf
-        size = norm_of(np.nan_to_num(_wide(ours), posinf=0, neginf=0))
+            gap = norm_of(np.nan_to_num(widened(theirs) - widened(ours))) if same_places else np.inf
+        size = norm_of(np.nan_to_num(widened(ours), posinf=0, neginf=0))
         if gap > _DEVICE_TOLERANCE[_width(ours)] * (size + 1e-3):
             evidence = (
                 f"On {device} its result has norm {norm_of(theirs):.4g}; on the CPU, "
@@ -183,12 +184,8 @@ def _width(array: Array) -> int:
     return array.dtype.itemsize // (2 if array.dtype.kind == "c" else 1)
 
 
-def _wide(array: Array) -> Array:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-
-
 def _dot(a: Array, b: Array) -> float:
-    return float(np.real(np.vdot(_wide(a), _wide(b))))
+    return float(np.real(np.vdot(widened(a), widened(b))))
 
 
 def _normal(random: np.random.Generator, like: Array) -> Array:

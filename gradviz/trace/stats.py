@@ -107,6 +107,11 @@ def norm_of(array: Array) -> float:
     return min(largest * math.sqrt(float(np.vdot(scaled, scaled))), float(np.finfo(np.float64).max))
 
 
+def widened(array: Array) -> Array:
+    """In double precision."""
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
 def _real(array: Array) -> Array:
     if array.dtype.char in "fd":
         return array
@@ -158,7 +163,7 @@ def epsilon_of(dtype: str) -> float:
 
 def condition_number(matrices: Array) -> float | None:
     """The worst of a batch of square matrices; Inf for a singular one, None if it cannot be told."""
-    wide = matrices.astype(np.complex128 if matrices.dtype.kind == "c" else np.float64)
+    wide = widened(matrices)
     if wide.ndim < 2 or wide.size == 0 or wide.shape[-1] != wide.shape[-2] or not np.isfinite(wide).all():
         return None
     singular_values = np.linalg.svd(wide, compute_uv=False)

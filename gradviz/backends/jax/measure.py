@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradviz.backends.assemble import Attributes, Measures
-from gradviz.backends.log import PassRecord, Step, Value
+from gradviz.backends.log import Step, Value
 from gradviz.backends.passes import projection
 from gradviz.trace.model import Tensor
-from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
-from gradviz.trace.stats import Array, Stats, condition_number
+from gradviz.trace.stats import Array, Stats
 
 _SHOWN_PARAMS = (int, float, tuple, np.dtype)
 _PLUMBING = ("sharding", "weak_type", "semantics", "devices", "srcs")
@@ -97,18 +96,4 @@ def _attributes(step: Step) -> Attributes:
     return tuple((name, str(value)[:_LONGEST_ATTRIBUTE]) for name, value in shown if not name.endswith(_PLUMBING))
 
 
-def _condition(step: Step) -> float | None:
-    matrix = array_of(step.inputs[0].live) if step.role in NEEDS_REGULAR_MATRIX and step.inputs else None
-    return None if matrix is None else condition_number(matrix)
-
-
-def _scalar(record: PassRecord, root: Value) -> float | None:
-    """The number that the pass differentiated: the root, weighted by its seed and summed."""
-    array, seed = array_of(root.live), array_of(record.seeds[0]) if record.seeds else None
-    if array is None:
-        return None
-    with np.errstate(all="ignore"):
-        return float(np.sum(np.real(array.astype(np.complex128) * (1.0 if seed is None else seed.astype(complex)))))
-
-
-MEASURES = Measures(_tensor, _attributes, _condition, _scalar)
+MEASURES = Measures(_tensor, _attributes, lambda value: array_of(value.live), array_of)

@@ -6,11 +6,9 @@ import numpy as np
 
 from gradviz.backends import assemble
 from gradviz.backends.assemble import Attributes, Measures
-from gradviz.backends.log import Log, PassRecord, Step, Value
+from gradviz.backends.log import Log, Step, Value
 from gradviz.backends.paddle.calls import Slot
 from gradviz.trace.model import Tensor, Trace
-from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
-from gradviz.trace.stats import condition_number
 
 _LONGEST_SETTING = 80
 
@@ -44,18 +42,4 @@ def _tensor(value: Value, producer: int) -> Tensor:
     return Tensor(producer, live.shape, live.dtype, live.is_float and not value.on_host, live.stats)
 
 
-def _condition(step: Step) -> float | None:
-    matrix = step.inputs[0].live.array if step.role in NEEDS_REGULAR_MATRIX and step.inputs else None
-    return None if matrix is None else condition_number(matrix)
-
-
-def _scalar(record: PassRecord, root: Value) -> float | None:
-    """The number that the pass differentiated: the root, weighted by its seed and summed."""
-    array, seed = root.live.array, record.seeds[0] if record.seeds else None
-    if array is None:
-        return None
-    with np.errstate(all="ignore"):
-        return float((array if seed is None or seed.shape != array.shape else array * seed).real.sum(dtype=float))
-
-
-MEASURES = Measures(_tensor, _attributes, _condition, _scalar)
+MEASURES = Measures(_tensor, _attributes, lambda value: value.live.array, np.asarray)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from pytensor.graph.basic import Apply
 
 from gradviz.backends.cells import all_cells
 from gradviz.backends.frames import source_in
+from gradviz.backends.hostflow import parse_cell
 from gradviz.backends.pytensor.vocabulary import kind_of, name_of
 from gradviz.backends.run import Run
 from gradviz.trace.source import Source, Stack
@@ -26,7 +27,6 @@ _IN_AN_INNER_GRAPH = (
     "to be sure, build the graph under the check."
 )
 _NEARBY_LINES = 30
-_IPYTHON_LINE = re.compile(r"^(\s*)(%%?\w|![^=]).*")
 _LOOPS = ("scan", "map", "reduce", "foldl", "foldr")
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow", ast.MatMult: "dot"}
 
@@ -116,7 +116,7 @@ class LostLines:
         return []
 
     @cached_property
-    def _cells(self) -> Mapping[str, Sequence[str]]:
+    def _cells(self) -> dict[str, Sequence[str]]:
         return {cell.name: cell.lines for cell in all_cells()}
 
     def _lines(self, file: str) -> Sequence[str]:
@@ -124,11 +124,7 @@ class LostLines:
 
     def _tree(self, file: str) -> ast.Module:
         if file not in self._trees:
-            try:
-                tree = ast.parse("\n".join(_IPYTHON_LINE.sub(r"\1pass", line) for line in self._lines(file)))
-            except (SyntaxError, ValueError):
-                tree = ast.Module([], [])
-            self._trees[file] = tree
+            self._trees[file] = parse_cell(self._lines(file))
         return self._trees[file]
 
 

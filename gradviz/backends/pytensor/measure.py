@@ -9,11 +9,10 @@ import numpy as np
 from pytensor.graph.basic import Variable
 
 from gradviz.backends.assemble import Attributes, Measures
-from gradviz.backends.log import PassRecord, Step, Value
+from gradviz.backends.log import Step, Value
 from gradviz.backends.pytensor.vocabulary import core_of
 from gradviz.trace.model import Tensor
-from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
-from gradviz.trace.stats import Array, Stats, condition_number
+from gradviz.trace.stats import Array, Stats
 
 MISSING: Any = object()  # in place of data, where only the structure is followed
 _LONGEST_ATTRIBUTE = 80
@@ -77,18 +76,9 @@ def _attributes(step: Step) -> Attributes:
     return tuple((name, str(value)[:_LONGEST_ATTRIBUTE]) for name, value in shown if value not in (None, False, ()))
 
 
-def _condition(step: Step) -> float | None:
-    matrix = step.inputs[0].live.data if step.role in NEEDS_REGULAR_MATRIX else None
-    return condition_number(matrix) if isinstance(matrix, np.ndarray) else None
+def _elements(value: Value) -> Array | None:
+    data = value.live.data
+    return np.asarray(data) if isinstance(data, np.ndarray | np.generic) else None
 
 
-def _scalar(record: PassRecord, root: Value) -> float | None:
-    """The number that the pass differentiated: the root, weighted by its seed and summed."""
-    data = root.live.data
-    if record.seeds is None or not isinstance(data, np.ndarray | np.generic):
-        return None
-    with np.errstate(all="ignore"):
-        return float(np.sum(np.real(data * record.seeds[0])))
-
-
-MEASURES = Measures(_tensor, _attributes, _condition, _scalar)
+MEASURES = Measures(_tensor, _attributes, _elements, np.asarray)

@@ -11,11 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from gradviz.backends.assemble import Attributes, Measures
-from gradviz.backends.log import PassRecord, Step, Value
+from gradviz.backends.log import Step, Value
 from gradviz.backends.tensorflow import internals
 from gradviz.trace.model import Tensor, Trace
-from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
-from gradviz.trace.stats import Array, Stats, condition_number
+from gradviz.trace.stats import Array, Stats
 
 _LONGEST_ATTRIBUTE = 80
 _KEEP_ELEMENTS = frozenset({"ReadVariableOp", "Identity", "Reshape", "Transpose", "ExpandDims", "Squeeze"})
@@ -120,23 +119,10 @@ def _text(value: object) -> str:
     return (value.decode(errors="replace") if isinstance(value, bytes) else str(value))[:_LONGEST_ATTRIBUTE]
 
 
-def _condition(step: Step) -> float | None:
-    matrix = array_of(step.inputs[0].live) if step.role in NEEDS_REGULAR_MATRIX and step.inputs else None
-    return None if matrix is None else condition_number(matrix)
-
-
-def _scalar(record: PassRecord, root: Value) -> float | None:
-    """The number that the pass differentiated: the root, weighted by its seed and summed."""
-    array = array_of(root.live)
-    if array is None:
-        return None
-    seed = array_of(record.seeds[0]) if record.seeds and type(record.seeds[0]) is internals.EagerTensor else None
-    wide = np.real(array) if array.dtype.kind == "c" else array.astype(np.float64)
-    with np.errstate(all="ignore"):
-        if seed is not None and seed.shape == array.shape:
-            wide = wide * (np.real(seed) if seed.dtype.kind == "c" else seed.astype(np.float64))
-        return float(np.sum(wide))
+def _seed_elements(seed: Any) -> Array | None:
+    return array_of(seed) if type(seed) is internals.EagerTensor else None
 
 
 def measures_for(trace: Trace) -> Measures:
-    return Measures(partial(_tensor, earlier=trace.tensors), _attributes, _condition, _scalar)
+    tensor = partial(_tensor, earlier=trace.tensors)
+    return Measures(tensor, _attributes, lambda value: array_of(value.live), _seed_elements)

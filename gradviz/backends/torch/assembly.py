@@ -14,8 +14,7 @@ from gradviz.backends.torch.calls import Slot
 from gradviz.backends.torch.errors import dtype_name
 from gradviz.backends.torch.measure import Meter, carries_gradient, on_host
 from gradviz.trace.model import Tensor, Trace
-from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
-from gradviz.trace.stats import Stats, condition_number
+from gradviz.trace.stats import Array, Stats
 
 _LONGEST_ATTRIBUTE = 80
 _SETTINGS = (int, float, str, slice, torch.dtype)
@@ -25,7 +24,7 @@ class Reader:
     def __init__(self) -> None:
         self._meter = Meter(is_lasting=True)
         self._dtypes: dict[Any, tuple[str, bool]] = {}
-        self.measures = Measures(self._tensor, _attributes, _condition, _scalar)
+        self.measures = Measures(self._tensor, _attributes, _elements, on_host)
 
     def stats(self, value: Value) -> Stats | None:
         live = value.live
@@ -80,16 +79,6 @@ def _is_setting(item: object) -> bool:
     return isinstance(item, _SETTINGS) and item is not False and not isinstance(item, Slot)
 
 
-def _condition(step: Step) -> float | None:
-    if step.role not in NEEDS_REGULAR_MATRIX or not step.inputs:
-        return None
-    return condition_number(on_host(step.inputs[0].live.elements()))
-
-
-def _scalar(record: PassRecord, root: Value) -> float | None:
-    """The number that the pass differentiated: the root, weighted by its seed and summed."""
-    data, seed = root.live.elements(), record.seeds[0] if record.seeds else None
-    if data.is_meta:
-        return None
-    weighted = on_host(data) if seed is None or seed.shape != data.shape else on_host(data) * on_host(seed)
-    return float(weighted.real.sum(dtype=float))
+def _elements(value: Value) -> Array | None:
+    data = value.live.elements()
+    return None if data.is_meta else on_host(data)
