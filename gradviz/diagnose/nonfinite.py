@@ -14,6 +14,7 @@ from gradviz.diagnose.nan_births import backward_births, followed, forward_birth
 from gradviz.diagnose.results import Finding, Kind, Severity, State
 from gradviz.trace.model import Comparison, Failure, FailureKind, Node, Trace
 from gradviz.trace.roles import LEAVES, Role
+from gradviz.trace.stats import Stats
 
 _MOST_CAUSES = 8
 _MOST_NOTES = 3
@@ -152,8 +153,9 @@ def _forward_finding(case: Case, cause: _Cause) -> Finding:
         user = next((node for node in trail if node.inputs and node.role not in _ONLY_MOVES), None)
         is_updated = birth.role is Role.PARAMETER and any(update.stack is birth.stack for update in trace.updates)
         source = user.stack.source if user is not None and not is_updated else None
-        if softmax := next((node for node in trail if node.role is Role.SOFTMAX), None) if word == "Inf" else None:
+        if softmax := _masked_softmax(value, trail):
             evidence += f" It fills a whole row of the softmax{words.place(softmax)}, which makes that row NaN."
+            fix = "Mask with a large finite number: -1e9, or -1e4 in float16. Or leave one position of each row open."
     elif birth.derivative_of is not None:
         forward_op = trace.nodes[birth.derivative_of]
         if not followed(trace, forward_op.inputs + forward_op.outputs):
@@ -177,6 +179,15 @@ def _forward_finding(case: Case, cause: _Cause) -> Finding:
     return case.finding(
         kind, severity, nodes, names, title, f"{evidence} {effect}", fix, source=source, path=path, number=cause.number
     )
+
+
+def _masked_softmax(value: Stats | None, trail: list[Node]) -> Node | None:
+    """The softmax for which a leaf is the mask. Inf that comes to it through a layer is bad data."""
+    details = value.details if value is not None else None
+    if details is None or details.nans or details.negatives < details.infs:
+        return None
+    node = next((node for node in trail if node.role in (Role.SOFTMAX, Role.LINEAR)), None)
+    return node if node is not None and node.role is Role.SOFTMAX else None
 
 
 def _was_finite_before(case: Case, number: int) -> bool:

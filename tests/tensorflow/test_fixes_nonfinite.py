@@ -106,6 +106,20 @@ FIXES = {
         "-1e9",
         within="y = tf.nn.softmax(tf.where([[True, True, False], [False] * 3], x, $))",
     ),
+    "mask of a whole row": Fix(
+        "one position of each row",
+        "[-np.inf] * 3",
+        ["[-1e9] * 3", "[0.0, -np.inf, -np.inf]"],
+        setup="mask = tf.constant([[0.0, 0.0, -np.inf], $])",
+        within="y = tf.nn.softmax(x + mask)",
+    ),
+    "infinite data before a softmax": Fix(
+        "Clean the data",
+        "data",
+        "tf.where(tf.math.is_finite(data), data, 0.0)",
+        setup="data = tf.constant([[-np.inf, 1.0], [2.0, -1.0]])",
+        within="y = tf.nn.softmax($ @ tf.stack([x, x * x]))",
+    ),
     "where hides a value": Fix(
         "Mask the op's input",
         "safe = x",
