@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count, repeat
 from typing import Any
@@ -154,7 +154,9 @@ class Log:
         self.raised.clear()
 
 
-def ancestry(values: Iterable[Value], seen: set[Value] | None = None) -> Iterator[Value]:
+def ancestry(
+    values: Iterable[Value], seen: set[Value] | None = None, ends_at: Callable[[Step], bool] | None = None
+) -> Iterator[Value]:
     """The values and all that they were computed from, each once. Those in `seen` are not entered."""
     seen = set() if seen is None else seen
     todo = list(values)
@@ -163,5 +165,5 @@ def ancestry(values: Iterable[Value], seen: set[Value] | None = None) -> Iterato
         if value not in seen:
             seen.add(value)
             yield value
-            if value.step.role is not Role.SHAPE:
+            if value.step.role is not Role.SHAPE and not (ends_at and ends_at(value.step)):
                 todo.extend(value.step.inputs)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -21,25 +21,38 @@ class Differentiator:
     def __init__(self, replayer: Replayer, observer: Observer) -> None:
         self._replayer = replayer
         self._observer = observer
+        self._asked: set[tuple[PassRecord, Value]] = set()  # so that a closer look does not ask again
 
-    def run(self, record: PassRecord) -> Gradients:
-        """The pass, on a fresh tape."""
+    def run(self, record: PassRecord, reached_before: Container[Value] | None = None) -> Gradients:
+        """The pass, on a fresh tape. `reached_before` is where its gradient came without the toggles."""
         if not record.roots:
             return record.gradients
         sources = [source_of(holder) for holder in record.sources]
         # The user's tape watched what it watched. gradviz's follows every plain tensor that it was asked about.
         watch = [] if record.by_user else [holder.live for holder in record.sources if not holder.is_variable]
-        # Asking for the gradient at each toggled stop as well saves a second look, unless that makes a rule raise.
-        stopped = [value for value in self._replayer.stopped_values(record) if _could_flow(value)]
-        seen = self._observe(record, sources, watch, stopped)
-        if seen.raised and stopped:
+        # Asking for the gradient at the cuts as well saves a closer look, unless that makes a rule raise.
+        at_cuts = self._at_cuts(record, reached_before)
+        seen = self._observe(record, sources, watch, at_cuts)
+        if seen.raised and at_cuts:
             seen = self._observe(record, sources, watch, [])
+        else:
+            self._asked.update((record, value) for value in at_cuts)
         if record.zeros_for_none:
             for holder, stats in seen.of_sources.items():
                 seen.of_sources[holder] = stats or Stats(tuple(holder.live.shape), 0.0)
         if record.forward_mode:
             prefer_tangent(worst_tangent(record, value_stats), record, seen)
         return seen
+
+    def _at_cuts(self, record: PassRecord, reached_before: Container[Value] | None) -> list[Value]:
+        """The results of toggled stops; and if a stop starves a parameter, all that no gradient came to before."""
+        values = self._replayer.stopped_values(record)
+        if reached_before is not None:
+            in_reach = self._replayer.within_stops(record)
+            used = {value.holder for value in in_reach}
+            if any(holder.weight is not None and holder not in used for holder in record.sources):
+                values += [value for value in in_reach if value not in reached_before]
+        return [value for value in dict.fromkeys(values) if _could_flow(value)]
 
     def _observe(self, record: PassRecord, sources: list[Any], watch: list[Any], extra: list[Value]) -> Gradients:
         tensors = [value.live for value in extra]
@@ -62,9 +75,10 @@ class Differentiator:
         is_starved = any(stats is None or stats.is_zero for holder, stats in seen.of_sources.items() if holder.weight)
         if seen.raised or not record.roots or not (is_starved or others):
             return
-        feeding = list(ancestry(record.roots))
-        holders = [holder for holder in dict.fromkeys(value.holder for value in feeding) if holder in others and holder]
-        dark = [value for value in feeding if is_starved and value not in seen.arrived and _could_flow(value)]
+        feeding = dict.fromkeys(value.holder for value in ancestry(record.roots)) if others else {}
+        holders = [holder for holder in feeding if holder in others and holder]
+        unseen = (v for v in self._replayer.within_stops(record) if v not in seen.arrived) if is_starved else ()
+        dark = [value for value in unseen if _could_flow(value) and (record, value) not in self._asked]
         sources = [*map(source_of, holders), *(value.live for value in dark)]
         if not sources:
             return

@@ -76,10 +76,11 @@ def _sparse_stats(gradient: Any) -> Stats | None:
     if type(gradient.values) is not internals.EagerTensor:
         return None
     values = np.asarray(internals.view_of(gradient.values))
-    rows, inverse = np.unique(np.asarray(internals.view_of(gradient.indices)), return_inverse=True)
-    summed = np.zeros((len(rows), *values.shape[1:]), np.result_type(values.dtype, np.float32))
+    rows = np.asarray(internals.view_of(gradient.indices)).reshape(-1)
+    order = np.argsort(rows, kind="stable")
+    starts = np.unique(rows[order], return_index=True)[1]
     with np.errstate(all="ignore"):
-        np.add.at(summed, inverse.reshape(-1), values)
+        summed = np.add.reduceat(values[order].astype(np.result_type(values.dtype, np.float32), copy=False), starts)
     stats = Stats.of(summed)
     if gradient.dense_shape is not None:
         stats.shape = tuple(int(length) for length in internals.view_of(gradient.dense_shape))

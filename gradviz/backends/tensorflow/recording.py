@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
 from gradviz.backends import again, assemble
 from gradviz.backends.edits import Edits
-from gradviz.backends.log import Gradients, PassRecord, Step, ancestry
+from gradviz.backends.log import Gradients, PassRecord, Step, Value, ancestry
 from gradviz.backends.patches import Patches
 from gradviz.backends.run import Run, exclusive
 from gradviz.backends.tensorflow import internals
@@ -37,6 +37,7 @@ class TensorFlowRecording:
         self._records = records
         self._make_recorder = make_recorder
         self._unchecked = list(trace.unchecked)
+        self._reached: dict[PassRecord, Container[Value]] = {}  # by each pass, before any closer look
         self.first_values = self._first_values()
 
     def _first_values(self) -> Moment:
@@ -54,7 +55,9 @@ class TensorFlowRecording:
         known: dict[str, tuple[int, ...]] = {}
         for record in self._records:
             was_observed = as_run and record.by_user and not record.forward_mode
-            seen = record.gradients if was_observed else differentiator.run(record)
+            seen = record.gradients if was_observed else differentiator.run(record, self._reached.get(record))
+            if as_run:
+                self._reached[record] = seen.arrived
             differentiator.look_closer(record, seen, others)
             unwatched = hooks.tapes.unwatched(record, seen)
             trace.passes.append(assemble.backward_pass(log, record, seen, unwatched, self._steps, measures_for(trace)))

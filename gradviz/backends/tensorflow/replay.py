@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradviz.backends.edits import Edits
-from gradviz.backends.log import Holder, Log, PassRecord, Step, Value
+from gradviz.backends.log import Holder, Log, PassRecord, Step, Value, ancestry
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.backward import Observer
 from gradviz.backends.tensorflow.capture import tagged
@@ -62,6 +62,16 @@ class Replayer:
         """The results of the ops that a toggle stops."""
         steps = self._log.steps[: record.end] if self._edits.stop else ()
         return [value for step in steps if step.call is not None and self._edits.stops(step) for value in step.outputs]
+
+    def within_stops(self, record: PassRecord) -> list[Value]:
+        """What the roots were computed from, up to the stops that hold under the toggles."""
+        edits = self._edits
+
+        def holds(step: Step) -> bool:
+            is_written = step.role is Role.STOP and step.key not in edits.release
+            return (is_written or edits.stops(step)) and not edits.bridges  # a bridge may lead round it
+
+        return list(ancestry(record.roots, ends_at=holds))
 
     def tape_for(self, record: PassRecord, extra: Iterable[Any] = (), substitute: Substitute | None = None) -> Any:
         """A tape that holds what the pass's own held, as edited, and also follows `extra`. No other may be active."""
