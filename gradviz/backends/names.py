@@ -45,6 +45,12 @@ def names_seen_by(function: Any, args: tuple[object, ...] = ()) -> dict[str, obj
     return names
 
 
+def without_partials(function: object) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
 def named_objects(namespaces: Iterable[Mapping[str, object]]) -> Iterator[tuple[str, object]]:
     """Everything within a few steps of the namespaces, with its name ("model.scale", "weights[0]"), nearest first."""
     todo = deque((name, value, 1) for names in namespaces for name, value in names.items() if _is_public(name))

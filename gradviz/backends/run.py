@@ -95,8 +95,11 @@ class Run:
         if self._ops_left < 0:
             if self.was_halted:  # a bare `except:` swallowed the first one
                 raise Halt
-            self.cut_off = True
-            self.halt(f"The run was cut off at max_ops={self.options.max_ops:,}: what came later was not checked.")
+            self.halt_at_max_ops()
+
+    def halt_at_max_ops(self) -> NoReturn:
+        self.cut_off = True
+        self.halt(f"The run was cut off at max_ops={self.options.max_ops:,}: what came later was not checked.")
 
     def record(self, make_recorder: Callable[[Run], Recorder] | None = None) -> Recording:
         """Run the target under one recorder, or by default under that of every framework."""

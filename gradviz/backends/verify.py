@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradviz.listing import first_few
 from gradviz.trace.model import Comparison, Disagreement, Node, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.source import short_place
@@ -77,9 +78,8 @@ def verify(trace: Trace, probe_of: Callable[[Node], Probe | None]) -> None:
         named = dict.fromkeys(
             f"`{n.op}`" + (f" ({short_place(n.stack.source)})" if n.stack.source else "") for n in undecided
         )
-        more = f" and {len(named) - 3} more" if len(named) > 3 else ""
         trace.unchecked.append(
-            f"Finite differences could not decide {', '.join(list(named)[:3])}{more}: "
+            f"Finite differences could not decide {first_few(list(named), 3)}: "
             "a kink, a jump or rounding lies within the step."
         )
 
@@ -178,6 +178,11 @@ def compare_devices(node: Node, device: str, there: Sequence[Array], on_cpu: Seq
             )
             return Disagreement(Comparison.DEVICE, evidence, (node.index,), node.stack)
     return None
+
+
+def note_no_cpu_kernel(trace: Trace, op: str) -> None:
+    sentence = f"`{op}` cannot run on the CPU, so its result on the device was not compared."
+    trace.unchecked += [] if sentence in trace.unchecked else [sentence]
 
 
 def _width(array: Array) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradviz.diagnose.results import Finding, Severity
+from gradviz.listing import first_few
 from gradviz.render import summary, svg
 from gradviz.render.history import draw_history
 from gradviz.render.scene import Mark, Scene
@@ -88,9 +89,8 @@ def _finding(panel: Column, index: int, finding: Finding, in_full: bool) -> None
             else:
                 panel.paragraph(block.pieces)
     if in_full and finding.parameters:
-        names = ", ".join(f"`{fit(name, 44, 30)}`" for name in finding.parameters[:4])
-        more = len(finding.parameters) - 4
-        panel.paragraph(inline(f"Affects {names}" + f" and {more:,} more" * (more > 0)), FAINT)
+        names = first_few([f"`{fit(name, 44, 30)}`" for name in finding.parameters], 4)
+        panel.paragraph(inline(f"Affects {names}"), FAINT)
     panel.parts.append("</g>")
     panel.y += 10
 

@@ -6,6 +6,7 @@ import re
 import textwrap
 
 from gradviz.diagnose.results import Diagnosis, Finding, Severity
+from gradviz.listing import first_few
 from gradviz.render.words import cells, clean, count
 from gradviz.trace.model import Trace
 from gradviz.trace.roles import LEAVES
@@ -50,8 +51,7 @@ def _finding(finding: Finding, diagnosis: Diagnosis, scope: str | None) -> str:
     if finding.parameters and not is_note:
         states = diagnosis.parameters
         names = [f"{name} ({states[name].state})" if name in states else name for name in finding.parameters]
-        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        lines.append(_wrapped(f"parameters: {', '.join(names[:_MOST_NAMES])}{more}", f"{margin} = "))
+        lines.append(_wrapped(f"parameters: {first_few(names, _MOST_NAMES)}", f"{margin} = "))
     if not is_note:
         prose, _, code = finding.fix.partition("\n\n")
         lines.append(_wrapped(f"fix: {prose}", f"{margin} = "))

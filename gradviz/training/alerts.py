@@ -8,6 +8,7 @@ from collections import Counter
 
 from gradviz.backends.frames import nearest_user_frame
 from gradviz.backends.guard import Reading
+from gradviz.listing import first_few
 from gradviz.trace.stats import SINGULAR_ERROR, epsilon_of
 
 _IDLE_SAMPLES = 5
@@ -54,9 +55,8 @@ class Alerts:
         for what, norm in (("no gradient", None), ("only zero gradients", 0.0)):
             idle = (name for name, now in reading.norms.items() if now == norm and self._idle[name] >= _IDLE_SAMPLES)
             if names := [f"`{name}`" for name in idle if self._is_new("idle", name)]:
-                more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
                 _warn(
-                    f"Up to step {step}, {', '.join(names[:_MOST_NAMES])}{more} had {what} in {_IDLE_SAMPLES} samples "
+                    f"Up to step {step}, {first_few(names, _MOST_NAMES)} had {what} in {_IDLE_SAMPLES} samples "
                     "in a row: gradviz.check on one step shows why."
                 )
 

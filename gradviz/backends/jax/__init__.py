@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gradviz.backends.jax.unsupported import UnsupportedRecorder, what_is_missing
+from gradviz.backends.jax.unsupported import unsupported_recorder, what_is_missing
 from gradviz.backends.protocol import Options, Recorder
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ __all__ = ["adapt", "recorder"]
 
 def recorder(run: Run) -> Recorder:
     if missing := what_is_missing():
-        return UnsupportedRecorder(missing)
+        return unsupported_recorder(missing)
     from gradviz.backends.jax.recorders import JaxRecorder
 
     return JaxRecorder(run)

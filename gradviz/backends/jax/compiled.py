@@ -21,7 +21,7 @@ from gradviz.backends.jax.vocabulary import FRAMEWORK
 from gradviz.backends.log import Gradients, PassRecord, Step, Value
 from gradviz.trace.model import Disagreement
 from gradviz.trace.roles import Role
-from gradviz.trace.stats import Array, Stats
+from gradviz.trace.stats import Array, Stats, widened
 
 _MOST_SUSPECTS = 8
 
@@ -132,5 +132,4 @@ def _by_name(seen: Gradients) -> dict[str, Stats | None]:
 
 
 def _wide(array: Any) -> Array:
-    elements = np.asarray(array_of(array))
-    return elements if elements.dtype.kind == "c" else elements.astype(np.float64)
+    return widened(np.asarray(array_of(array)))

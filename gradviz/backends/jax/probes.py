@@ -13,7 +13,7 @@ from gradviz.backends.jax.measure import carries_gradient
 from gradviz.backends.jax.ops import IDENTITY
 from gradviz.backends.jax.vocabulary import IMPLICIT, WHILE
 from gradviz.backends.log import Step
-from gradviz.backends.verify import Probe, compare_devices, verify
+from gradviz.backends.verify import Probe, compare_devices, note_no_cpu_kernel, verify
 from gradviz.trace.model import Node, Trace
 from gradviz.trace.stats import Array
 
@@ -81,8 +81,7 @@ def _compare_with_cpu(steps: Sequence[Step], trace: Trace) -> None:
             with jax.default_device(cpu):
                 on_cpu = _floats(step.call.run(*jax.device_put([value.live for value in step.inputs], cpu)))
         except Exception:  # a kernel for the accelerator alone
-            sentence = f"`{step.op}` cannot run on the CPU, so its result on the device was not compared."
-            trace.unchecked += [] if sentence in trace.unchecked else [sentence]
+            note_no_cpu_kernel(trace, step.op)
             continue
         if found := compare_devices(trace.nodes[step.index], str(device), _floats(outputs), on_cpu):
             trace.disagreements.append(found)

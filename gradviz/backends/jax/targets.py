@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from gradviz.backends.jax.arrays import as_array, copy_of
 from gradviz.backends.jax.capture import Capture
 from gradviz.backends.jax.places import is_module
 from gradviz.backends.jax.trees import first_parameter_name, is_named_like_parameters, parameter_leaves, replace_leaves
-from gradviz.backends.names import names_seen_by
+from gradviz.backends.names import names_seen_by, without_partials
 from gradviz.backends.protocol import Options
 from gradviz.errors import WrongTypeError, WrongValueError
 
@@ -58,7 +57,7 @@ class WithParameters:
         if self.capture and self.leaves and (self._is_named or is_named_like_parameters(self.name)):
             self.capture.lineage.weight_ids = {id(leaf) for _, leaf in self.leaves}
         # Inside a loss, a loop that takes gradients and steps is no training loop: `steps` must not cut it.
-        function = _without_partials(self.function)
+        function = without_partials(self.function)
         is_loss = _NAMED_LIKE_A_LOSS.match(getattr(function, "__name__", "")) and not internals.is_derivative(function)
         with self.capture.on_tape(_LOSS_TAPE) if self.capture and is_loss else nullcontext():
             return self.function(*args)
@@ -95,18 +94,12 @@ def _is_jax_code(target: object, args: tuple[object, ...]) -> bool:
         return False
     if any(isinstance(leaf, jax.Array) for leaf in leaves):
         return True
-    function = _without_partials(target)
+    function = without_partials(target)
     code = getattr(inspect.unwrap(function), "__code__", None)
     names = names_seen_by(target)
     used = [function, *(names.get(name) for name in (*code.co_names, *code.co_freevars))] if code else [function]
     libraries = {library for each in used for library in _libraries_of(each)}
     return not libraries.isdisjoint(_LIBRARIES) and libraries.isdisjoint({"tensorflow", "torch", "keras"})
-
-
-def _without_partials(function: object) -> Any:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return function
 
 
 def _libraries_of(thing: object) -> list[str]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import NoReturn
 
 import jax
 
 from gradviz.backends.guard import Reading, StepCall
 from gradviz.backends.jax.measure import holds_arrays
-from gradviz.backends.protocol import Interest
+from gradviz.backends.unsupported import UnsupportedRecorder
 from gradviz.errors import WrongStateError
 
 
@@ -22,21 +21,8 @@ def what_is_missing() -> str | None:
     return None
 
 
-class UnsupportedRecorder:
-    def __init__(self, missing: str) -> None:
-        self._missing = missing
-
-    def __enter__(self) -> None:
-        """Nothing can be patched."""
-
-    def __exit__(self, *exception: object) -> None:
-        """Nothing was patched."""
-
-    def interest(self, result: object) -> Interest:
-        return Interest(owns_result=holds_arrays(result))
-
-    def finish(self, result: object, error: BaseException | None) -> NoReturn:
-        _refuse(self._missing)
+def unsupported_recorder(missing: str) -> UnsupportedRecorder:
+    return UnsupportedRecorder(holds_arrays, _refusal(missing))
 
 
 class UnsupportedGuard:
@@ -45,7 +31,7 @@ class UnsupportedGuard:
 
     def around(self, call: StepCall, reading: Reading) -> AbstractContextManager[None]:
         if holds_arrays((call.args, call.kwargs)):
-            _refuse(self._missing)
+            raise WrongStateError(_refusal(self._missing))
         return nullcontext()
 
     def undo(self, call: StepCall) -> None:
@@ -58,5 +44,5 @@ class UnsupportedGuard:
         """It never sees a pass."""
 
 
-def _refuse(missing: str) -> NoReturn:
-    raise WrongStateError(f"gradviz cannot record JAX {jax.__version__} ({missing}): install JAX 0.10.")
+def _refusal(missing: str) -> str:
+    return f"gradviz cannot record JAX {jax.__version__} ({missing}): install JAX 0.10."

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-from gradviz.backends.protocol import Interest, Options, Recorder
-from gradviz.errors import WrongStateError, WrongTypeError
+from gradviz.backends.protocol import Options, Recorder
+from gradviz.backends.unsupported import UnsupportedRecorder
+from gradviz.errors import WrongTypeError
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
@@ -17,7 +18,6 @@ __all__ = ["adapt", "recorder"]
 
 @cache
 def _what_is_missing() -> str | None:
-    """A version that does not fit must not break the checks of other frameworks in the same process."""
     try:
         import gradviz.backends.pytensor.internals  # noqa: F401
     except (ImportError, AttributeError) as error:
@@ -29,23 +29,10 @@ def _is_symbolic(candidate: object) -> bool:
     return any(kind.__module__ == "pytensor.graph.basic" for kind in type(candidate).__mro__)
 
 
-class _UnsupportedRecorder:
-    def __enter__(self) -> None:
-        """Nothing can be patched."""
-
-    def __exit__(self, *exception: object) -> None:
-        """Nothing was patched."""
-
-    def interest(self, result: object) -> Interest:
-        return Interest(owns_result=_is_symbolic(result))
-
-    def finish(self, result: object, error: BaseException | None) -> NoReturn:
-        raise WrongStateError(f"gradviz cannot record this PyTensor ({_what_is_missing()}): install PyTensor 3.")
-
-
 def recorder(run: Run) -> Recorder:
-    if _what_is_missing():
-        return _UnsupportedRecorder()
+    if missing := _what_is_missing():
+        refusal = f"gradviz cannot record this PyTensor ({missing}): install PyTensor 3."
+        return UnsupportedRecorder(_is_symbolic, refusal)
     from gradviz.backends.pytensor.recorders import PyTensorRecorder
 
     return PyTensorRecorder(run)

@@ -38,9 +38,7 @@ class Capture:
         return self._as_written[id(op)][1] if id(op) in self._as_written else (op.inner_inputs, op.inner_outputs)
 
     def add(self, op: str, role: Role, inputs: list[Value], stack: Stack, scope: Scope | None) -> Step:
-        run = self.run
-        if len(self.log.steps) >= run.options.max_ops:
-            run.cut_off = True
-            run.halt(f"The run was cut off at max_ops={run.options.max_ops:,}: what came later was not checked.")
+        if len(self.log.steps) >= self.run.options.max_ops:
+            self.run.halt_at_max_ops()
         self.log.scope = scope
         return self.log.add(op, role, inputs, stack, _ON_TAPE)

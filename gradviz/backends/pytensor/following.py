@@ -19,6 +19,7 @@ from gradviz.backends.pytensor.parameters import Parameters
 from gradviz.backends.pytensor.plan import Job
 from gradviz.backends.pytensor.requests import Derivative, Execution, computed_by
 from gradviz.backends.pytensor.symbolic import Pass
+from gradviz.listing import first_few
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 
@@ -169,6 +170,4 @@ class Following:
 
 
 def _listed(names: Iterable[str]) -> str:
-    unique = [f"`{name or 'an unnamed variable'}`" for name in dict.fromkeys(names)]
-    more = f" and {len(unique) - _MOST_NAMES} more" if len(unique) > _MOST_NAMES else ""
-    return ", ".join(unique[:_MOST_NAMES]) + more
+    return first_few([f"`{name or 'an unnamed variable'}`" for name in dict.fromkeys(names)], _MOST_NAMES)

@@ -14,7 +14,7 @@ from gradviz.backends.tensorflow.capture import Capture
 from gradviz.backends.tensorflow.hooks import Hooks
 from gradviz.backends.tensorflow.measure import Call, array_of
 from gradviz.backends.tensorflow.vocabulary import kind_of
-from gradviz.backends.verify import Probe, compare_devices, verify
+from gradviz.backends.verify import Probe, compare_devices, note_no_cpu_kernel, verify
 from gradviz.trace.model import Comparison, Disagreement, Node, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array
@@ -156,8 +156,7 @@ def _compare_with_cpu(steps: Sequence[Step], trace: Trace) -> None:
             with tf.device(_MAIN_CPU):
                 on_cpu = internals.run_op(call.op, len(call.outputs), call.inputs, call.attrs)
         except tf.errors.OpError:
-            sentence = f"`{step.op}` cannot run on the CPU, so its result on the device was not compared."
-            trace.unchecked += [] if sentence in trace.unchecked else [sentence]
+            note_no_cpu_kernel(trace, step.op)
             continue
         name = device.rpartition("device:")[2]
         if found := compare_devices(trace.nodes[step.index], name, _arrays(call.outputs), _arrays(on_cpu)):

@@ -2,37 +2,35 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
-from gradviz.backends.log import Holder, Raised, Step, Value
-from gradviz.backends.names import named_objects
+from gradviz.backends.log import Raised, Step, Value
 from gradviz.backends.torch import arguments, internals
 from gradviz.backends.torch.arguments import Kwargs
 from gradviz.backends.torch.backward import FRAMEWORK, Edges, Observer, edges_of
-from gradviz.backends.torch.calls import Call, Window, autocast_for, tensors_in
+from gradviz.backends.torch.calls import Call, autocast_for, tensors_in
 from gradviz.backends.torch.errors import classify_forward
+from gradviz.backends.torch.host import Host
 from gradviz.backends.torch.housekeeping import is_housekeeping
 from gradviz.backends.torch.measure import carries_gradient
-from gradviz.backends.torch.memory import Edit, Live, Region
+from gradviz.backends.torch.memory import Edit, Region
 from gradviz.backends.torch.randomness import Draw
 from gradviz.backends.torch.regions import Regions
 from gradviz.backends.torch.state import State
 from gradviz.backends.torch.values import RECORDED, Values
 from gradviz.backends.torch.vocabulary import OpKind
+from gradviz.backends.torch.writes import Writes
 from gradviz.trace.roles import Role
 from gradviz.trace.source import NO_STACK, Stack
 
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
 
-_SHARES_MEMORY = frozenset({".numpy()", "np.asarray", "dlpack"})
 _UNRECORDED = Edit("An in-place op", NO_STACK)
 
 
@@ -44,10 +42,11 @@ class Capture:
         self.values = Values(run, self.state, self.observer)
         self.log = self.values.log
         self.regions = Regions(run, self.log)
+        self.writes = Writes(self.values, self.state)
+        self._host = Host(run, self.values, self.state.memories)
         self.quiet: Edit | None = None  # while set, ops are not recorded, and their writes go under this name
         self.is_in_rule = False  # inside a custom Function's forward
         self.has_run_ops = False
-        self.on_written: Callable[[Holder, Value, Stack], None] = lambda holder, value, stack: None
         self.on_result: Callable[[Step, Any], None] = lambda step, result: None
         self._set_up: dict[Stack, bool] = {}
         self._bare_calls: dict[tuple[object, int], Call] = {}
@@ -87,7 +86,7 @@ class Capture:
             if is_ordinary and not kwargs and kind.takes_all_in_order and arguments.are_plain(args):
                 call = self._bare_calls.get((function, len(args))) or self._bare_call(function, kind, args)
                 return self._ordinary(call, kind, args, args, kwargs, stack)
-            call, given = arguments.take_apart(function, kind, args, kwargs, self._is_operand)
+            call, given = arguments.take_apart(function, kind, args, kwargs, self._host.is_operand)
             way = self._ordinary if is_ordinary and arguments.are_plain(given) else self._recorded
             return way(call, kind, given, args, kwargs, stack)
         finally:
@@ -122,44 +121,27 @@ class Capture:
         return self.values.known(tensor) is not None and tensor.grad_fn is not None
 
     def _unrecorded(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> Any:
-        memories = self.state.memories
-        for target in (*arguments.targets_of(kind, args, kwargs), *arguments.statistics_of(kind, args, kwargs)):
-            tensor = internals.layers_of(target)[-1]
-            self.state.keep_if_old(tensor)
-            memories.before_write(tensor, self.quiet or _UNRECORDED)
+        targets = (*arguments.targets_of(kind, args, kwargs), *arguments.statistics_of(kind, args, kwargs))
+        self.writes.keep(targets, self.quiet or _UNRECORDED)
         result = function(*args, **kwargs)
         if not kind.writes:
-            memories.note_born(tensors_in(result), tensors_in([args[:1], kwargs]))
+            self.state.memories.note_born(tensors_in(result), tensors_in([args[:1], kwargs]))
         return result
 
     def _exit(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs, stack: Stack) -> Any:
         tensor = internals.layers_of(args[0])[-1]
         value = self.values.of(tensor, stack) if tensor.requires_grad or self.values.known(tensor) else None
 
-        def add(role: Role) -> Step:
-            return self.values.add(kind.name, role, [] if value is None else [value], stack)
+        def failed() -> Step:
+            return self.values.add(kind.name, Role.OTHER, [] if value is None else [value], stack)
 
-        result = self.attempt(kind.name, stack, lambda: function(*args, **kwargs), lambda: add(Role.OTHER))
-        if value is not None and kind.name in _SHARES_MEMORY:
-            self.state.memories.before_unseen_writes(value.live.memory)
-        if value is not None and value.derived:
-            step, live = add(Role.EXIT), Live(tensor, value.live.memory)
-            live.data = value.live.data if value.live.data is not None else value.live.elements().clone()
-            live.requires_grad = False
-            step.outputs.append(Value(step, live, True, on_host=True))
-            if self.values.older_than_exits is None:
-                self.values.older_than_exits = self._tensors_in_sight()
+        result = self.attempt(kind.name, stack, lambda: function(*args, **kwargs), failed)
+        if value is not None:
+            self._host.note_exit(kind.name, tensor, value, stack)
         return result
 
-    def _tensors_in_sight(self) -> set[int]:
-        namespaces = [self.run.target.names(), *(frame.f_locals for frame in self.run.stacks.user_frames())]
-        found = [item for _, item in named_objects(namespaces)]
-        modules = {inner for item in found if issubclass(type(item), torch.nn.Module) for inner in item.modules()}  # type: ignore[attr-defined]
-        held = tensors_in([vars(module) for module in modules])
-        return {id(item) for item in (*found, *held) if issubclass(type(item), torch.Tensor)}
-
     def _bare_call(self, function: Any, kind: OpKind, tensors: Sequence[Any]) -> Call:
-        call, _ = arguments.take_apart(function, kind, tensors, {}, self._is_operand)
+        call, _ = arguments.take_apart(function, kind, tensors, {}, self._host.is_operand)
         call.is_bare = True
         return self._bare_calls.setdefault((function, len(tensors)), call)
 
@@ -205,12 +187,12 @@ class Capture:
         slots = [slot for slot, item in enumerate(given) if isinstance(item, torch.Tensor)]
         targets = arguments.targets_of(kind, args, kwargs)
         if targets:
-            self._aim_at_bases(call, given, targets)
+            self.writes.aim_at_bases(call, given, targets)
         inputs = [
             values.of(internals.layers_of(item)[-1] if is_wrapped else item, stack, region is None)
             if isinstance(item, torch.Tensor)
-            else self._number(item, stack)
-            for slot, item in enumerate(given)
+            else self._host.value_of(item, stack)
+            for item in given
         ]
         first_node = internals.next_node_number()
         if region is None and len(set(inputs)) < len(inputs) and not targets:
@@ -223,7 +205,7 @@ class Capture:
             call.draw = Draw(kwargs.get("generator") or tensors[0].device)
         edit = Edit(kind.name, stack)
         if targets or kind.keeps_statistics:
-            self._before_writes(call, given, arguments.statistics_of(kind, args, kwargs), edit)
+            self.writes.before(call, given, arguments.statistics_of(kind, args, kwargs), edit)
 
         def add() -> Step:
             role = arguments.role_of(kind, call, inputs) if inputs else Role.CONSTANT
@@ -244,71 +226,16 @@ class Capture:
         step = add()
         for output in outputs:
             plain = internals.layers_of(output)[-1] if is_wrapped else output
-            values.produce(step, plain, is_bound=not targets or self._takes_over(plain))
+            values.produce(step, plain, is_bound=not targets or self.writes.takes_over(plain))
         if not inputs:
-            self._made_from_host(step, args)
+            self._host.note_origin(step, args)
         elif not torch.is_grad_enabled():
             self.note_tracking(step, region)
         elif edges:
             pairs = arguments.layered(step.outputs, outputs) if is_wrapped else zip(step.outputs, outputs, strict=True)
             self._attach(step, edges, pairs, first_node)
         if targets:
-            self._after_writes(step)
+            self.writes.after(step)
         elif kind.role is Role.ASSIGN or "requires_grad" in kwargs or kind.name.endswith("_dual"):
             self.on_result(step, result)
         return result
-
-    def _is_operand(self, number: Any) -> bool:
-        """Whether a number deserves a node: it may explain a zero or an Inf, or have come out of the graph."""
-        if isinstance(number, np.ndarray):
-            return number.dtype.kind in "fiu"
-        if isinstance(number, float | np.floating):
-            has_exits = self.values.older_than_exits is not None
-            is_special = number == 0 or not math.isfinite(number)
-            return is_special or (has_exits and not arguments.is_literal(number))
-        return False
-
-    def _number(self, number: Any, stack: Stack) -> Value:
-        with internals.unseen():
-            tensor = torch.tensor(np.array(number), device="cpu")
-            tensor = tensor if tensor.ndim or torch.finfo().max < abs(number) < math.inf else tensor.float()
-        self.state.memories.of_result(tensor)
-        is_computed = type(number) is float and not arguments.is_literal(number)
-        return self.values.leaf(tensor, Role.CONSTANT, stack, np.float64(number) if is_computed else number)
-
-    def _made_from_host(self, step: Step, args: Sequence[Any]) -> None:
-        if args and step.op in ("tensor", "as_tensor", "asarray", "new_tensor", "scalar_tensor"):
-            step.origin = args[step.op == "new_tensor"]
-            step.outputs[0].derived = self.values.older_than_exits is not None
-
-    def _aim_at_bases(self, call: Call, given: list[Any], targets: list[Any]) -> None:
-        """To autograd, writing into a view is an op on the whole tensor."""
-        first = {id(item): slot for slot, item in reversed(list(enumerate(given)))}
-        call.written = tuple(first[id(target)] for target in targets if id(target) in first)
-        if len(call.written) == 1:
-            whole = self.values.whole_of(targets[0])
-            if whole is not targets[0] and whole.dtype == targets[0].dtype and not arguments.only_reshapes(call):
-                call.window, given[call.written[0]] = Window.of(targets[0], whole), whole
-
-    def _before_writes(self, call: Call, given: list[Any], statistics: list[Any], edit: Edit) -> None:
-        call.scratch = tuple(slot for slot, item in enumerate(given) if any(item is other for other in statistics))
-        for slot in (*call.written, *call.scratch):
-            tensor = internals.layers_of(given[slot])[-1]
-            if arguments.only_reshapes(call):
-                self.values.mark_changed(tensor)
-            else:
-                self.state.keep_if_old(tensor)
-                self.state.memories.before_write(tensor, edit)
-
-    def _takes_over(self, target: Any) -> bool:
-        """Whether, to autograd, the overwritten tensor now is the op's result."""
-        if torch.is_grad_enabled() and target.grad_fn is not None:
-            return True
-        return not target.requires_grad and id(target) not in self.values.holders
-
-    def _after_writes(self, step: Step) -> None:
-        for value in step.outputs:
-            memory = value.live.memory
-            memory.writer = value
-            if memory.holder is not None and value.live.from_gradient:
-                self.on_written(memory.holder, value, step.stack)

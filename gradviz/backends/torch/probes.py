@@ -13,7 +13,7 @@ from gradviz.backends.log import Step
 from gradviz.backends.torch.calls import Call
 from gradviz.backends.torch.measure import carries_gradient, on_host
 from gradviz.backends.torch.replay import InnerPass
-from gradviz.backends.verify import Probe, compare_devices, verify
+from gradviz.backends.verify import Probe, compare_devices, note_no_cpu_kernel, verify
 from gradviz.trace.model import Node, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array
@@ -119,8 +119,7 @@ def compare_with_cpu(steps: Sequence[Step], trace: Trace, is_elsewhere: Callable
         try:
             on_cpu = step.call.run([value.live.elements().cpu() for value in step.inputs])
         except Exception:
-            sentence = f"`{step.op}` cannot run on the CPU, so its result on the device was not compared."
-            trace.unchecked += [] if sentence in trace.unchecked else [sentence]
+            note_no_cpu_kernel(trace, step.op)
             continue
         if found := compare_devices(trace.nodes[step.index], str(there[0].device), _arrays(there), _arrays(on_cpu)):
             trace.disagreements.append(found)

@@ -39,7 +39,7 @@ class Training(dynamic.Training):
         self._zeroed: dict[int, Any] = {}  # since the last update
         self._zeroed_at: dict[int, int] = {}  # by optimizer: the log's length
         self._stepping: list[tuple[Edit | None, Stack, list[Any]]] = []
-        capture.on_written = self.note_written
+        capture.writes.on_update = self.note_written
 
     def install(self, patches: Patches) -> None:
         patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)

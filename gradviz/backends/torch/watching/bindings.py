@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from types import CellType
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from gradviz.backends.frames import is_user_file
-from gradviz.backends.names import named_objects
+from gradviz.backends.names import named_objects, without_partials
 from gradviz.backends.torch.randomness import Restore
 
 Binding = tuple[Any, Any]  # a dict or list and a key in it, or a cell and None
@@ -41,8 +40,7 @@ def bindings_state(bindings: list[Binding]) -> Restore:
 
 
 def _places(function: Any, names: Mapping[str, object]) -> Iterator[Binding]:
-    while isinstance(function, partial):
-        function = function.func
+    function = without_partials(function)
     function = inspect.unwrap(getattr(function, "__func__", function))
     if inspect.isfunction(function) and is_user_file(function.__code__.co_filename):
         yield from ((cell, None) for cell in function.__closure__ or ())

@@ -11,6 +11,7 @@ import torch
 
 from gradviz.backends.torch import ddp_internals
 from gradviz.backends.torch.watching import internals
+from gradviz.listing import first_few
 from gradviz.trace.stats import Array
 
 _MOST_NAMES = 10
@@ -87,8 +88,7 @@ class Reductions:
             if (error := ddp_internals.unfinished_reduction(wrapper)) is not None:
                 owed = self._weights[wrapper].keys() - self._reached
                 names = [f"`{name}`" for name, weight in wrapper.named_parameters() if id(weight) in owed]
-                more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-                error.add_note(f"{', '.join(names[:_MOST_NAMES])}{more} got no gradient: gradviz.check shows why.")
+                error.add_note(f"{first_few(names, _MOST_NAMES)} got no gradient: gradviz.check shows why.")
                 raise error
 
     def _reach(self, weight: Any) -> None:
