@@ -6,15 +6,14 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_OBJECTS_PER_COLLECTION = 200_000
+_YOUNG_COLLECTIONS_PER_OLDER = 300
 
 
 @contextmanager
 def rare_collections() -> Iterator[None]:
-    """It still runs, since the user's code may be inside the block."""
-    thresholds = gc.get_threshold()
-    if thresholds[0]:
-        gc.set_threshold(max(thresholds[0], _OBJECTS_PER_COLLECTION), *thresholds[1:])
+    """Young objects are still collected: they may be the user's garbage, and are cheap to visit while in the cache."""
+    thresholds = young, older, oldest = gc.get_threshold()
+    gc.set_threshold(young, max(older, _YOUNG_COLLECTIONS_PER_OLDER), oldest)
     try:
         yield
     finally:

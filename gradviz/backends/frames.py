@@ -69,8 +69,7 @@ class Stacks:
             frame = frame.f_back
         stack = self._by_key.get(tuple(key))
         if stack is None:
-            places = [(frame.f_code, frame.f_lasti, None) for frame in self._frames()]
-            stack = self._by_key[tuple(key)] = self._stack(places[::-1])
+            stack = self._by_key[tuple(key)] = self._of_frames(list(self._frames())[::-1])
         return stack
 
     def of_traceback(self, traceback: TracebackType | None) -> Stack:
@@ -78,7 +77,8 @@ class Stacks:
         while traceback is not None:
             places.append((traceback.tb_frame.f_code, traceback.tb_lasti, traceback.tb_lineno))
             traceback = traceback.tb_next
-        return self._stack(places)
+        shown = [self._source(*place) for place in places if not place[0].co_filename.startswith(_OWN_FOLDER)]
+        return self._stack(shown, [place[0] for place in places])
 
     def of_lines(self, places: Iterable[tuple[str, int, str]]) -> Stack:
         """The stack of a graph's op, from its (file, line, function) triples."""
@@ -106,7 +106,7 @@ class Stacks:
     def fingerprint(self, stack: Stack) -> int:
         """24 bits that are the same whenever the same code runs."""
         if stack not in self._fingerprints:
-            text = ";".join(f"{frame._function}:{frame.line}:{frame._span}" for frame in stack.frames)
+            text = ";".join([f"{frame._function}:{frame.line}:{frame._span}" for frame in stack.frames])
             self._fingerprints[stack] = zlib.crc32(text.encode(errors="replace")) & 0xFFFFFF
         return self._fingerprints[stack]
 
@@ -133,17 +133,26 @@ class Stacks:
             yield frame
             frame = frame.f_back
 
-    def _stack(self, places: Sequence[tuple[CodeType, int, int | None]]) -> Stack:
-        frames = tuple(self._source(*place) for place in places if not place[0].co_filename.startswith(_OWN_FOLDER))
-        stack = Stack(frames if any(frame._is_user for frame in frames) else self._caller + frames)
-        self._codes[stack] = [place[0] for place in places]
+    def _of_frames(self, frames: Sequence[FrameType]) -> Stack:
+        """A frame works out its line anew each time, so it is asked only at a new place."""
+        codes, sources = [frame.f_code for frame in frames], self._sources
+        shown = [
+            sources.get((id(code), frame.f_lasti)) or self._source(code, frame.f_lasti, frame.f_lineno)
+            for frame, code in zip(frames, codes, strict=True)
+            if not code.co_filename.startswith(_OWN_FOLDER)
+        ]
+        return self._stack(shown, codes)
+
+    def _stack(self, frames: list[Source], codes: list[CodeType]) -> Stack:
+        stack = Stack(tuple(frames) if any(frame._is_user for frame in frames) else (*self._caller, *frames))
+        self._codes[stack] = codes
         return stack
 
     def _source(self, code: CodeType, offset: int, line: int | None) -> Source:
         key = (id(code), offset)
         if key not in self._sources:
             columns = _columns(code, offset) if is_user_file(code.co_filename) else None
-            if line is None:  # left until now, since a live frame works it out anew each time
+            if line is None:
                 line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
             self._sources[key] = self.source_at(code.co_filename, line or 0, code.co_name, columns)
         return self._sources[key]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import count, repeat
+from itertools import count
 from typing import Any
 
 from gradviz.backends.frames import Stacks
@@ -12,8 +12,6 @@ from gradviz.trace.model import FailureKind, Link, Scope, Weight
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 from gradviz.trace.stats import Stats
-
-Key = tuple[str, int, int]  # a step's op, place and occurrence: what survives a rerun
 
 
 @dataclass(slots=True, eq=False)
@@ -35,7 +33,7 @@ class Step:
     scope: Scope | None
     tapes: frozenset[int]
     position: int  # in the log
-    key: Key
+    id: str  # its op, place and occurrence, which survive a rerun
     outputs: list[Value] = field(default_factory=list)
     call: Any = None  # what the backend needs to differentiate it again
     label: str = ""
@@ -45,10 +43,6 @@ class Step:
     during: PassRecord | None = None  # the backward pass that ran it
     derivative_of: Step | None = None
     index: int = -1  # in the trace
-
-    @property
-    def id(self) -> str:
-        return "%s-%06x-%d" % self.key  # noqa: UP031 (twice as fast as `format`)
 
 
 @dataclass(slots=True, eq=False)
@@ -84,6 +78,15 @@ class Gradients:
     left: dict[tuple[Step, int], Stats | None] = field(default_factory=dict)
     raised: list[Raised] = field(default_factory=list)
     undecided: list[Step] = field(default_factory=list)  # whose derivative raised in gradviz's second look
+
+    def credit_sources(self, also_used: Iterable[Value] = ()) -> None:
+        """A source's gradient arrived at each of its versions that the pass went through."""
+        used = set(also_used)
+        if any(len(holder.versions) > 1 for holder in self.of_sources):
+            used.update([step.inputs[slot] for step, slot in self.left])
+        for holder, stats in self.of_sources.items():
+            if stats is not None:
+                self.arrived.update((v, stats) for v in holder.versions if v in used or len(holder.versions) == 1)
 
     def fill_in(self, second_look: Gradients) -> None:
         """Add what a pass with more sources saw, where this one saw nothing."""
@@ -128,29 +131,31 @@ class Log:
         self.scaled_losses: dict[Value, tuple[Value, float]] = {}  # to the loss before scaling, and the factor
         self.scope: Scope | None = None
         self._stacks = stacks
-        self._counters: dict[tuple[str, int], Iterator[Key]] = {}  # by op and place
-        self._keys: dict[tuple[str, Stack], Iterator[Key]] = {}
+        self._counters: dict[str, Iterator[str]] = {}  # by op and place
+        self._ids: dict[tuple[str, Stack], Iterator[str]] = {}
 
     def add(self, op: str, role: Role, inputs: list[Value], stack: Stack, tapes: frozenset[int] = frozenset()) -> Step:
-        keys = self._keys.get((op, stack))
-        if keys is None:
-            place = self._stacks.fingerprint(stack)
-            fresh = zip(repeat(op), repeat(place), count())
-            keys = self._keys[op, stack] = self._counters.setdefault((op, place), fresh)
-        step = Step(op, role, inputs, stack, self.scope, tapes, len(self.steps), next(keys), [])
+        ids = self._ids.get((op, stack))
+        if ids is None:
+            prefix = f"{op}-{self._stacks.fingerprint(stack):06x}-"
+            ids = self._ids[op, stack] = self._counters.setdefault(prefix, map(prefix.__add__, map(str, count())))
+        step = Step(op, role, inputs, stack, self.scope, tapes, len(self.steps), next(ids), [])
         self.steps.append(step)
         return step
 
     def free(self) -> None:
-        """Drop the tensors now: steps and values form cycles, and a user's tape may still point at them."""
+        """Drop the tensors now, as a user's tape may still point at steps. Without cycles, the rest need not wait."""
         for step in self.steps:
-            step.call = step.origin = None
             for value in step.outputs:
                 value.live = None
+            step.call = step.origin = step.rule = None
+            step.inputs.clear()
+            step.outputs.clear()
         for record in self.passes:
-            record.seeds, record.names = None, {}
+            record.seeds, record.names, record.gradients = None, {}, Gradients()
         for holder in self.holders:
-            holder.live = None
+            holder.live, holder.versions = None, []
+        self.steps = []
         self.raised.clear()
 
 

@@ -63,6 +63,8 @@ def is_a_loss(
 
 def outer_passes(records: list[PassRecord]) -> list[PassRecord]:
     """Leave out each pass whose result feeds a later loss other than by updating its own sources."""
+    if len(records) == 1:
+        return records
     inner: set[PassRecord] = set()
     seen: set[Value] = set()
     for record in reversed(records):

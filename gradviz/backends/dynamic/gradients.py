@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from gradviz.backends.failures import at_line
-from gradviz.backends.log import Gradients, Holder, PassRecord, Step, Value
+from gradviz.backends.log import Gradients, Holder, PassRecord, Step
 from gradviz.trace.model import FailureKind
 
 if TYPE_CHECKING:
@@ -45,16 +45,6 @@ def look_at_cuts(record: PassRecord, seen: Gradients, with_cuts_lit: Callable[[]
         with suppress(Exception):  # it only adds evidence
             lit = with_cuts_lit()
             seen.arrived, seen.left = lit.arrived | seen.arrived, lit.left | seen.left
-
-
-def credit_sources(seen: Gradients, also_used: Iterable[Value]) -> None:
-    """A source's gradient arrived at each of its versions that the pass went through."""
-    used = set(also_used)
-    if any(len(holder.versions) > 1 for holder in seen.of_sources):
-        used.update([step.inputs[slot] for step, slot in seen.left])
-    for holder, stats in seen.of_sources.items():
-        if stats is not None:
-            seen.arrived.update((v, stats) for v in holder.versions if v in used or len(holder.versions) == 1)
 
 
 def unwatched(record: PassRecord, seen: Gradients) -> list[Holder]:

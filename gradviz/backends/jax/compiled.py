@@ -60,9 +60,7 @@ class _Staged(Op):
     def __init__(self, call: CompiledCall) -> None:
         first = {v: slot for slot, v in enumerate(call.outputs) if v and call.start <= v.step.position < call.end}
         super().__init__(lambda *inputs: [outputs[s] for outputs in [call.op.run(*inputs)] for s in first.values()])
-        self.step = Step(
-            call.name, Role.OTHER, call.inputs, call.stack, None, frozenset(), call.start, (call.name, 0, 0)
-        )
+        self.step = Step(call.name, Role.OTHER, call.inputs, call.stack, None, frozenset(), call.start, call.name)
         self.step.outputs, self.step.call = list(first), self
         self.results: dict[Value, Any] = {}
 

@@ -100,7 +100,7 @@ class DynamicRecording:
         return seen
 
     def _backward_pass(self, record: PassRecord, seen: Gradients) -> BackwardPass:
-        gradients.credit_sources(seen, [*record.roots, *(value for step in self._inner for value in step.inputs)])
+        seen.credit_sources([*record.roots, *(value for step in self._inner for value in step.inputs)])
         self._credit_inner_passes(seen)
         unwatched = gradients.unwatched(record, seen)
         backward = assemble.backward_pass(self._log, record, seen, unwatched, self._steps, MEASURES)

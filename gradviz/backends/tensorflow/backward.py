@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,17 +44,14 @@ class Observer:
                 results = differentiate()
             except Exception as error:  # in a sum of gradients, between ops
                 seen.raised.append(Raised(FailureKind.BACKWARD, error, None))
-            consumed = {step.inputs[slot] for step, slot in seen.left}
             for holder, result in zip(sources, results, strict=False):
-                stats = seen.of_sources[holder] = None if result is None else self.stats(result)
-                if stats is not None:
-                    versions = (value for value in holder.versions if value in consumed or not holder.is_variable)
-                    seen.arrived.update(dict.fromkeys(versions, stats))
+                seen.of_sources[holder] = None if result is None else self.stats(result)
+        seen.credit_sources()
         return seen, results
 
     def watched(self, step: Step, backward: Callable[..., Any]) -> Callable[..., Any]:
         """A custom backward function that reports like a registered rule."""
-        return lambda *arriving: self._derivative(step, arriving, (), lambda: backward(*arriving))
+        return lambda *arriving: self._derivative(step, arriving, (), partial(backward, *arriving))
 
     @contextmanager
     def _watching(self, seen: Gradients, is_probe: bool) -> Iterator[None]:
@@ -69,34 +67,38 @@ class Observer:
         attrs, step = untagged(attrs)
         if step is None:
             return original(op, attrs, *rest)
-        return self._derivative(step, rest[3], rest[4] or (), lambda: original(op, attrs, *rest))
+        return self._derivative(step, rest[3], rest[4] or (), partial(original, op, attrs, *rest))
 
     def _derivative(self, step: Step, arriving: Sequence[Any], skipped: Sequence[int], rule: Callable[[], Any]) -> Any:
         seen, capture = self._seen, self._capture
         if seen is None or step.call is None:
             return rule()
-        for value, gradient in zip(step.outputs, arriving, strict=False):
+        for value, gradient in zip(step.outputs, arriving):  # noqa: B905 (a keyword makes `zip` twice as slow)
             if gradient is not None and (stats := self.stats(gradient)) is not None:
                 seen.arrived[value] = stats
         # A tape inside the rule is the rule's own business.
         self._seen, outer, capture.derivative_of = None, capture.derivative_of, step
         try:
-            with capture.run.journaled(FRAMEWORK, step.op, step.stack, backward=True):
-                leaving = rule()
+            leaving = rule() if capture.run.journal is None else self._journaled(step, rule)
         except Exception as error:
             kind, hint = classify_backward(step.op, error)
             seen.raised.append(Raised(kind, error, step, hint))
             return self._stand_ins(step)
         finally:
             self._seen, capture.derivative_of = seen, outer
-        listed = leaving if isinstance(leaving, list | tuple) else [leaving]
-        for slot, gradient in enumerate(listed[: min(len(step.inputs), len(step.call.inputs))]):
+        listed = leaving if isinstance(leaving, (list, tuple)) else [leaving]
+        for slot in range(min(len(listed), len(step.inputs), len(step.call.inputs))):
             if slot in skipped:
                 continue
-            stats = None if gradient is None else self.stats(gradient)
-            if gradient is None or stats is not None:
+            if listed[slot] is None:
+                seen.left[step, slot] = None
+            elif (stats := self.stats(listed[slot])) is not None:
                 seen.left[step, slot] = stats
         return leaving
+
+    def _journaled(self, step: Step, rule: Callable[[], Any]) -> Any:
+        with self._capture.run.journaled(FRAMEWORK, step.op, step.stack, backward=True):
+            return rule()
 
     def _stand_ins(self, step: Step) -> list[Any]:
         """Zeros let the pass go on to further faults; None would hide them."""

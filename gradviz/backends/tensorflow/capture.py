@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -26,6 +27,8 @@ FRAMEWORK = "TensorFlow"
 OWN_TAPE = 0  # the one that gradviz pretends is around the whole run
 TAG = "_gradviz_step"  # the attribute through which a derivative finds its step
 NO_TAPES: frozenset[int] = frozenset()
+_IS_DERIVED = attrgetter("derived")
+_SHAPE = Role.SHAPE  # an enumeration is slow to ask at every op
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +53,7 @@ class Enclosure:
 class Draws:
     """What random ops and input pipelines gave in an earlier run, by step."""
 
-    outputs: dict[tuple[str, int, int], list[Any]] = field(default_factory=dict)
+    outputs: dict[str, list[Any]] = field(default_factory=dict)
     in_order: list[list[Any]] = field(default_factory=list)  # for code that runs again unrecorded
 
 
@@ -103,7 +106,7 @@ class Capture:
         return step
 
     def produce(self, step: Step, tensors: Sequence[Any]) -> None:
-        derived = step.role is not Role.SHAPE and any(value.derived for value in step.inputs)
+        derived = any(map(_IS_DERIVED, step.inputs)) and step.role is not _SHAPE
         for tensor in tensors:
             value = self.values[tensor_id(tensor)] = Value(step, tensor, derived)
             step.outputs.append(value)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from operator import attrgetter, methodcaller
 from types import MethodType
 from typing import Any
 
@@ -121,7 +122,7 @@ add_op_callback, remove_op_callback = op_callbacks.add_op_callback, op_callbacks
 trace_to_graph = func_graph.func_graph_from_py_func
 
 # The unpatched functions: this module is imported before any patch is made.
-plain_record_gradient = backprop.record_gradient
+record_on_tapes = pywrap_tfe.TFE_Py_RecordGradient  # an op, its inputs, attributes, outputs and name scope
 plain_record_operation = record.record_operation
 plain_gradient_function = getattr(backprop, "_gradient_function", None)
 plain_jvp_function = getattr(forwardprop, "_jvp_dispatch", None)
@@ -143,6 +144,11 @@ def run_seen_op(op: str, outputs: int, inputs: list[Any], attrs: Any) -> list[An
     if results and op != "StopGradient" and execute.must_record_gradient():
         execute.record_gradient(op, inputs, attrs, results)
     return results
+
+
+@cache
+def read_attributes(dtype: Any) -> tuple[str, int]:
+    return "dtype", execute.make_type(dtype, "dtype")
 
 
 def record_seen_operation(op: str, outputs: list[Any], inputs: list[Any], backward: Any) -> None:
@@ -167,13 +173,10 @@ def outside_forward_mode() -> Iterator[None]:
             pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
-def tensor_id(tensor: Any) -> int:
-    return tensor._id  # type: ignore[no-any-return]
-
-
-def dtype_number(tensor: Any) -> int:
-    """Far quicker than `dtype`."""
-    return tensor._datatype_enum()  # type: ignore[no-any-return]
+# These run several times for every op, so they are no Python functions.
+tensor_id: Callable[[Any], int] = attrgetter("_id")
+dtype_number: Callable[[Any], int] = methodcaller("_datatype_enum")  # far quicker than `dtype`
+view_of: Callable[[Any], Array] = methodcaller("_numpy_internal")  # without a copy, in main memory
 
 
 def is_handle(tensor: Any) -> bool:
@@ -182,11 +185,6 @@ def is_handle(tensor: Any) -> bool:
 
 def shape_of(tensor: Any) -> tuple[int, ...]:
     return tensor._shape_tuple()  # type: ignore[no-any-return]
-
-
-def view_of(tensor: Any) -> Array:
-    """The elements, without a copy where they are in main memory."""
-    return tensor._numpy_internal()  # type: ignore[no-any-return]
 
 
 def variable_behind(handle: Any) -> Any:

@@ -64,12 +64,12 @@ def value_stats(value: Value) -> Stats | None:
 
 def gradient_stats(gradient: Any) -> Stats | None:
     """None for a gradient that cannot be measured: one being traced into a graph, or a list of tensors."""
+    if type(gradient) is internals.EagerTensor:
+        has_numbers = _traits_of(internals.dtype_number(gradient))[2]
+        return Stats.of(np.asarray(internals.view_of(gradient))).shrink() if has_numbers else None
     if isinstance(gradient, tf.IndexedSlices):
         return _sparse_stats(gradient)
-    if type(gradient) is not internals.EagerTensor:
-        return Stats.of(np.array(gradient)).shrink() if isinstance(gradient, np.ndarray | float) else None
-    array = array_of(gradient)
-    return None if array is None else Stats.of(array).shrink()
+    return Stats.of(np.array(gradient)).shrink() if isinstance(gradient, np.ndarray | float) else None
 
 
 def _sparse_stats(gradient: Any) -> Stats | None:
@@ -87,25 +87,34 @@ def _sparse_stats(gradient: Any) -> Stats | None:
     return stats.shrink()
 
 
-def _tensor(value: Value, producer: int, earlier: Sequence[Tensor]) -> Tensor:
+def _tensor(earlier: Sequence[Tensor], value: Value, producer: int) -> Tensor:
     if value.live is None:
         return Tensor(producer, (), "unknown", False, None)
     name, differentiable, has_numbers = _traits(value.live)
-    shape = internals.shape_of(value.live)
-    stats, step = None, value.step
-    if has_numbers:
+    differentiable, step = differentiable and not value.on_host, value.step
+    if not has_numbers:
+        return Tensor(producer, internals.shape_of(value.live), name, differentiable, None)
+    stats = earlier[step.inputs[0].index].value if step.op in _KEEP_ELEMENTS and step.inputs else None
+    if stats is None or step.op != "ReadVariableOp":
         array = np.asarray(internals.view_of(value.live))
-        same = earlier[step.inputs[0].index].value if step.op in _KEEP_ELEMENTS and step.inputs else None
-        stats = same.rearranged(array) if same is not None and same.size == array.size else Stats.of(array)
-    return Tensor(producer, shape, name, differentiable and not value.on_host, stats)
+        stats = stats.rearranged(array) if stats is not None and stats.size == array.size else Stats.of(array)
+    return Tensor(producer, stats.shape, name, differentiable, stats)
 
 
-def _attributes(step: Step) -> Attributes:
-    attrs = step.call.attrs if step.call is not None else None
-    if not attrs:
+def _attributes(known: dict[object, Attributes], step: Step) -> Attributes:
+    call = step.call
+    if call is None or not call.attrs:
         return ()
-    hidden = _type_attributes(step.call.op)
-    pairs = zip(attrs[::2], attrs[1::2], strict=True)
+    try:
+        shown = known.get((call.op, call.attrs))
+    except (TypeError, ValueError):  # a list, or a shape that is not whole, has no hash
+        return _shown(call)
+    return known.setdefault((call.op, call.attrs), _shown(call)) if shown is None else shown
+
+
+def _shown(call: Call) -> Attributes:
+    hidden = _type_attributes(call.op)
+    pairs = zip(call.attrs[::2], call.attrs[1::2], strict=True)
     shown = [(name, value) for name, value in pairs if not (name in hidden or value is None or value is False)]
     return tuple([(name, _text(value)) for name, value in shown])
 
@@ -125,5 +134,5 @@ def _seed_elements(seed: Any) -> Array | None:
 
 
 def measures_for(trace: Trace) -> Measures:
-    tensor = partial(_tensor, earlier=trace.tensors)
-    return Measures(tensor, _attributes, lambda value: array_of(value.live), _seed_elements)
+    tensor, attributes = partial(_tensor, trace.tensors), partial(_attributes, {})
+    return Measures(tensor, attributes, lambda value: array_of(value.live), _seed_elements)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable
+from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from gradviz.backends.log import Step
+from gradviz.backends.log import Holder, Step
 from gradviz.backends.patches import Patches
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.capture import NO_TAPES, Capture, Enclosure, Origin, tagged
@@ -21,6 +24,9 @@ from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 from gradviz.trace.stats import Array
 
+_STOP, _RANDOM = Role.STOP, Role.RANDOM  # an enumeration is slow to ask at every op
+_READ = "ReadVariableOp"
+_EAGER = frozenset({internals.EagerTensor})
 _ONLY_FORWARDS = re.compile(r"stop_gradient|handler|wrapper|call|operation|_run_through_graph|^<")
 _EXIT_NAMES = {"numpy": ".numpy()", "__array__": "np.asarray", "__float__": "float()", "__int__": "int()"}
 
@@ -45,56 +51,57 @@ class OpHooks:
                 "On this Python, tensors that NumPy reads directly (np.asarray) cannot be seen."
             )
 
-    def _fast_path(self, original: Any, context: Any, op: str, *args: Any) -> Any:
-        if self._capture.is_recording or kind_of(op).is_stateful:
+    def _fast_path(self, original: Any, *args: Any) -> Any:
+        """Given the context, the op, a name, the inputs and the attributes. A refusal sends the op to `_execute`."""
+        if args[1] == _READ and type(args[3]) is internals.EagerTensor:  # the most frequent op is spared that detour
+            return internals.run_seen_op(_READ, 1, [args[3]], internals.read_attributes(args[5]))[0]
+        if self._capture.is_recording or kind_of(args[1]).is_stateful:
             raise internals.Fallback("gradviz is recording")
-        return original(context, op, *args)
+        return original(*args)
 
     def _execute(
         self, original: Any, op_name: Any, num_outputs: int, inputs: Any, attrs: Any, ctx: Any, name: Any = None
     ) -> Any:
         capture = self._capture
-        op = op_name if type(op_name) is str else op_name.decode()
+        op = op_name if type(op_name) is str else sys.intern(op_name.decode())
         kind = kind_of(op)
-
-        def run() -> Any:
-            if kind.has_seed:
-                return capture.streams.draw(op, num_outputs, inputs, attrs)
-            return original(op_name, num_outputs, inputs, attrs, ctx, name)
-
-        if not all(type(tensor) is internals.EagerTensor for tensor in inputs):
+        run: Callable[[], Any] = partial(original, op_name, num_outputs, inputs, attrs, ctx, name)
+        if kind.has_seed:
+            run = partial(capture.streams.draw, op, num_outputs, inputs, attrs)
+        if not _EAGER.issuperset(map(type, inputs)):
             return run()  # it raises, in TensorFlow's own words
         if kind.is_plumbing:
             return self._plumbing(op, kind, inputs, run)
         if op == "AssignVariableOp" and self._writes.is_first(inputs[0]):
             return self._writes.initialise(inputs[0], inputs[1], run)
-        written = [capture.variable_at(t) for t in inputs if internals.is_handle(t)] if kind.may_write else ()
-        if any(written):
-            return self._writes.write(op, [holder for holder in written if holder], inputs, run)
+        if kind.may_write and (written := self._variables_among(inputs)):
+            return self._writes.write(op, written, inputs, run)
         if not capture.is_recording:
-            if op == "ReadVariableOp":  # of an optimizer, say
+            if op == _READ:  # of an optimizer, say
                 supply_first_value(internals.variable_behind(inputs[0]), capture)
             return capture.draws.in_order.pop(0) if kind.role is Role.RANDOM and capture.draws.in_order else run()
         capture.run.count_op()
-        stack = capture.here()
-        if capture.enclosure is not None:
-            self._cut_captures(capture.enclosure, inputs, stack)
-        step = capture.add(op, kind.role, [capture.value_of(tensor, stack) for tensor in inputs], stack)
-        if kind.role is Role.STOP:
+        stack, enclosure = capture.stack or capture.run.stacks.capture(skip=2), capture.enclosure
+        if enclosure is not None:
+            self._cut_captures(enclosure, inputs, stack)
+        step = capture.add(op, kind.role, list(map(capture.value_of, inputs, repeat(stack))), stack)
+        if kind.role is _STOP:
             step.label = _library_function(stack)
-        enclosure = capture.enclosure
         if enclosure and not enclosure.passes_variables and any(map(internals.is_handle, inputs)):
             step.tapes, step.label = NO_TAPES, enclosure.name
         outputs = capture.run_step(step, run, inputs)
-        if kind.role is Role.RANDOM:
+        if kind.role is _RANDOM:
             outputs = self._as_drawn_before(step, outputs)
         step.call = Call(op, list(inputs), attrs, list(outputs or ()))
         capture.produce(step, step.call.outputs)
         self._last = step
         return outputs
 
+    def _variables_among(self, inputs: Any) -> list[Holder]:
+        return list(filter(None, map(self._capture.variable_at, filter(internals.is_handle, inputs))))
+
     def _as_drawn_before(self, step: Step, outputs: Any) -> Any:
-        before = self._capture.draws.outputs.setdefault(step.key, list(outputs))
+        before = self._capture.draws.outputs.setdefault(step.id, list(outputs))
         same_form = [(t.shape, t.dtype) for t in before] == [(t.shape, t.dtype) for t in outputs]
         return list(before) if same_form else outputs
 

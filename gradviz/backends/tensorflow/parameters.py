@@ -93,12 +93,13 @@ class Naming:
         for owned in self._called.values():
             capture.holder_of(owned.variable)
         sources = {holder for record in passes for holder in record.sources}
-        feeding = {value.holder for value in ancestry(root for record in passes for root in record.roots)}
+        read = {h for h in capture.log.holders if h.is_variable and h.live.trainable and h.versions}
+        # A step counter is trainable by default, like any variable.
+        if counters := {holder for holder in read if holder.live.dtype.is_integer}:
+            read -= counters - {value.holder for value in ancestry(root for each in passes for root in each.roots)}
         for holder in capture.log.holders:
-            is_read = holder.is_variable and holder.live.trainable and bool(holder.versions)
-            # A step counter is trainable by default, like any variable.
-            is_read = is_read and (holder in feeding or not holder.live.dtype.is_integer)
-            if (is_read or holder in sources or id(holder.live) in self._called) and not _is_further_copy(holder):
+            is_parameter = holder in read or holder in sources or id(holder.live) in self._called
+            if is_parameter and not _is_further_copy(holder):
                 self._weigh(holder, None, named=False)
 
     def _adopt(self, holder: Holder) -> None:

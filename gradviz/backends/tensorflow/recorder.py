@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -155,9 +156,11 @@ class TensorFlowRecorder:
             step for step in log.steps if step.label and step.role in (Role.INPUT, Role.CONSTANT) and not step.link
         ]
         leaves = [step for step in leaves if step.outputs[0].holder is None and step.outputs[0].live.dtype.is_floating]
+        if not (leaves and records):
+            return
         read = {value.holder for value in ancestry(root for record in records for root in record.roots)}
         is_unread = any(holder.weight is not None and holder not in read for holder in log.holders)
-        if leaves and records and (is_unread or any(_size(step.outputs[0]) == 1 for step in leaves)):
+        if is_unread or any(_size(step.outputs[0]) == 1 for step in leaves):
             link_earlier(leaves, naming.aliases(), self._run.stacks)
 
     def _failure(self, error: BaseException | None, trace: Trace) -> Failure | None:
@@ -171,7 +174,7 @@ class TensorFlowRecorder:
 
 
 def _size(value: Value) -> int:
-    return int(np.prod(internals.shape_of(value.live)))
+    return math.prod(internals.shape_of(value.live))
 
 
 def _direction(root: Value) -> Any:

@@ -60,15 +60,14 @@ class Replayer:
 
     def stopped_values(self, record: PassRecord) -> list[Value]:
         """The results of the ops that a toggle stops."""
-        steps = self._log.steps[: record.end] if self._edits.stop else ()
-        return [value for step in steps if step.call is not None and self._edits.stops(step) for value in step.outputs]
+        return [value for step in self._stopped(record) if step.call is not None for value in step.outputs]
 
     def within_stops(self, record: PassRecord) -> list[Value]:
         """What the roots were computed from, up to the stops that hold under the toggles."""
         edits = self._edits
 
         def holds(step: Step) -> bool:
-            is_written = step.role is Role.STOP and step.key not in edits.release
+            is_written = step.role is Role.STOP and step.id not in edits.release
             return (is_written or edits.stops(step)) and not edits.bridges  # a bridge may lead round it
 
         return list(ancestry(record.roots, ends_at=holds))
@@ -76,6 +75,7 @@ class Replayer:
     def tape_for(self, record: PassRecord, extra: Iterable[Any] = (), substitute: Substitute | None = None) -> Any:
         """A tape that holds what the pass's own held, as edited, and also follows `extra`. No other may be active."""
         original = self._tapes[record.tape]
+        stopped_leaves = {value for step in self._stopped(record) if step.call is None for value in step.outputs}
         with internals.outside_forward_mode():
             tape = internals.new_tape(False, False)
             try:
@@ -87,7 +87,7 @@ class Replayer:
                     while watches and watches[-1][0] <= step.position:
                         internals.watch(tape, watches.pop()[1])
                     if substitute is None or not substitute.start <= step.position < substitute.end:
-                        self._record(step, record.tape)
+                        self._record(step, record.tape, stopped_leaves)
                     elif step.position == substitute.end - 1:
                         internals.plain_record_operation(
                             "Compiled", substitute.outputs, substitute.inputs, substitute.backward
@@ -98,26 +98,30 @@ class Replayer:
                 internals.pop_tape(tape)
         return tape
 
-    def _record(self, step: Step, tape: int) -> None:
+    def _stopped(self, record: PassRecord) -> list[Step]:
+        stop = self._edits.stop
+        return [step for step in self._log.steps[: record.end] if step.id in stop] if stop else []
+
+    def _record(self, step: Step, tape: int, stopped_leaves: set[Value]) -> None:
         call, edits = step.call, self._edits
-        if call is None or tape not in step.tapes or not call.outputs or edits.stops(step):
+        if call is None or tape not in step.tapes or not call.outputs or step.id in edits.stop:
             return
         if step.rule is not None and edits.stops(step.rule):
             return  # or the gradient would go round the stopped rule, through the ops inside it
         inputs = call.inputs
-        if edits.stop and any(edits.stops(value.step) for value in step.inputs):
+        if not stopped_leaves.isdisjoint(step.inputs):
             # A stopped leaf has no op to leave out, so its consumers are given a tensor that nobody watches.
-            cut = [edits.stops(value.step) and value.step.call is None for value in step.inputs]
+            cut = [value in stopped_leaves for value in step.inputs]
             inputs = [_unwatched_copy(t) if slot < len(cut) and cut[slot] else t for slot, t in enumerate(inputs)]
-        if (bridge := edits.bridge(step, self._log)) is not None:
+        if edits.bridges and (bridge := edits.bridge(step, self._log)) is not None:
             entry, result = bridge[0].live, bridge[1].live
             internals.plain_record_operation(step.op, [result], [entry], self._passing_through(step, entry.dtype))
         elif call.backward is not None:
             internals.plain_record_operation(call.op, call.outputs, inputs, self._observer.watched(step, call.backward))
         elif step.role is not Role.STOP:
-            internals.plain_record_gradient(call.op, inputs, tagged(call.attrs, step), call.outputs)
-        elif step.key in edits.release:
-            internals.plain_record_gradient("Identity", inputs, tagged(call.attrs, step), call.outputs)
+            internals.record_on_tapes(call.op, inputs, tagged(call.attrs, step), call.outputs, "")
+        elif step.id in edits.release:
+            internals.record_on_tapes("Identity", inputs, tagged(call.attrs, step), call.outputs, "")
 
     def _passing_through(self, step: Step, dtype: Any) -> Callable[[Any], list[Any]]:
         observed = self._observer.watched(step, lambda gradient: [])

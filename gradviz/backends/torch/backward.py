@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -72,7 +72,7 @@ class Observer:
 
     def attach_directly(self, step: Step, inputs: Sequence[Any], node: Any) -> bool:
         """For an op with one result. False unless it made one node, with an edge for each input in order."""
-        edges, exits = node.next_functions, []
+        edges, slots = node.next_functions, 0
         if len(edges) != len(inputs) and (len(edges) != len(inputs) + 1 or edges[-1][0] is not None):  # as in `x * 2`
             return False
         for slot, tensor in enumerate(inputs):
@@ -81,12 +81,13 @@ class Observer:
                 if tensor.requires_grad:
                     return False
             elif number == tensor.output_nr if child is tensor.grad_fn else internals.leaf_of(child) is tensor:
-                exits.append((slot, slot, False))
+                slots |= 1 << slot
             else:
                 return False
         results = self._results[node] = ((0, step.outputs[0]),)
         self._on_entry.add_to(node)
-        self._handles.append(node.register_hook(partial(self._leave, step, results, exits, True)))
+        hook = partial(Observer._leave, self, step, results, _exits_in_order(slots), True)
+        self._handles.append(node.register_hook(hook))
         return True
 
     def watch_results(self, step: Step, outputs: Iterable[tuple[Value, Any]], taps: Sequence[Tap] = ()) -> None:
@@ -222,6 +223,12 @@ class Observer:
     def _note_left(self, seen: Gradients, edge: tuple[Step, int], gradient: Any) -> None:
         if (stats := self.meter.measure(gradient)) is not None:
             seen.left[edge] = stats
+
+
+@lru_cache(maxsize=256)
+def _exits_in_order(slots: int) -> _Exits:
+    """For the slots whose bits are set. Nodes share these, since every object that a run keeps costs time."""
+    return tuple((slot, slot, False) for slot in range(slots.bit_length()) if slots >> slot & 1)
 
 
 def _without_nan_check() -> AbstractContextManager[object]:

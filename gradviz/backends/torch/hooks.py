@@ -59,6 +59,7 @@ class Hooks:
         self.capture.state.clear()
         self.capture.values.hooks.clear()
         self.compiled.calls.clear()
+        self.differentiation.finished.clear()
         self.loaders.batches.clear()
         self.modules.called.clear()
         self.modules.parameters.clear()

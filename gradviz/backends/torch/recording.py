@@ -128,9 +128,9 @@ class TorchRecording:
         return seen
 
     def _backward_pass(self, record: PassRecord, seen: Gradients) -> BackwardPass:
-        # An applied pass's results stand in the trace as leaves, also where a later pass went through them.
-        seen.left = {edge: stats for edge, stats in seen.left.items() if edge[0].inputs}
-        gradients.credit_sources(seen, record.roots)
+        if self._log.passes:  # their results stand in the trace as leaves, also where a later pass went through them
+            seen.left = {edge: stats for edge, stats in seen.left.items() if edge[0].inputs}
+        seen.credit_sources(record.roots)
         unwatched = [] if record.forward_mode else gradients.unwatched(record, seen)
         backward = assemble.backward_pass(self._log, record, seen, unwatched, self._steps, self._reader.measures)
         undecided = {value.holder for value in ancestry(v for step in seen.undecided for v in step.inputs)}
