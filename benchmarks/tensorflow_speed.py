@@ -28,7 +28,7 @@ def measure(loss, weights):
         "toggle": lambda: reports[-1].rerun(stop=[read_of(reports[-1])]).close(),
         "close": lambda: reports.pop().close(),
     }
-    base, found = ratios(plain, actions, rounds=11)
+    base, found = ratios(plain, actions, rounds=31)
     return base, found | ratios(plain, {"peer": peer}, rounds=3)[1]
 
 

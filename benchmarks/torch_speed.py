@@ -52,7 +52,7 @@ def times(loss, weights):
     assert report.ok, str(report)
     activations = [node.id for node in report.nodes.values() if node.op == "tanh"]
     middle = activations[len(activations) // 2]
-    return ratios(plain, {"check": check, "toggle": toggle, "close": lambda: report.close(), "peer": peer}, rounds=15)
+    return ratios(plain, {"check": check, "toggle": toggle, "close": lambda: report.close(), "peer": peer}, rounds=31)
 
 
 def peak_memory(build, way):

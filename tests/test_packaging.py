@@ -114,11 +114,12 @@ def test_the_wheel_does_the_main_job(wheel, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_install_from_git_does_the_main_job(tmp_path):
+def test_an_install_from_git_does_the_main_job_and_runs_the_tour(tmp_path):
     python = new_environment(tmp_path)
     # The pip that comes with Python 3.11 takes a URL without a host for a path.
-    install(python, f"jupyter-gradviz[tensorflow] @ git+{CHECKOUT.as_uri().replace('///', '//localhost/')}")
+    install(python, f"jupyter-gradviz[tensorflow,lab] @ git+{CHECKOUT.as_uri().replace('///', '//localhost/')}")
     assert_main_job_works(python, tmp_path)
+    assert_tour_works(python, tmp_path)
 
 
 @pytest.mark.slow

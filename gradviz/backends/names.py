@@ -55,12 +55,17 @@ def named_objects(namespaces: Iterable[Mapping[str, object]]) -> Iterator[tuple[
     """Everything within a few steps of the namespaces, with its name ("model.scale", "weights[0]"), nearest first."""
     todo = deque((name, value, 1) for names in namespaces for name, value in names.items() if _is_public(name))
     entered: set[int] = set()
+    without_parts: set[int] = set()  # the ids of types, since a metaclass may refuse a hash
     for _ in range(_MOST_OBJECTS):
         if not todo:
             return
         name, value, depth = todo.popleft()
         yield name, value
-        if depth < _DEPTH and id(value) not in entered:
+        if depth >= _DEPTH or id(value) in entered or id(type(value)) in without_parts:
+            continue
+        if not _has_parts(type(value)):
+            without_parts.add(id(type(value)))
+        else:
             entered.add(id(value))
             todo.extend((name + suffix, part, depth + 1) for suffix, part in islice(_parts(value), _MOST_ITEMS))
 
@@ -74,14 +79,18 @@ def _is_public(name: object) -> bool:
     return isinstance(name, str) and name.isidentifier() and not name.startswith("_") and name not in ("In", "Out")
 
 
+def _has_parts(kind: type) -> bool:
+    """Asked of the type, since `isinstance` would wake a lazy module through its `__class__`."""
+    return issubclass(kind, dict | list | tuple) or kind is SimpleNamespace or is_users_class(kind)
+
+
 def _parts(value: Any) -> Iterator[tuple[str, object]]:
-    # type(), since isinstance would wake a lazy module through its __class__.
     kind = type(value)
     if issubclass(kind, dict):
         yield from ((f"[{key!r}]", part) for key, part in dict.items(value) if type(key) in (str, int))
     elif issubclass(kind, list | tuple):
         yield from ((f"[{position}]", part) for position, part in enumerate(value))
-    elif kind is SimpleNamespace or is_users_class(kind):
+    else:
         yield from ((f".{key}", part) for key, part in getattr(value, "__dict__", {}).items() if _is_public(key))
 
 

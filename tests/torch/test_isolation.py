@@ -218,3 +218,20 @@ def test_torch_is_the_only_framework_needed(tmp_path):
     assert not set(others) & set(sys.modules)
     """
     run_script(tmp_path, code)
+
+
+def test_a_graph_that_outlives_its_check_holds_nothing_of_it():
+    model, kept, made = small_model(), [], []
+
+    def loss():
+        kept.append(model(X).square().mean())
+        aside = torch.ones(5000).exp()
+        made.append(weakref.ref(aside.untyped_storage()))
+        kept[0].backward(retain_graph=True)
+
+    report = gradviz.check(loss)
+    report.close()
+    del report
+    assert made[0]() is None
+    expected = torch.autograd.grad(model(X).square().mean(), list(model.parameters()))
+    torch.testing.assert_close(torch.autograd.grad(kept[0], list(model.parameters())), expected)

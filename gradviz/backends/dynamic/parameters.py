@@ -62,10 +62,11 @@ class Naming(ABC):
     def link_earlier(self, stacks: Stacks, is_float: Callable[[Value], bool]) -> None:
         """A parameter that no op read may have fed, before the run, one of the named inputs."""
         log = self._log
-        named = [step for step in log.steps if step.label and step.role in (Role.INPUT, Role.STATE) and not step.link]
-        leaves = [step for step in named if step.outputs[0].holder is None and is_float(step.outputs[0])]
         read = {value.holder for step in log.steps for value in step.inputs}
-        if leaves and any(holder.weight is not None and holder not in read for holder in log.holders):
+        if all(holder.weight is None or holder in read for holder in log.holders):
+            return
+        named = [step for step in log.steps if step.label and step.role in (Role.INPUT, Role.STATE) and not step.link]
+        if leaves := [step for step in named if step.outputs[0].holder is None and is_float(step.outputs[0])]:
             link_earlier(leaves, self._aliases(), stacks)
 
     @abstractmethod

@@ -40,8 +40,10 @@ class Observer:
         self.running: tuple[Step, Any] | None = None  # the step whose derivative began last, and its node
         self._journal = journal
         self._results: dict[Any, _Results] = {}  # by node
+        self._direct: dict[Any, tuple[Step, _Results, _Exits]] = {}  # by node
         self._handles: list[Any] = []
         self._on_entry = internals.SharedHook(self._enter)
+        self._on_direct_exit: Any = self._leave_directly
         self._seen: Gradients | None = None
         self._is_partial = False
         self._sums: dict[tuple[Step, int], Any] = {}
@@ -85,9 +87,9 @@ class Observer:
             else:
                 return False
         results = self._results[node] = ((0, step.outputs[0]),)
+        self._direct[node] = step, results, _exits_in_order(slots)
         self._on_entry.add_to(node)
-        hook = partial(Observer._leave, self, step, results, _exits_in_order(slots), True)
-        self._handles.append(node.register_hook(hook))
+        node.register_hook(self._on_direct_exit)  # removing it would cost more than leaving it idle
         return True
 
     def watch_results(self, step: Step, outputs: Iterable[tuple[Value, Any]], taps: Sequence[Tap] = ()) -> None:
@@ -137,7 +139,7 @@ class Observer:
         for handle in self._handles:
             handle.remove()
         self._on_entry.remove()
-        self._handles, self.running = [], None
+        self._handles, self._direct, self._on_direct_exit, self.running = [], {}, None, None
         # Newest first, so that freeing one node never frees a long chain, which would recurse.
         while self._results:
             self._results.popitem()
@@ -186,6 +188,11 @@ class Observer:
             self.meter.flush_batches()
         if self._journal is not None:
             self._journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
+
+    def _leave_directly(self, leaving: Sequence[Any], arriving: Any) -> None:
+        if (known := self._direct.get(internals.running_node())) is not None:
+            step, results, exits = known
+            self._leave(step, results, exits, True, leaving, arriving)
 
     def _leave(
         self, step: Step, results: _Results, exits: _Exits, is_whole: bool, leaving: Sequence[Any], arriving: Any

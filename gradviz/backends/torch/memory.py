@@ -93,18 +93,17 @@ class Memory:
 
     def detach_readers(self) -> None:
         """Give each value that lives here a copy of its own."""
-        lives = [value.live for value in self.readers]
+        olds = [value.live.elements() for value in self.readers]
         if self.storage is None:
-            self.storage = lives[0].elements().untyped_storage()
+            self.storage = olds[0].untyped_storage()
         copy = None if self.is_dirty else self.saved
         if isinstance(self.storage, torch.Tensor):
             copy = None
-        elif copy is None and sum(live.elements().nbytes for live in lives) >= self.size > 0:
+        elif copy is None and sum(old.nbytes for old in olds) >= self.size > 0:
             copy = self.storage.clone()
-        for live in lives:
-            old = live.elements()
+        for value, old in zip(self.readers, olds, strict=True):
             is_plain = copy is not None and not (old.is_conj() or old.is_neg() or old.is_quantized)
-            live.data = (
+            value.live.data = (
                 old.new_empty(0).set_(copy, old.storage_offset(), old.shape, old.stride()) if is_plain else old.clone()
             )
         self.readers = []

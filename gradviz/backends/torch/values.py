@@ -44,6 +44,7 @@ class Values:
         self._memories = state.memories
         self._observer = observer
         self._by_id: dict[int, Value] = {}
+        self._released = 0  # how many steps
         self._first_node = internals.next_node_number()
 
     def known(self, tensor: Any) -> Value | None:
@@ -169,7 +170,8 @@ class Values:
     def release(self) -> None:
         """Let go of the user's tensors and their graphs, newest first, and keep the elements."""
         self._by_id = {}
-        for step in reversed(self.log.steps):
+        steps, self._released = self.log.steps[self._released :], len(self.log.steps)
+        for step in reversed(steps):
             for value in step.outputs:
                 live = value.live
                 if live is not None and live.tensor is not None:
@@ -193,7 +195,7 @@ class Values:
             if not is_old:
                 self._run.note_unchecked(_RAN_UNSEEN)
             return step.outputs[0]
-        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+        if tensor.requires_grad or (type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)):
             return self.hold(tensor, self.leaf(tensor, Role.STATE, stack))
         readers = () if memory.is_kept else reversed(memory.readers)
         twin = next((value for value in readers if value.live.tensor.numel() == tensor.numel()), None)
