@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_YOUNG_COLLECTIONS_PER_OLDER = 300
+_YOUNG_COLLECTIONS_PER_OLDER = 3000
 
 
 @contextmanager
