@@ -60,15 +60,14 @@ class Flow:
         self.trace = trace
         self.backward = backward
         self.roots = tuple(backward.roots if roots is None else roots)
-        self.feeding = feeding = set(self.roots)  # the tensors that the roots depend on
         nodes, tensors, entered, todo = trace.nodes, trace.tensors, set[int](), list(self.roots)
-        while todo:
-            index = tensors[todo.pop()].producer
+        for tensor in todo:  # which grows meanwhile
+            index = tensors[tensor].producer
             if index not in entered:
                 entered.add(index)
-                if (node := nodes[index]).inputs and node.role is not _SHAPE:
+                if (node := nodes[index]).role is not _SHAPE:
                     todo += node.inputs
-                    feeding.update(node.inputs)
+        self.feeding = set(todo)  # the tensors that the roots depend on
         self.nodes = [nodes[index] for index in sorted(entered)]
 
     @cached_property

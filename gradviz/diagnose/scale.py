@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gradviz.diagnose import words, zeros
 from gradviz.diagnose.case import Case, site
@@ -28,7 +28,8 @@ _SATURATES = frozenset({Role.SQUASH, Role.SOFTMAX, Role.EXP})
 _CARRIES = frozenset({Role.READ, Role.CAST, Role.MOVE})
 
 
-class _Link(NamedTuple):
+@dataclass(slots=True)
+class _Link:
     """One op of a chain, with how far the gradient's norm falls on the way back."""
 
     node: Node

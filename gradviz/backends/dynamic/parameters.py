@@ -99,7 +99,7 @@ class Naming(ABC):
     def _found(self, records: Sequence[PassRecord]) -> list[Holder]:
         """Those of the modules that were called, the trainable ones that were read, and the sources of passes."""
         log, owned = self._log, self._owned()
-        read = {value.holder for step in log.steps if step.role is not Role.STOP for value in step.inputs}
+        read = {v.holder for step in log.steps for v in step.inputs if v.holder and step.role is not Role.STOP}
         if any(holder not in read for holder in log.holders):  # only a stop read it
             read.update(value.holder for value in ancestry(root for record in records for root in record.roots))
         asked = {holder for record in records for holder in record.sources}

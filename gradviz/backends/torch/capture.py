@@ -31,6 +31,7 @@ from gradviz.trace.source import NO_STACK, Stack
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
 
+_EXIT = Role.EXIT  # an enumeration is slow to ask at every op
 _UNRECORDED = Edit("An in-place op", NO_STACK)
 
 
@@ -80,7 +81,7 @@ class Capture:
         self.run.count_op()
         self.quiet = _UNRECORDED
         try:
-            if kind.role is Role.EXIT:
+            if kind.role is _EXIT:
                 return self._exit(function, kind, args, kwargs, stack)
             is_ordinary = kind.is_ordinary and self.run.journal is None and arguments.is_ordinary_call(kwargs)
             if is_ordinary and not kwargs and kind.takes_all_in_order and arguments.are_plain(args):

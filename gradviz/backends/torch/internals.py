@@ -120,7 +120,7 @@ def sparse_values(tensor: Any) -> Any:
 
 def next_node_number() -> int:
     """Autograd numbers its nodes in the order in which a thread makes them."""
-    return int(torch._C._autograd._get_sequence_nr())
+    return torch._C._autograd._get_sequence_nr()  # type: ignore[no-any-return]
 
 
 def node_number(node: Any) -> int:
@@ -148,8 +148,7 @@ class SharedHook:
         self._hooks.clear()
 
 
-def running_node() -> Any:
-    return torch._C._current_autograd_node()
+running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
 
 
 def is_edge_needed(position: int) -> bool:

@@ -22,6 +22,7 @@ from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 
 _KINDS = Kinds()
+_IGNORE, _OP = Handling.IGNORE, Handling.OP  # an enumeration is slow to ask at every op
 
 
 class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -56,9 +57,9 @@ class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Kwargs | None = None) -> Any:
         kind, kwargs = _KINDS[func], kwargs or {}
-        if kind.handling is Handling.IGNORE or not self._is_open:
+        if kind.handling is _IGNORE or not self._is_open:
             return func(*args, **kwargs)
-        if kind.handling is Handling.OP:
+        if kind.handling is _OP:
             return self._capture.op(func, kind, args, kwargs)
         if kind.handling is Handling.OPEN:
             with self:

@@ -67,7 +67,7 @@ class Naming(dynamic.Naming):
 
     def label_leaves(self) -> None:
         for step in self._log.steps:
-            if step.role in (Role.STATE, Role.INPUT) and step.origin is None:
+            if not step.inputs and step.role in (Role.STATE, Role.INPUT) and step.origin is None:
                 key = id(step.outputs[0].live.tensor)
                 step.label = self._name(key) or ""
                 if key in self._places:
