@@ -101,7 +101,7 @@ class Naming(ABC):
         log, owned = self._log, self._owned()
         read = {v.holder for step in log.steps for v in step.inputs if v.holder and step.role is not Role.STOP}
         if any(holder not in read for holder in log.holders):  # only a stop read it
-            read.update(value.holder for value in ancestry(root for record in records for root in record.roots))
+            read.update(v.holder for v in ancestry(root for record in records for root in record.roots) if v.holder)
         asked = {holder for record in records for holder in record.sources}
         asked.update(holder for update in log.updates for holder in update.holders if holder in read)
         others = (
