@@ -79,14 +79,16 @@ class Gradients:
     raised: list[Raised] = field(default_factory=list)
     undecided: list[Step] = field(default_factory=list)  # whose derivative raised in gradviz's second look
 
-    def credit_sources(self, also_used: Iterable[Value] = ()) -> None:
+    def credit_sources(self, also_used: Iterable[Value]) -> None:
         """A source's gradient arrived at each of its versions that the pass went through."""
-        used = set(also_used)
-        if any(len(holder.versions) > 1 for holder in self.of_sources):
+        given = {holder: stats for holder, stats in self.of_sources.items() if stats is not None}
+        # Zeros may stand in for no gradient. Anything else came through a source's only version.
+        sure = [holder for holder, stats in given.items() if len(holder.versions) == 1 and not stats.is_zero]
+        used = {*also_used, *(holder.versions[0] for holder in sure)}
+        if len(sure) < len(given):
             used.update([step.inputs[slot] for step, slot in self.left])
-        for holder, stats in self.of_sources.items():
-            if stats is not None:
-                self.arrived.update((v, stats) for v in holder.versions if v in used or len(holder.versions) == 1)
+        for holder, stats in given.items():
+            self.arrived.update((value, stats) for value in holder.versions if value in used)
 
     def fill_in(self, second_look: Gradients) -> None:
         """Add what a pass with more sources saw, where this one saw nothing."""

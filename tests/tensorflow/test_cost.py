@@ -63,3 +63,15 @@ def test_a_closed_report_leaves_the_garbage_collector_nothing_for_each_op():
 
     assert garbage_after(1000) < garbage_after(10) + 100
     assert gc.get_threshold() == thresholds
+
+
+def test_zeros_that_stand_in_for_no_gradient_do_not_arrive_at_the_variable():
+    cut, fed = tf.Variable([1.0, 2.0], name="cut"), tf.Variable([3.0, 4.0], name="fed")
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.stop_gradient(cut) * fed)
+        tape.gradient(loss, [cut, fed], unconnected_gradients="zero")
+
+    trace = gradviz.check(step)._trace
+    assert {trace.tensors[tensor].parameter for tensor in trace.passes[0].arrived} - {None} == {"fed"}

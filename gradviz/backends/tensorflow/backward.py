@@ -46,7 +46,7 @@ class Observer:
                 seen.raised.append(Raised(FailureKind.BACKWARD, error, None))
             for holder, result in zip(sources, results, strict=False):
                 seen.of_sources[holder] = None if result is None else self.stats(result)
-        seen.credit_sources()
+        seen.credit_sources(value for holder in sources if not holder.is_variable for value in holder.versions)
         return seen, results
 
     def watched(self, step: Step, backward: Callable[..., Any]) -> Callable[..., Any]:
