@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gradviz.backends.log import Log, Step, Value
 from gradviz.trace.model import Toggles, Trace
+from gradviz.trace.roles import Role
 from gradviz.trace.toggles import straight_through
 
 Place = tuple[str, int]  # a step's id, and one of its outputs
@@ -14,8 +15,6 @@ Place = tuple[str, int]  # a step's id, and one of its outputs
 @dataclass(frozen=True, slots=True)
 class Edits:
     toggles: Toggles = field(default_factory=Toggles)
-    stop: frozenset[str] = frozenset()
-    release: frozenset[str] = frozenset()
     bridges: dict[str, tuple[Place, int]] = field(default_factory=dict)  # a trial's result -> its entry, and the slot
 
     @classmethod
@@ -29,10 +28,17 @@ class Edits:
             if node.id in toggles.through and (ends := straight_through(trace, node)):
                 result, slot = place(ends[1])
                 bridges[result] = (place(ends[0]), slot)
-        return cls(toggles, toggles.stop, toggles.release, bridges)
+        return cls(toggles, bridges)
 
     def stops(self, step: Step) -> bool:
-        return step.id in self.stop
+        return step.id in self.toggles.stop
+
+    def releases(self, step: Step) -> bool:
+        return step.id in self.toggles.release
+
+    def is_stop(self, step: Step) -> bool:
+        """A toggled one, or one in the code that no toggle lifts."""
+        return self.stops(step) or (step.role is Role.STOP and not self.releases(step))
 
     def bridge(self, step: Step, log: Log) -> tuple[Value, Value] | None:
         """The two values between which a straight-through trial carries the gradient, if this step ends one."""

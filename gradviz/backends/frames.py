@@ -77,8 +77,7 @@ class Stacks:
         while traceback is not None:
             places.append((traceback.tb_frame.f_code, traceback.tb_lasti, traceback.tb_lineno))
             traceback = traceback.tb_next
-        shown = [self._source(*place) for place in places if not place[0].co_filename.startswith(_OWN_FOLDER)]
-        return self._stack(shown, [place[0] for place in places])
+        return self._stack(self._shown(places), [place[0] for place in places])
 
     def of_lines(self, places: Iterable[tuple[str, int, str]]) -> Stack:
         """The stack of a graph's op, from its (file, line, function) triples."""
@@ -90,8 +89,7 @@ class Stacks:
 
     def extended(self, outer: Stack, places: Sequence[tuple[CodeType, int, int | None]]) -> Stack:
         """The stack of a traced op: the call that runs it, then the frames that made it, outermost first."""
-        frames = (self._source(*place) for place in places if not place[0].co_filename.startswith(_OWN_FOLDER))
-        stack = Stack((*outer.frames, *frames))
+        stack = Stack((*outer.frames, *self._shown(places)))
         self._codes[stack] = [*self._codes.get(outer, ()), *(place[0] for place in places)]
         return stack
 
@@ -132,6 +130,9 @@ class Stacks:
         while frame is not self.base and frame is not None:
             yield frame
             frame = frame.f_back
+
+    def _shown(self, places: Iterable[tuple[CodeType, int, int | None]]) -> list[Source]:
+        return [self._source(*place) for place in places if not place[0].co_filename.startswith(_OWN_FOLDER)]
 
     def _of_frames(self, frames: Sequence[FrameType]) -> Stack:
         """A frame works out its line anew each time, so it is asked only at a new place."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 
 from gradviz.diagnose.case import Case
@@ -28,7 +27,7 @@ def forward_births(trace: Trace) -> dict[int, tuple[int, ...]]:
     """For each non-finite tensor, the nodes at which that began."""
     births: dict[int, tuple[int, ...]] = {}
     for position, tensor in enumerate(trace.tensors):
-        if tensor.value is not None and not tensor.value.norm < math.inf:
+        if is_bad(tensor.value):
             node = trace.nodes[tensor.producer]
             inherited = dict.fromkeys(birth for t in followed(trace, node.inputs) for birth in births[t])
             births[position] = tuple(inherited)[:_MOST_CAUSES] or (node.index,)

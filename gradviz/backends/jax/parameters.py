@@ -16,6 +16,7 @@ from gradviz.backends.jax.measure import carries_gradient, dtype_name, is_array,
 from gradviz.backends.jax.trees import is_named_like_parameters, parameter_leaves
 from gradviz.backends.log import Holder, PassRecord, Value, ancestry
 from gradviz.backends.names import named_objects, unique_name
+from gradviz.listing import first_few
 from gradviz.trace.model import Weight
 from gradviz.trace.roles import Role
 from gradviz.trace.source import NO_STACK, Stack
@@ -123,8 +124,7 @@ class Naming:
             return names, rest
         # These arrays are as outdated as those that matched, so it says nothing that the code never read them.
         if outdated := [f"`{path}`" for path, leaf in rest if id(leaf) not in self._capture.values]:
-            more = f" and {len(outdated) - 1} more" if outdated[1:] else ""
-            self._capture.run.note_unchecked(f"The code took no gradient by {outdated[0]}{more} of `wrt`.")
+            self._capture.run.note_unchecked(f"The code took no gradient by {first_few(outdated, 1)} of `wrt`.")
         return names, [(path, leaf) for path, leaf in rest if id(leaf) in self._capture.values]
 
     def _default_names(self, parameters: Sequence[Parameter], variables: Leaves) -> dict[Parameter, str]:

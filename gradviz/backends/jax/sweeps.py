@@ -110,8 +110,7 @@ class Sweeper:
                 tangents.update(zip((step.outputs[slot] for slot in wanted), pushed, strict=True))
 
     def _lets_through(self, step: Step) -> bool:
-        is_stop = self._edits.stops(step) or (step.role is Role.STOP and step.id not in self._edits.release)
-        return step.call is not None and step.rule is None and not is_stop
+        return step.call is not None and step.rule is None and not self._edits.is_stop(step)
 
     def _varying_outputs(self, step: Step, found: Activity, forward_mode: bool) -> list[Value]:
         floats = [value for value in step.outputs if carries_gradient(value.live)]

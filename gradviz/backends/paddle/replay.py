@@ -105,7 +105,7 @@ class _Replay:
         if (ends := edits.bridge(step, self._log)) is not None:
             return [ends[0]]
         if step.role is Role.STOP:
-            return step.inputs if step.id in edits.release else []
+            return step.inputs if edits.releases(step) else []
         if edits.stops(step) or step.role in _CUTS or step.link is not None or not step.tapes or step.call is None:
             return []
         if not any(value.live.is_float or value.live.requires_grad for value in step.outputs):

@@ -74,7 +74,7 @@ class Sweep:
         return found
 
     def _connects(self, step: Step, slot: int) -> bool:
-        return step.id in self.edits.release or step.call.connects(slot)
+        return self.edits.releases(step) or step.call.connects(slot)
 
     def _add(self, value: Value, gradient: Any) -> None:
         if gradient is None:
@@ -136,7 +136,7 @@ class Sweep:
         call: Call = step.call
         if self.edits.stops(step):
             return dict.fromkeys(slots)
-        if step.id in self.edits.release:
+        if self.edits.releases(step):
             return {0: arriving[0]}
         if self.evaluation.has_values:
             with self.evaluation.capture.run.journaled(FRAMEWORK, step.op, step.stack, backward=True):

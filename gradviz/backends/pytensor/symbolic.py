@@ -60,13 +60,13 @@ class Symbolic:
         edits, log = self._edits, self._pass.evaluation.capture.log
         steps: dict[Variable, Step] = {}
         for step in self._pass.evaluation.steps:
-            if not (edits.stops(step) or step.id in edits.release or step.id in edits.bridges):
+            if not (edits.stops(step) or edits.releases(step) or step.id in edits.bridges):
                 continue
             variables = [value.live.variable for value in step.outputs]
             ends = edits.bridge(step, log)
             is_inside = step.scope is not None and step.scope.type_name in ("Scan", "OpFromGraph")
             if isinstance(step.call, ImpliedStop) and not step.call.gives_zeros:
-                self._constants -= {step.inputs[0].live.variable} if step.id in edits.release else set()
+                self._constants -= {step.inputs[0].live.variable} if edits.releases(step) else set()
             elif is_inside or None in variables or (ends is not None and ends[0].live.variable is None):
                 self.is_faithful = False
             else:
@@ -74,7 +74,7 @@ class Symbolic:
 
         def edit(original: Variable, copy: Variable, copies: dict[Variable, Variable]) -> Variable:
             step = steps.get(original)
-            if step is not None and step.id in edits.release:
+            if step is not None and edits.releases(step):
                 copy = copy.owner.inputs[0].copy()
             if step is not None and (ends := edits.bridge(step, log)) and ends[1].live.variable is original:
                 entry = copies[ends[0].live.variable]

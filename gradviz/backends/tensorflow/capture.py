@@ -93,8 +93,8 @@ class Capture:
         finally:
             vars(self).update(old)
 
-    def here(self) -> Stack:
-        return self.stack or self.run.stacks.capture()
+    def here(self, skip: int = 0) -> Stack:
+        return self.stack or self.run.stacks.capture(skip + 1)
 
     def add(self, op: str, role: Role, inputs: list[Value], stack: Stack) -> Step:
         tapes = self.tapes

@@ -65,8 +65,8 @@ def value_stats(value: Value) -> Stats | None:
 def gradient_stats(gradient: Any) -> Stats | None:
     """None for a gradient that cannot be measured: one being traced into a graph, or a list of tensors."""
     if type(gradient) is internals.EagerTensor:
-        has_numbers = _traits_of(internals.dtype_number(gradient))[2]
-        return Stats.of(np.asarray(internals.view_of(gradient))).shrink() if has_numbers else None
+        array = array_of(gradient)
+        return None if array is None else Stats.of(array).shrink()
     if isinstance(gradient, tf.IndexedSlices):
         return _sparse_stats(gradient)
     return Stats.of(np.array(gradient)).shrink() if isinstance(gradient, np.ndarray | float) else None

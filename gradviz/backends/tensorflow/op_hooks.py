@@ -81,7 +81,7 @@ class OpHooks:
                 supply_first_value(internals.variable_behind(inputs[0]), capture)
             return capture.draws.in_order.pop(0) if kind.role is Role.RANDOM and capture.draws.in_order else run()
         capture.run.count_op()
-        stack, enclosure = capture.stack or capture.run.stacks.capture(skip=2), capture.enclosure
+        stack, enclosure = capture.here(skip=2), capture.enclosure
         if enclosure is not None:
             self._cut_captures(enclosure, inputs, stack)
         step = capture.add(op, kind.role, list(map(capture.value_of, inputs, repeat(stack))), stack)

@@ -64,13 +64,8 @@ class Replayer:
 
     def within_stops(self, record: PassRecord) -> list[Value]:
         """What the roots were computed from, up to the stops that hold under the toggles."""
-        edits = self._edits
-
-        def holds(step: Step) -> bool:
-            is_written = step.role is Role.STOP and step.id not in edits.release
-            return (is_written or edits.stops(step)) and not edits.bridges  # a bridge may lead round it
-
-        return list(ancestry(record.roots, ends_at=holds))
+        ends_at = None if self._edits.bridges else self._edits.is_stop  # a bridge may lead round a stop
+        return list(ancestry(record.roots, ends_at=ends_at))
 
     def tape_for(self, record: PassRecord, extra: Iterable[Any] = (), substitute: Substitute | None = None) -> Any:
         """A tape that holds what the pass's own held, as edited, and also follows `extra`. No other may be active."""
@@ -99,12 +94,12 @@ class Replayer:
         return tape
 
     def _stopped(self, record: PassRecord) -> list[Step]:
-        stop = self._edits.stop
+        stop = self._edits.toggles.stop
         return [step for step in self._log.steps[: record.end] if step.id in stop] if stop else []
 
     def _record(self, step: Step, tape: int, stopped_leaves: set[Value]) -> None:
         call, edits = step.call, self._edits
-        if call is None or tape not in step.tapes or not call.outputs or step.id in edits.stop:
+        if call is None or tape not in step.tapes or not call.outputs or edits.stops(step):
             return
         if step.rule is not None and edits.stops(step.rule):
             return  # or the gradient would go round the stopped rule, through the ops inside it
@@ -120,7 +115,7 @@ class Replayer:
             internals.plain_record_operation(call.op, call.outputs, inputs, self._observer.watched(step, call.backward))
         elif step.role is not Role.STOP:
             internals.record_on_tapes(call.op, inputs, tagged(call.attrs, step), call.outputs, "")
-        elif step.id in edits.release:
+        elif edits.releases(step):
             internals.record_on_tapes("Identity", inputs, tagged(call.attrs, step), call.outputs, "")
 
     def _passing_through(self, step: Step, dtype: Any) -> Callable[[Any], list[Any]]:

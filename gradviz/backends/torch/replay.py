@@ -113,7 +113,7 @@ class Replay:
         if edits.bridges and (ends := edits.bridge(step, self._log)) is not None:
             return [ends[0]]
         if step.role is Role.STOP:
-            return step.inputs if step.id in edits.release else []
+            return step.inputs if edits.releases(step) else []
         if edits.stops(step) or step.role in _CUTS or step.link is not None or not step.tapes:
             return []
         if call is not None and isinstance(call.function, InnerPass):

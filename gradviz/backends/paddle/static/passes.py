@@ -54,7 +54,7 @@ class StaticPass:
         for value, ref in refs.items():
             if edits.stops(value.step):
                 plan.stopped.add(ref)
-            elif value.step.id in edits.release and value.step.role is Role.STOP:
+            elif edits.releases(value.step) and value.step.role is Role.STOP:
                 plan.released.add(ref)
             elif (ends := edits.bridge(value.step, log)) is not None and ends[1] is value:
                 plan.bridges[ref] = refs[ends[0]]
