@@ -85,7 +85,9 @@ def test_the_numbers_are_those_of_pytensor(name, under_the_check, w):
 
     cost = loss()
     report = gradviz.check(loss if under_the_check else cost, compiled=False)
-    assert report.ok and all("inferred" in each and not under_the_check for each in report.unchecked), str(report)
+    x = w.type()
+    has_lines = under_the_check or hasattr(pytensor.OpFromGraph([x], [-x]).inner_outputs[0].tag, "trace")
+    assert report.ok and all("inferred" in each and not has_lines for each in report.unchecked), str(report)
     assert report.loss == pytest.approx(cost.eval())
     assert report.parameters["w"].norm == pytest.approx(plain_norm(cost, w))
 

@@ -57,7 +57,8 @@ def test_a_closed_report_leaves_the_garbage_collector_nothing_for_each_op():
             return tf.reduce_sum(state)
 
         report = gradviz.check(loss)
-        gc.collect()
+        while gc.collect():  # freeing what earlier tests left may release more garbage
+            pass
         report.close()
         return gc.collect()
 
