@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from gradviz.backends.log import Log, Step, Value
@@ -32,6 +33,10 @@ class Edits:
 
     def stops(self, step: Step) -> bool:
         return step.id in self.toggles.stop
+
+    def stopped(self, steps: Iterable[Step]) -> set[Step]:
+        ids = self.toggles.stop
+        return {step for step in steps if step.id in ids}
 
     def releases(self, step: Step) -> bool:
         return step.id in self.toggles.release

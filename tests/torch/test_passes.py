@@ -151,12 +151,13 @@ def test_vmap_inside_a_loss():
     w = weights(4, 4)
 
     def loss():
-        return torch.vmap(lambda row: (w @ row).tanh().square().sum())(X).mean()
+        rows = torch.vmap(lambda row: (w @ row).tanh().square().sum())(X)
+        return (rows + rows.sin()).mean()
 
     report = gradviz.check(loss)
     assert_norms(report, plain_gradients(loss, {"w": w}))
     with pytest.raises(RuntimeError, match="edit the code and check again"):
-        report.rerun()
+        report.rerun(stop=ids_of(report, "sin"))
 
 
 def test_the_jacobian_of_a_network_in_its_loss():

@@ -35,8 +35,8 @@ def edges_of(inputs: Iterable[tuple[int, Any]]) -> Edges:
 
 
 class Observer:
-    def __init__(self, journal: Journal | None = None) -> None:
-        self.meter = Meter()
+    def __init__(self, journal: Journal | None = None, meter: Meter | None = None) -> None:
+        self.meter = meter or Meter()
         self.running: tuple[Step, Any] | None = None  # the step whose derivative began last, and its node
         self._journal = journal
         self._results: dict[Any, _Results] = {}  # by node

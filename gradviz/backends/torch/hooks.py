@@ -57,6 +57,7 @@ class Hooks:
 
     def free(self) -> None:
         self.capture.state.clear()
+        self.capture.observer.meter.free()
         self.capture.values.hooks.clear()
         self.compiled.calls.clear()
         self.differentiation.finished.clear()

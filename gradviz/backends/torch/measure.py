@@ -74,22 +74,27 @@ class _Batch:
         self.stats: list[Stats] = []
         self.tensors: list[Any] = []
 
-    def complete(self, is_lasting: bool) -> None:
-        arrays = torch.stack(self.tensors).numpy(force=True)
+    def complete(self, is_lasting: bool) -> Array:
+        """Returns a copy of all the elements."""
+        stacked = torch.stack(self.tensors).detach()
+        arrays = stacked.numpy(force=True)
         rows = arrays.reshape(len(arrays), -1)
         # No square of a float32 under- or overflows in float64.
-        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+        norms = torch.linalg.vector_norm(stacked.reshape(rows.shape), dim=1, dtype=torch.float64).numpy()
         is_whole = is_lasting or rows.shape[1] <= SAMPLE_SIZE or not np.isfinite(norms).all()
         kept = arrays if is_whole and self.shape else rows if is_whole else rows[:, :: _stride(rows.shape[1])].copy()
         for stats, norm, elements in zip(self.stats, norms.tolist(), kept, strict=True):
             stats.norm, stats._elements = norm, elements if self.shape else elements.reshape(())
+        return arrays  # type: ignore[no-any-return]
 
 
 class Meter:
     """The tensors of a lasting one stay referenced, for details."""
 
-    def __init__(self, is_lasting: bool = False) -> None:
+    def __init__(self, is_lasting: bool = False, room: int = 0) -> None:
         self._is_lasting = is_lasting
+        self._room = room  # the bytes left for keeping small tensors whole
+        self._whole: list[tuple[list[Stats], Array]] = []
         self._batches: dict[Any, _Batch] = {}  # by shape
         self._batched: dict[int, Stats] = {}  # by the tensor's id: a gradient comes by again at the edge's other end
         self._waiting: dict[object, list[tuple[_DeviceStats, Any, Any]]] = defaultdict(list)
@@ -147,7 +152,20 @@ class Meter:
         self._last, self._norms = None, {}
         with internals.unseen(), torch.set_grad_enabled(False):
             for batch in batches.values():
-                batch.complete(self._is_lasting)
+                arrays = batch.complete(self._is_lasting)
+                if arrays.nbytes <= self._room:
+                    self._room -= arrays.nbytes
+                    self._whole.append((batch.stats, arrays))
+
+    def whole_elements(self) -> dict[Stats, Array]:
+        """Of the small tensors that there was room for."""
+        elements: dict[Stats, Array] = {}
+        for stats, arrays in self._whole:
+            elements.update(zip(stats, arrays, strict=True))
+        return elements
+
+    def free(self) -> None:
+        self._whole = []
 
     def _measure(self, tensor: Any) -> Stats | None:
         shape = tuple(tensor.shape)

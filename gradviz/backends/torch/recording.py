@@ -16,6 +16,7 @@ from gradviz.backends.run import Run, exclusive
 from gradviz.backends.torch import errors, internals
 from gradviz.backends.torch.assembly import Reader
 from gradviz.backends.torch.hooks import Hooks
+from gradviz.backends.torch.reuse import Split
 from gradviz.backends.torch.second_pass import SecondPass
 from gradviz.backends.torch.state import State
 from gradviz.trace.model import BackwardPass, Failure, Toggles, Trace
@@ -40,6 +41,7 @@ class TorchRecording:
         self._make_recorder = make_recorder
         self._reader = Reader()
         self._unchecked = list(trace.unchecked)
+        self._whole: dict[PassRecord, Gradients] = {}  # the passes that showed all of their gradients by themselves
 
     def add_passes(self, trace: Trace, edits: Edits, as_run: bool) -> None:
         """With `as_run`, what was observed is taken as it is."""
@@ -53,7 +55,8 @@ class TorchRecording:
             elif as_run and (record.by_user or not edits.toggles):
                 seen = self._look_at_cuts(record, self._completed(record, second, others), second)
             else:
-                seen = self._toggled(record, second, weighted if record in self.hooks.training.accumulating else others)
+                also = weighted if record in self.hooks.training.accumulating else others
+                seen = self._reusing(record, second, also, edits) or self._toggled(record, second, also)
             trace.passes.append(self._backward_pass(record, seen))
 
     def rerun(self, toggles: Toggles) -> Trace:
@@ -68,6 +71,7 @@ class TorchRecording:
         )
 
     def close(self) -> None:
+        self._whole.clear()
         self._log.free()
         self.hooks.free()
 
@@ -95,7 +99,28 @@ class TorchRecording:
         if not is_finished or missing or differentiation.has_reentrant_checkpoint:
             repeat = partial(second.run, record, [*record.sources, *missing])
             gradients.complete(self.run, record, seen, is_finished, repeat)
+        else:
+            self._whole[record] = replace(seen)
         return seen
+
+    def _reusing(self, record: PassRecord, second: SecondPass, others: list[Holder], edits: Edits) -> Gradients | None:
+        """A pass under stops alone, of which only the part behind them is taken again. None if that will not do."""
+        holders = list(dict.fromkeys([*record.sources, *others]))
+        is_simple = all(each is record for each in self._log.passes) and all(len(h.versions) < 2 for h in holders)
+        if edits.toggles.release or edits.toggles.through or record not in self._whole or not is_simple:
+            return None
+        steps, elements = self._log.steps, self.hooks.capture.observer.meter.whole_elements()
+        split = Split.of(record, self._whole[record], steps, edits.stopped(steps), elements)
+        if split is None:
+            return None
+        is_lit = second.will_starve(split.rest)
+        if is_lit and split.has_cuts:
+            return None
+        rest = second.run(split.rest, split.changed(holders), lights_cuts=is_lit)
+        if rest.raised:
+            return None
+        seen = split.joined(rest, is_lit)
+        return seen if is_lit else self._look_at_cuts(record, seen, second)
 
     def _toggled(self, record: PassRecord, second: SecondPass, others: list[Holder]) -> Gradients:
         holders = list(dict.fromkeys([*record.sources, *others]))

@@ -1,0 +1,90 @@
+"""A stop repeats only the part of the pass behind it, and still gives the gradients of the code edited by hand."""
+
+from itertools import combinations, count
+
+import pytest
+import torch
+import torch.nn.functional as F
+from cases import alarms
+from torch_support import assert_norms, data, ids_of, only_alarm, plain_gradients, weights
+
+import gradviz
+
+STEPS = 3
+
+
+def recurrent(parameters, width, stops=()):
+    """Shared weights, a state that bypasses each gate, and a layer at each end. `stops` counts the calls of `sin`."""
+    calls = count()
+
+    def sin(x):
+        return x.sin().detach() if next(calls) in stops else x.sin()
+
+    hidden = state = sin(data(5, width) @ parameters["first"])
+    for _ in range(STEPS):
+        state = state * sin(F.linear(hidden, parameters["gate"], parameters["bias"])) + hidden @ parameters["cell"]
+        hidden = sin(state) * 2
+    return (sin(hidden @ parameters["last"]) - 0.3).square().mean()
+
+
+@pytest.mark.parametrize("calls_backward", [False, True], ids=["returns_the_loss", "calls_backward"])
+@pytest.mark.parametrize("width", [4, 30, 70], ids=["tiny", "more_than_a_sample", "too_large_to_keep"])
+def test_every_stop_and_pair_of_stops(width, calls_backward):
+    names = ("first", "gate", "cell", "last")
+    parameters = {name: torch.nn.Parameter(data(width, width, seed=seed) / width) for seed, name in enumerate(names)}
+    parameters["bias"] = weights(width)
+    parameters["gate"].register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+
+    def step():
+        loss = recurrent(parameters, width)
+        return loss.backward() if calls_backward else loss
+
+    report = gradviz.check(step, wrt=parameters)
+    sines = ids_of(report, "sin")
+    for stops in (*combinations(range(len(sines)), 1), *combinations(range(len(sines)), 2)):
+        by_hand = plain_gradients(lambda stops=stops: recurrent(parameters, width, stops), parameters)
+        stopped = report.rerun(stop=[sines[stop] for stop in stops])
+        assert_norms(stopped, by_hand, rel=1e-4)
+        assert {finding.node for finding in alarms(stopped)} <= {sines[stop] for stop in stops}
+
+
+def test_a_stop_repeats_nothing_between_itself_and_the_loss():
+    w, arrivals = weights(4, 4), []
+
+    def loss():
+        h = ((data(5, 4) @ w).sin() @ w).tanh()
+        h.register_hook(lambda gradient: arrivals.append(gradient))
+        return h.sum()
+
+    report = gradviz.check(loss)
+    stopped = report.rerun(stop=ids_of(report, "sin"))
+    assert len(arrivals) == 1
+    assert_norms(stopped, plain_gradients(lambda: ((data(5, 4) @ w).sin().detach() @ w).tanh().sum(), {"w": w}))
+
+
+def test_a_starving_stop_shows_the_gradient_that_it_ends():
+    a, b = weights(4, 4), weights(4, 4, seed=2)
+    report = gradviz.check(lambda: ((data(5, 4) @ a).sin() @ b).tanh().sum())
+    finding = only_alarm(report.rerun(stop=ids_of(report, "sin")), "stop_gradient")
+    h = (data(5, 4) @ a).sin()
+    (arriving,) = torch.autograd.grad((h @ b).tanh().sum(), h)
+    assert f"{arriving.norm():.3g}" in finding.message
+
+
+def test_a_stop_leaves_no_trace_of_a_nan_that_only_led_to_it():
+    w = weights(4)
+    report = gradviz.check(lambda: (w.sin() * 0).sqrt().sum() + w.square().sum())
+    only_alarm(report, "nonfinite_backward")
+    stopped = report.rerun(stop=ids_of(report, "sin"))
+    assert stopped.ok, str(stopped)
+    backward = stopped._trace.passes[0]
+    assert all(stats.is_finite for stats in (*backward.arrived.values(), *backward.left.values()))
+    assert_norms(stopped, {"w": 2 * w})
+
+
+def test_gradients_that_there_was_no_room_for_are_taken_again(monkeypatch):
+    monkeypatch.setattr("gradviz.backends.torch.capture._KEPT_FOR_TOGGLES", 0)
+    w = weights(4, 4)
+    report = gradviz.check(lambda: ((data(5, 4) @ w).sin() @ w).tanh().sum())
+    by_hand = plain_gradients(lambda: ((data(5, 4) @ w).sin().detach() @ w).tanh().sum(), {"w": w})
+    assert_norms(report.rerun(stop=ids_of(report, "sin")), by_hand)
