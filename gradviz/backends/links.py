@@ -42,8 +42,9 @@ def link_reentries(
         is_same_step = bisect_right(pass_ends, left.step.position) == bisect_right(pass_ends, entry.position)
         return is_same_step and left.step.stack.source not in training_lines
 
+    exit_role = Role.EXIT  # an enumeration is slow to ask at every step
     for step in steps:
-        if step.role is Role.EXIT:
+        if step.role is exit_role:
             left = step.outputs[0]
             exits[step.stack].append(left)
             if (measured := stats(left)) and not measured.is_zero:

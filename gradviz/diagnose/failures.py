@@ -63,9 +63,10 @@ def unexplained(case: Case, found: Sequence[Finding]) -> Finding | None:
 
 def _first_misshapen(trace: Trace, backward: BackwardPass) -> tuple[Node, int] | None:
     """The custom rule nearest to the loss that returned a gradient unlike its input."""
-    for (index, slot), gradient in backward.left.items():
-        node = trace.nodes[index]
-        if node.role is Role.CUSTOM and gradient is not None:
+    nodes, custom = trace.nodes, Role.CUSTOM
+    for index, slot in [edge for edge in backward.left if nodes[edge[0]].role is custom]:
+        node, gradient = nodes[index], backward.left[index, slot]
+        if gradient is not None:
             given = trace.tensors[node.inputs[slot]]
             if given.value is not None and gradient.shape != given.shape:
                 return node, slot

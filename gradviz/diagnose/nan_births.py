@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from math import isfinite
 
 from gradviz.diagnose.case import Case
 from gradviz.diagnose.results import State
@@ -27,7 +28,7 @@ def forward_births(trace: Trace) -> dict[int, tuple[int, ...]]:
     """For each non-finite tensor, the nodes at which that began."""
     births: dict[int, tuple[int, ...]] = {}
     for position, tensor in enumerate(trace.tensors):
-        if is_bad(tensor.value):
+        if tensor.value is not None and not isfinite(tensor.value.norm):
             node = trace.nodes[tensor.producer]
             inherited = dict.fromkeys(birth for t in followed(trace, node.inputs) for birth in births[t])
             births[position] = tuple(inherited)[:_MOST_CAUSES] or (node.index,)

@@ -30,9 +30,10 @@ def _idle_boundaries(case: Case) -> Iterator[Finding]:
     reported = {site(case.trace.nodes[index])[:2] for index in case.covered}
     harmed = {name for finding in case.found if finding.severity is Severity.ERROR for name in finding.parameters}
     starved = {name for name, each in case.parameters.items() if name in harmed and each.state is not State.NONFINITE}
+    stops = case.trace.toggles.stop
     for number in case.distinct_passes:
         flow = case.flow(number)
-        nodes = [n for n in flow.nodes if n.role in _WORTH_A_NOTE or n.id in case.trace.toggles.stop]
+        nodes = [n for n in flow.nodes if n.role in _WORTH_A_NOTE or (stops and n.id in stops)]
         dependent = flow.descendants(case.parameters) if nodes else set()
         for node in nodes:
             is_librarys = bool(node.label) if node.role is Role.STOP else words.is_deep_in_library(node)
@@ -54,10 +55,10 @@ def _idle_boundaries(case: Case) -> Iterator[Finding]:
 
 def _label_encodings(case: Case) -> Iterator[Finding]:
     """Labels that go through argmax and one_hot look like the cut that the same ops would make on a prediction."""
-    trace = case.trace
+    trace, one_hot = case.trace, Role.ONE_HOT
     for number in case.distinct_passes:
         flow = case.flow(number)
-        encodings = [n for n in flow.nodes if n.role is Role.ONE_HOT and n.inputs and not words.is_deep_in_library(n)]
+        encodings = [n for n in flow.nodes if n.role is one_hot and n.inputs and not words.is_deep_in_library(n)]
         dependent = flow.descendants(trace.weights) if encodings else set()
         of_labels = [node for node in encodings if dependent.isdisjoint(node.inputs)]
         for node in of_labels:

@@ -235,3 +235,18 @@ def test_a_graph_that_outlives_its_check_holds_nothing_of_it():
     assert made[0]() is None
     expected = torch.autograd.grad(model(X).square().mean(), list(model.parameters()))
     torch.testing.assert_close(torch.autograd.grad(kept[0], list(model.parameters())), expected)
+
+
+def test_a_hook_that_the_code_puts_on_a_node_runs_there_alone_and_can_be_removed():
+    w, calls = nn.Parameter(data(3)), []
+    add_hook = torch.autograd.Function._register_hook
+
+    def loss():
+        h = w.sin()
+        h.grad_fn.register_hook(lambda leaving, arriving: calls.append("kept"))
+        h.grad_fn.register_hook(lambda leaving, arriving: calls.append("removed")).remove()
+        return h.tanh().sum()
+
+    assert gradviz.check(loss).ok
+    assert calls == ["kept"]
+    assert torch.autograd.Function._register_hook is add_hook

@@ -231,3 +231,11 @@ def test_libraries_that_run_the_model_their_own_way(use):
     report = gradviz.check(lambda: use(model).square().sum(), wrt=model)
     assert report.ok, str(report)
     assert_norms(report, plain_gradients(lambda: use(model).square().sum(), model))
+
+
+def test_the_gradient_arrives_at_a_result_that_is_not_its_nodes_first():
+    w = weights(4, 4)
+    assert torch.linalg.svdvals(w).output_nr > 0
+    trace = gradviz.check(lambda: (3 * torch.linalg.svdvals(w)).sum())._trace
+    (node,) = [node for node in trace.nodes if "svdvals" in node.op]
+    assert trace.passes[0].arrived[node.outputs[0]].norm == pytest.approx(6)  # four threes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from gradviz.backends.assemble import Attributes, Measures
 from gradviz.backends.log import PassRecord, Step, Value, ancestry
 from gradviz.backends.torch.calls import Slot
 from gradviz.backends.torch.errors import dtype_name
-from gradviz.backends.torch.measure import Meter, carries_gradient, on_host
+from gradviz.backends.torch.measure import MOST_BATCHED, Meter, carries_gradient, each_of, is_small, on_host, stacked
+from gradviz.backends.torch.memory import Live
 from gradviz.trace.model import Tensor, Trace
 from gradviz.trace.stats import Array, Stats
 
@@ -33,6 +35,22 @@ class Reader:
             self._meter.flush()
         return live.stats  # type: ignore[no-any-return]
 
+    def copy_small_values(self, steps: Sequence[Step]) -> None:
+        """At the end of a run. Measuring them takes a copy anyway, which then spares keeping a tensor for each."""
+        by_shape: dict[Any, list[Live]] = defaultdict(list)
+        for step in steps:
+            for value in step.outputs:
+                live = value.live
+                if live.data is None and is_small(tensor := live.tensor) and tensor.is_contiguous():
+                    by_shape[tensor.shape].append(live)
+        for size, lives in by_shape.items():
+            shape = tuple(size)
+            for start in range(0, len(lives), MOST_BATCHED):
+                batch = lives[start : start + MOST_BATCHED]
+                arrays, norms = stacked([live.tensor for live in batch])
+                for live, norm, array in zip(batch, norms, each_of(arrays), strict=True):
+                    live.stats, live.array = Stats(shape, norm, None, array), array
+
     def add_nodes(self, trace: Trace, steps: list[Step]) -> None:
         assemble.add_nodes(trace, steps, self.measures)
         self._meter.flush()
@@ -52,6 +70,8 @@ class Reader:
 
     def _tensor(self, value: Value, producer: int) -> Tensor:
         live = value.live
+        if live.array is not None:
+            return Tensor(producer, live.stats.shape, "float32", True, live.stats)
         data = live.elements()
         if (stats := live.stats) is None:
             stats = live.stats = self._meter.measure(data)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradviz.backends.log import Gradients, Step, Value
+from gradviz.backends.patches import Patches
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.measure import Meter
 from gradviz.trace.roles import Role
@@ -39,14 +40,17 @@ class Observer:
         self.meter = meter or Meter()
         self.running: tuple[Step, Any] | None = None  # the step whose derivative began last, and its node
         self._journal = journal
-        self._results: dict[Any, _Results] = {}  # by node
-        self._direct: dict[Any, tuple[Step, _Results, _Exits]] = {}  # by node
+        self._results: dict[Any, _Results] = {}  # by node; a direct one's is its step's only output
+        self._direct: dict[Any, tuple[Step, tuple[int, ...]]] = {}  # by node: its step, and its edges' slots
         self._handles: list[Any] = []
         self._on_entry = internals.SharedHook(self._enter)
         self._on_direct_exit: Any = self._leave_directly
         self._seen: Gradients | None = None
         self._is_partial = False
         self._sums: dict[tuple[Step, int], Any] = {}
+
+    def install(self, patches: Patches) -> None:
+        patches.replace(*internals.ADD_NODE_HOOK, staticmethod(internals.without_handle_for(self._on_direct_exit)))
 
     def attach(self, step: Step, edges: Edges, outputs: Iterable[tuple[Value, Any]], first_node: int) -> set[int]:
         """Hook the nodes that one op made, which are numbered from `first_node`. Returns the slots that they reach."""
@@ -86,8 +90,7 @@ class Observer:
                 slots |= 1 << slot
             else:
                 return False
-        results = self._results[node] = ((0, step.outputs[0]),)
-        self._direct[node] = step, results, _exits_in_order(slots)
+        self._direct[node], self._results[node] = (step, _set_bits(slots)), ()
         self._on_entry.add_to(node)
         node.register_hook(self._on_direct_exit)  # removing it would cost more than leaving it idle
         return True
@@ -98,7 +101,9 @@ class Observer:
         self._watch_exits(step, {}, taps, is_whole=False)
 
     def result_at(self, edge: tuple[Any, int]) -> Value | None:
-        return next((value for number, value in self._results.get(edge[0], ()) if number == edge[1]), None)
+        node, wanted = edge
+        own = self._direct[node][0].outputs[0] if node in self._direct else None
+        return next((value for number, value in self._results.get(node, ()) if number == wanted), own)
 
     def watch_unchanged(self, step: Step, tensor: Any) -> None:
         """For a step that autograd does not know of: what arrives at its result goes on to its first input."""
@@ -173,11 +178,13 @@ class Observer:
         return slots
 
     def _enter(self, gradient: Any) -> None:
-        if self._seen is not None and (results := self._results.get(node := internals.running_node())):
-            step = results[0][1].step
-            self.running = step, node
-            if self._journal is not None:
-                self._journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
+        if self._seen is None:
+            return
+        node = internals.running_node()
+        step = self._direct[node][0] if node in self._direct else self._results[node][0][1].step
+        self.running = step, node
+        if self._journal is not None:
+            self._journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
 
     def _arrive(self, step: Step, node: Any, results: _Results, arriving: Sequence[Any]) -> None:
         if self._seen is None:
@@ -189,10 +196,21 @@ class Observer:
         if self._journal is not None:
             self._journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
 
-    def _leave_directly(self, leaving: Sequence[Any], arriving: Any) -> None:
-        if (known := self._direct.get(internals.running_node())) is not None:
-            step, results, exits = known
-            self._leave(step, results, exits, True, leaving, arriving)
+    def _leave_directly(self, leaving: Sequence[Any], arriving: Sequence[Any]) -> None:
+        """`_leave` for the common case. A gradient comes only to the node's one result, whatever its number."""
+        seen, measure = self._seen, self.meter.measure
+        if seen is None:
+            return
+        step, slots = self._direct[internals.running_node()]
+        for gradient in arriving:
+            if gradient is not None and (stats := measure(gradient)) is not None:
+                seen.arrived[step.outputs[0]] = stats
+        for slot in slots:
+            if leaving[slot] is None:
+                self._note_none(seen, step, slot, slot, arriving)
+            elif (stats := measure(leaving[slot])) is not None:
+                seen.left[step, slot] = stats
+        self.running = None
 
     def _leave(
         self, step: Step, results: _Results, exits: _Exits, is_whole: bool, leaving: Sequence[Any], arriving: Any
@@ -206,15 +224,18 @@ class Observer:
         for position, slot, is_shared in exits:
             gradient = leaving[position]
             if gradient is None:
-                is_asked = not self._is_partial or step.role is Role.CUSTOM or internals.is_edge_needed(position)
-                if is_asked and any(g is not None for g in arriving):
-                    seen.left.setdefault((step, slot), None)
+                self._note_none(seen, step, position, slot, arriving)
             elif is_shared:
                 self._add(step, slot, gradient)
             elif (stats := measure(gradient)) is not None:
                 seen.left[step, slot] = stats
         if is_whole:
             self.running = None
+
+    def _note_none(self, seen: Gradients, step: Step, position: int, slot: int, arriving: Sequence[Any]) -> None:
+        is_asked = not self._is_partial or step.role is Role.CUSTOM or internals.is_edge_needed(position)
+        if is_asked and any(gradient is not None for gradient in arriving):
+            seen.left.setdefault((step, slot), None)
 
     def _add(self, step: Step, slot: int, gradient: Any) -> None:
         with internals.unseen():
@@ -233,9 +254,9 @@ class Observer:
 
 
 @lru_cache(maxsize=256)
-def _exits_in_order(slots: int) -> _Exits:
-    """For the slots whose bits are set. Nodes share these, since every object that a run keeps costs time."""
-    return tuple((slot, slot, False) for slot in range(slots.bit_length()) if slots >> slot & 1)
+def _set_bits(bits: int) -> tuple[int, ...]:
+    """Nodes share these, since every object that a run keeps costs time."""
+    return tuple(position for position in range(bits.bit_length()) if bits >> position & 1)
 
 
 def _without_nan_check() -> AbstractContextManager[object]:

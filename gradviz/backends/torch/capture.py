@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from gradviz.backends.log import Raised, Step, Value
 from gradviz.backends.torch import arguments, internals
@@ -61,20 +62,20 @@ class Capture:
         finally:
             self.quiet = outer
 
-    def here(self) -> Stack | None:
-        """The current stack, or None where nothing is to be recorded."""
+    def here(self, skip: int = 2) -> Stack | None:
+        """The current stack, or None where nothing is to be recorded. `skip` frames are known to be gradviz's."""
         if self.quiet is not None:
             return None
-        stack = self.run.stacks.capture(skip=2)
+        stack = self.run.stacks.capture(skip)
         if stack not in self._set_up:
             self._set_up[stack] = is_housekeeping(stack)
         return None if self._set_up[stack] else stack
 
     def op(self, function: Any, kind: OpKind, args: Sequence[Any], kwargs: Kwargs) -> Any:
         self.has_run_ops = True
-        if kwargs.get("generator") is not None:
+        if kwargs and kwargs.get("generator") is not None:
             self.state.keep_stream(kwargs["generator"])
-        stack = self.here()
+        stack = self.here(3)
         if stack is None and self.quiet is None and kind.name == "copy_" and self._is_activation(args[-1]):
             stack = self.run.stacks.capture()  # load_state_dict, given weights that the step has computed
         if stack is None:
@@ -162,7 +163,7 @@ class Capture:
             step.call = call
             self._note_raised(step, error)
             raise
-        if type(result) is torch.Tensor and values.known(result) is None:
+        if type(result) is Tensor and values.known(result) is None:
             outputs = [result]
         else:
             call, outputs = arguments.new_tensors(call, result, tensors)
@@ -186,13 +187,13 @@ class Capture:
         self, call: Call, kind: OpKind, given: list[Any], args: Sequence[Any], kwargs: Kwargs, stack: Stack
     ) -> Any:
         values, region, is_wrapped = self.values, self.regions.current, internals.in_transform()
-        slots = [slot for slot, item in enumerate(given) if isinstance(item, torch.Tensor)]
+        slots = [slot for slot, item in enumerate(given) if isinstance(item, Tensor)]
         targets = arguments.targets_of(kind, args, kwargs)
         if targets:
             self.writes.aim_at_bases(call, given, targets)
         inputs = [
             values.of(internals.layers_of(item)[-1] if is_wrapped else item, stack, region is None)
-            if isinstance(item, torch.Tensor)
+            if isinstance(item, Tensor)
             else self._host.value_of(item, stack)
             for item in given
         ]

@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor, float32, is_grad_enabled, strided
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradviz.errors import WrongStateError
@@ -24,29 +25,39 @@ _NAMES = """
     _C._len_torch_function_stack _C._pop_torch_function_stack _C._push_on_torch_function_stack
     Tensor._base Tensor._version Tensor._backward_hooks autograd._engine_run_backward
     autograd.function._SingleLevelFunction nn.modules.module._has_any_global_hook overrides.redispatch_function
-    utils.data.dataloader._BaseDataLoaderIter _C._is_any_autocast_enabled
+    utils.data.dataloader._BaseDataLoaderIter _C._is_any_autocast_enabled autograd.Function._register_hook
     _C._will_engine_execute_node _C._current_autograd_node _C._FunctionBase._register_hook_dict
 """
 DYNAMO = "torch._dynamo"
 ENGINE = (torch.autograd, "_engine_run_backward")
+ADD_NODE_HOOK = (torch.autograd.Function, "_register_hook")
 HAS_GLOBAL_HOOKS = (torch.nn.modules.module, "_has_any_global_hook")
 MODULE_TABLES = ("_parameters", "_buffers")
 HIGHER_ORDER_OPS = "_higher_order_ops"
 COMPILED_CHILD = "_orig_mod"
 
 
-def _missing(name: str) -> bool:
+def _find(name: str) -> Any:
     try:
-        attrgetter(name)(torch)
+        return attrgetter(name)(torch)
     except AttributeError:
-        return True
-    return False
+        return None
+
+
+# What every op asks for is looked up once: the module `torch` has a `__getattr__`, which makes each lookup slow.
+_storage_id = _find("_C._storage_id")
+_is_wrapper = _find("_C._functorch.is_functorch_wrapped_tensor")
+_is_autocast_on = _find("_C._is_any_autocast_enabled")
+_AccumulateGrad = _find("_C._functions.AccumulateGrad")
+in_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active")
+running_node: Callable[[], Any] = _find("_C._current_autograd_node")
+next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr")  # a thread numbers its nodes in order
 
 
 @cache
 def unsupported() -> str | None:
     """Why this PyTorch cannot be recorded, if it cannot."""
-    if missing := [name for name in _NAMES.split() if _missing(name)]:
+    if missing := [name for name in _NAMES.split() if _find(name) is None]:
         return (
             f"gradviz cannot record PyTorch {torch.__version__}, which has no torch.{missing[0]}: "
             f"install PyTorch {TESTED_VERSION}."
@@ -92,7 +103,7 @@ def remove_mode(mode: object) -> None:
 def storage_key(tensor: Any) -> int | None:
     """None for a tensor without a storage of its own: sparse, or a wrapper."""
     try:
-        return torch._C._storage_id(tensor) or None
+        return _storage_id(tensor) or None
     except (RuntimeError, TypeError):
         return None
 
@@ -118,18 +129,13 @@ def sparse_values(tensor: Any) -> Any:
     return tensor.coalesce()._values() if tensor.is_sparse else tensor.values()
 
 
-def next_node_number() -> int:
-    """Autograd numbers its nodes in the order in which a thread makes them."""
-    return torch._C._autograd._get_sequence_nr()  # type: ignore[no-any-return]
-
-
 def node_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
 def leaf_of(node: Any) -> Any:
     """The tensor into whose `.grad` the node accumulates, or None."""
-    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None
+    return node.variable if type(node) is _AccumulateGrad else None
 
 
 class SharedHook:
@@ -148,7 +154,24 @@ class SharedHook:
         self._hooks.clear()
 
 
-running_node: Callable[[], Any] = getattr(torch._C, "_current_autograd_node", lambda: None)
+class _Hooks(dict[int, Any]):
+    """Unlike a plain dict, it takes the weak reference that a handle needs."""
+
+    __slots__ = ("__weakref__",)
+
+
+def without_handle_for(hook: object) -> Callable[[Any, Any], tuple[Any, Any]]:
+    """To stand in for ADD_NODE_HOOK. A handle costs half as much as a small op, and this hook needs none."""
+    original = getattr(*ADD_NODE_HOOK)
+
+    def add(hooks: Any, given: Any) -> tuple[Any, Any]:
+        if given is not hook or hooks is not None:
+            return original(hooks, given)  # type: ignore[no-any-return]
+        hooks = _Hooks()
+        hooks[-1] = given
+        return hooks, None
+
+    return add
 
 
 def is_edge_needed(position: int) -> bool:
@@ -163,20 +186,15 @@ def saves_its_result(node: Any) -> bool:
     return hasattr(type(node), "_raw_saved_result")
 
 
-def in_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()  # type: ignore[no-any-return]
-
-
 def is_plain_autograd() -> bool:
     """Whether it is on, without autocast or a transform."""
-    is_altered = torch._C._is_any_autocast_enabled() or torch._C._are_functorch_transforms_active()
-    return torch.is_grad_enabled() and not is_altered
+    return is_grad_enabled() and not (_is_autocast_on() or in_transform())
 
 
 def layers_of(tensor: Any) -> list[Any]:
     """A tensor and those that torch.func wrapped in it, the plain one last."""
     layers = [tensor]
-    while torch._C._functorch.is_functorch_wrapped_tensor(layers[-1]):
+    while _is_wrapper(layers[-1]):
         layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
     return layers
 
@@ -184,11 +202,11 @@ def layers_of(tensor: Any) -> list[Any]:
 def is_plain_float32(tensor: Any) -> bool:
     """Dense, on the CPU, and neither a subclass nor a wrapper."""
     return (
-        type(tensor) is torch.Tensor
-        and tensor.dtype is torch.float32
+        type(tensor) is Tensor
+        and tensor.dtype is float32
         and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+        and tensor.layout is strided
+        and not (tensor.is_nested or _is_wrapper(tensor))
     )
 
 

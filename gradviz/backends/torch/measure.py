@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ _READ_DIRECTLY = frozenset({torch.float32, torch.float64})
 _TRUSTED_NORMS = (1e-12, 1e18)  # outside, a sum of squares in float32 may have under- or overflowed
 _MOST_WAITING_BYTES = 2**28
 _SMALL = 4096  # elements: up to here, a call costs more than the arithmetic
-_MOST_BATCHED = 512
+MOST_BATCHED = 512
 
 
 def carries_gradient(tensor: Any) -> bool:
@@ -64,6 +65,25 @@ class _DeviceStats(Stats):
             self.norm = norm_of(self._elements)
 
 
+def is_small(tensor: Any) -> bool:
+    """Whether it is best measured in a batch of its shape."""
+    return internals.is_plain_float32(tensor) and tensor.numel() <= _SMALL
+
+
+def stacked(tensors: Sequence[Any]) -> tuple[Array, list[float]]:
+    """One copy of small tensors of one shape, and the norm of each."""
+    with internals.unseen(), torch.set_grad_enabled(False):
+        arrays = torch.stack(tensors).numpy(force=True)
+    rows = arrays.reshape(len(arrays), -1)
+    # No square of a float32 under- or overflows in float64.
+    return arrays, np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)).tolist()
+
+
+def each_of(arrays: Array) -> Iterable[Array]:
+    """Scalars too come as arrays."""
+    return arrays if arrays.ndim > 1 else [row.reshape(()) for row in arrays[:, None]]
+
+
 class _Batch:
     """Small tensors of one shape on the CPU, which are measured together."""
 
@@ -76,16 +96,13 @@ class _Batch:
 
     def complete(self, is_lasting: bool) -> Array:
         """Returns a copy of all the elements."""
-        stacked = torch.stack(self.tensors).detach()
-        arrays = stacked.numpy(force=True)
-        rows = arrays.reshape(len(arrays), -1)
-        # No square of a float32 under- or overflows in float64.
-        norms = torch.linalg.vector_norm(stacked.reshape(rows.shape), dim=1, dtype=torch.float64).numpy()
-        is_whole = is_lasting or rows.shape[1] <= SAMPLE_SIZE or not np.isfinite(norms).all()
-        kept = arrays if is_whole and self.shape else rows if is_whole else rows[:, :: _stride(rows.shape[1])].copy()
-        for stats, norm, elements in zip(self.stats, norms.tolist(), kept, strict=True):
-            stats.norm, stats._elements = norm, elements if self.shape else elements.reshape(())
-        return arrays  # type: ignore[no-any-return]
+        arrays, norms = stacked(self.tensors)
+        size = math.prod(self.shape)
+        is_whole = is_lasting or size <= SAMPLE_SIZE or not math.isfinite(sum(norms))
+        kept = each_of(arrays) if is_whole else arrays.reshape(-1, size)[:, :: _stride(size)].copy()
+        for stats, norm, elements in zip(self.stats, norms, kept, strict=True):
+            stats.norm, stats._elements = norm, elements
+        return arrays
 
 
 class Meter:
@@ -104,16 +121,17 @@ class Meter:
 
     def measure(self, tensor: Any) -> Stats | None:
         """Complete only after `flush`. None for a tensor without numbers."""
-        if (known := self._batched.get(id(tensor))) is not None:
-            return known
+        batched, key = self._batched, id(tensor)
+        if key in batched:
+            return batched[key]
         if internals.is_plain_float32(tensor):
-            if len(self._batched) >= _MOST_BATCHED:
+            if len(batched) >= MOST_BATCHED:
                 self.flush_batches()
             batch = self._batches.get(shape := tensor.shape)
             if batch is None and tensor.numel() <= _SMALL:
                 batch = self._batches[shape] = _Batch(tuple(shape))
             if batch is not None:
-                stats = self._batched[id(tensor)] = Stats(batch.shape, math.nan)
+                stats = self._batched[key] = Stats(batch.shape, math.nan)
                 batch.stats.append(stats)
                 batch.tensors.append(tensor)
                 return stats
@@ -150,12 +168,11 @@ class Meter:
         """Also before the user's code gets a gradient, which it may edit in place."""
         batches, self._batches, self._batched = self._batches, {}, {}
         self._last, self._norms = None, {}
-        with internals.unseen(), torch.set_grad_enabled(False):
-            for batch in batches.values():
-                arrays = batch.complete(self._is_lasting)
-                if arrays.nbytes <= self._room:
-                    self._room -= arrays.nbytes
-                    self._whole.append((batch.stats, arrays))
+        for batch in batches.values():
+            arrays = batch.complete(self._is_lasting)
+            if arrays.nbytes <= self._room:
+                self._room -= arrays.nbytes
+                self._whole.append((batch.stats, arrays))
 
     def whole_elements(self) -> dict[Stats, Array]:
         """Of the small tensors that there was room for."""

@@ -11,7 +11,7 @@ from gradviz.backends.log import Holder, Step, Value
 from gradviz.backends.torch import internals
 from gradviz.trace.model import Scope
 from gradviz.trace.source import NO_STACK, Stack
-from gradviz.trace.stats import Stats
+from gradviz.trace.stats import Array, Stats
 
 # Copies that no write forces: they let a rerun use the weights and the batch that the check saw.
 _SPARE_COPIES = 2**30
@@ -41,11 +41,14 @@ class Edit:
 class Live:
     """A tensor as it was when it became a value."""
 
-    __slots__ = ("data", "edit", "epoch", "from_gradient", "hidden_by", "memory", "requires_grad", "stats", "tensor")
+    __slots__ = (
+        "array", "data", "edit", "epoch", "from_gradient", "hidden_by", "memory", "requires_grad", "stats", "tensor",
+    )  # fmt: skip
 
     def __init__(self, tensor: Any, memory: Memory) -> None:
         self.tensor = tensor  # the user's object, with its graph; dropped when the run ends
         self.data: Any = None  # set once `tensor` may no longer hold these elements
+        self.array: Array | None = None  # a copy of the elements, which stands in for `data` until that is needed
         self.memory = memory
         self.epoch = memory.epoch
         self.requires_grad: bool = tensor.requires_grad
@@ -55,6 +58,8 @@ class Live:
         self.stats: Stats | None = None
 
     def elements(self) -> Any:
+        if self.data is None and self.array is not None:
+            self.data = torch.from_numpy(self.array)
         return self.tensor.detach() if self.data is None else self.data
 
 
@@ -181,6 +186,7 @@ class Memories:
         """After the run, values must outlast both the restoring of the user's state and any later training."""
         for memory in self._known.values():
             if memory.saved is not None:
+                memory.readers = [value for value in memory.readers if value.live.array is None]
                 memory.detach_readers()
 
     def expect_unseen_writes(self) -> None:

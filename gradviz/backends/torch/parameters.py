@@ -66,8 +66,9 @@ class Naming(dynamic.Naming):
             holder.is_variable = holder not in inputs or not (has_others or self._is_rewrapped(holder))
 
     def label_leaves(self) -> None:
+        roles = (Role.STATE, Role.INPUT)
         for step in self._log.steps:
-            if not step.inputs and step.role in (Role.STATE, Role.INPUT) and step.origin is None:
+            if not step.inputs and step.role in roles and step.origin is None:
                 key = id(step.outputs[0].live.tensor)
                 step.label = self._name(key) or ""
                 if key in self._places:

@@ -94,8 +94,9 @@ class TorchRecorder:
         for record in records:
             if not record.by_user and not self._edits.toggles:
                 self._hooks.differentiation.run_own(record)
-        self._let_go()
         with internals.unseen():
+            reader.copy_small_values(log.steps)
+            self._let_go()
             spelling = SPELLING | self._hooks.training.spelling
             spelling = spelling | self._hooks.distributed.spelling
             trace = Trace(FRAMEWORK, unchecked=run.unchecked, toggles=self._edits.toggles, spelling=spelling)

@@ -175,7 +175,7 @@ class Values:
             for value in step.outputs:
                 live = value.live
                 if live is not None and live.tensor is not None:
-                    if live.data is None:
+                    if live.data is None and live.array is None:
                         live.data = live.tensor.detach()
                     live.tensor = live.memory = None
 
@@ -197,8 +197,7 @@ class Values:
             return step.outputs[0]
         if tensor.requires_grad or (type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)):
             return self.hold(tensor, self.leaf(tensor, Role.STATE, stack))
-        readers = () if memory.is_kept else reversed(memory.readers)
-        twin = next((value for value in readers if value.live.tensor.numel() == tensor.numel()), None)
+        twin = None if memory.is_kept else _twin_of(tensor, memory.readers)
         if twin is not None and twin.derived:  # re-wrapped where no mode could see it
             step = self.add("alias", Role.MOVE if not twin.live.requires_grad else Role.STOP, [twin], stack)
             return self.produce(step, tensor)
@@ -236,6 +235,10 @@ class Values:
         step = self.add(region.op, Role.STOP, [value], region.stack or value.step.stack)
         step.label, step.scope = region.label, region.scope
         return self.produce(step, tensor)
+
+
+def _twin_of(tensor: Any, readers: list[Value]) -> Value | None:
+    return next((value for value in reversed(readers) if value.live.tensor.numel() == tensor.numel()), None)
 
 
 def holders_near(value: Value) -> Iterator[Holder]:
