@@ -1,4 +1,4 @@
-"""The whole of a check, a toggle and peak memory, against a plain step and against `detect_anomaly`."""
+"""The whole of a check, two toggles and peak memory, against a plain step and against `detect_anomaly`."""
 
 import resource
 import subprocess
@@ -12,15 +12,17 @@ from _timing import ratios
 import gradviz
 
 
-def gpt2():
+def gpt2(is_cut=False):
     config = transformers.GPT2Config(
         n_layer=4, n_embd=256, n_head=4, n_positions=64, vocab_size=1000, bos_token_id=0, eos_token_id=0
     )
     model, tokens = transformers.GPT2LMHeadModel(config).train(), torch.randint(1000, (8, 64))
+    if is_cut:
+        model.transformer.h[2].ln_1.register_forward_hook(lambda module, inputs, output: output.detach())
     return lambda: model(tokens, labels=tokens).loss, list(model.parameters())
 
 
-def unrolled_rnn():
+def unrolled_rnn(is_cut=False):
     weights = [torch.nn.Parameter(0.15 * torch.randn(32, 32)) for _ in range(2)]
     sequence = torch.randn(200, 8, 32).unbind()
 
@@ -30,10 +32,18 @@ def unrolled_rnn():
             state = torch.tanh(x @ weights[0] + state @ weights[1])
         return (state * state).mean()
 
-    return loss, weights
+    def cut_loss():
+        state = torch.zeros(8, 32)
+        for number, x in enumerate(sequence):
+            state = torch.tanh(x @ weights[0] + (state.detach() if number == 100 else state) @ weights[1])
+        return (state * state).mean()
+
+    return cut_loss if is_cut else loss, weights
 
 
-def times(loss, weights):
+def times(build):
+    loss, weights = build()
+
     def plain():
         torch.autograd.grad(loss(), weights)
 
@@ -41,7 +51,7 @@ def times(loss, weights):
         with torch.autograd.detect_anomaly():
             plain()
 
-    def toggle():
+    def stop():
         report.rerun(stop=[middle])
 
     def check():
@@ -52,7 +62,10 @@ def times(loss, weights):
     assert report.ok, str(report)
     activations = [node.id for node in report.nodes.values() if node.op == "tanh"]
     middle = activations[len(activations) // 2]
-    return ratios(plain, {"check": check, "toggle": toggle, "close": lambda: report.close(), "peer": peer}, rounds=31)
+    base, of = ratios(plain, {"check": check, "stop": stop, "close": lambda: report.close(), "peer": peer}, rounds=31)
+    cut = gradviz.check(build(is_cut=True)[0])
+    stops = [node.id for node in cut.nodes.values() if node.op == "detach"]
+    return base, of | ratios(plain, {"release": lambda: cut.rerun(release=stops)}, rounds=31)[1]
 
 
 def peak_memory(build, way):
@@ -74,10 +87,11 @@ def main():
     builds = (gpt2, unrolled_rnn)
     # First, since a child starts from its parent's peak.
     (idle, plain), (_, checked) = (peak_memory(gpt2, way) for way in ("plain", "check"))
-    print(f"{'':14}{'plain step':>12}{'check':>8}{'toggle':>8}{'detect_anomaly':>16}")
+    print(f"{'':14}{'plain step':>12}{'check':>8}{'stop':>8}{'release':>8}{'detect_anomaly':>16}")
     for build in builds:
-        base, of = times(*build())
-        print(f"{build.__name__:14}{base * 1e3:9.1f} ms{of['check']:7.2f}×{of['toggle']:7.2f}×{of['peer']:15.2f}×")
+        base, of = times(build)
+        ours = "".join(f"{of[way]:7.2f}×" for way in ("check", "stop", "release"))
+        print(f"{build.__name__:14}{base * 1e3:9.1f} ms{ours}{of['peer']:15.2f}×")
     print(f"peak memory of gpt2: {checked / plain:.2f}×; of the step alone, {(checked - idle) / (plain - idle):.2f}×")
 
 
