@@ -9,6 +9,8 @@ import torch
 from cases import alarms
 from torch import nn
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+
 
 def small_model(*middle):
     torch.manual_seed(0)

@@ -13,6 +13,12 @@ _GETBUFFER_SLOT = 1  # Py_bf_getbuffer
 _AS_BUFFER_FIELD = 20  # tp_as_buffer, in pointers from the start of a type object
 
 
+def slot_of(owner: type, number: int) -> int | None:
+    """The address of the C function in one of a type's slots."""
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
+    return signature(("PyType_GetSlot", ctypes.pythonapi))(owner, number)  # type: ignore[no-any-return]
+
+
 class Patches(ExitStack):
     """Patches that act on the current thread alone, and are undone, newest first, on exit."""
 
@@ -68,10 +74,7 @@ class Patches(ExitStack):
 
         Returns False, having changed nothing, if the type is not laid out as in CPython.
         """
-        get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(
-            ("PyType_GetSlot", ctypes.pythonapi)
-        )
-        expected = get_slot(tensor_type, _GETBUFFER_SLOT)
+        expected = slot_of(tensor_type, _GETBUFFER_SLOT)
         field = id(tensor_type) + _AS_BUFFER_FIELD * ctypes.sizeof(ctypes.c_void_p)
         table = ctypes.c_void_p.from_address(field)
         if not expected or not table.value or ctypes.c_void_p.from_address(table.value).value != expected:

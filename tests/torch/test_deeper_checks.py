@@ -9,7 +9,17 @@ import torch.nn.functional as F
 from cases import alarms
 from IPython.core.interactiveshell import InteractiveShell
 from torch import nn
-from torch_support import assert_norms, data, ids_of, only_alarm, plain_gradients, run_script, small_model, weights
+from torch_support import (
+    assert_norms,
+    data,
+    ids_of,
+    needs_torchscript,
+    only_alarm,
+    plain_gradients,
+    run_script,
+    small_model,
+    weights,
+)
 from traitlets.config import Config
 
 import gradviz
@@ -122,6 +132,7 @@ def test_the_default_compiler(compile_afresh):
     assert report.ok and not report.unchecked, str(report)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_torchscript_is_one_opaque_step():
     model = small_model()

@@ -6,7 +6,16 @@ import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 from cases import alarms
-from torch_support import assert_norms, data, ids_of, only_alarm, plain_gradients, small_model, weights
+from torch_support import (
+    assert_norms,
+    data,
+    ids_of,
+    needs_torchscript,
+    only_alarm,
+    plain_gradients,
+    small_model,
+    weights,
+)
 
 import gradviz
 
@@ -217,7 +226,7 @@ def test_a_step_without_a_pass():
 LIBRARY_USES = {
     "vectorised": lambda m: torch.autograd.functional.jacobian(m, X[0], create_graph=True, vectorize=True) + m(X),
     "hessian": lambda m: torch.autograd.functional.hessian(lambda x: m(x).square().sum(), X[0], create_graph=True),
-    "traced": lambda m: torch.jit.trace(m, X)(X),
+    "traced": pytest.param(lambda m: torch.jit.trace(m, X)(X), marks=needs_torchscript),
     "exported": lambda m: torch.export.export(m, (X,)).module()(X),
     "cond": lambda m: torch.cond(X.sum() > 0, lambda x: m(x).sin(), lambda x: m(x).cos(), (X,)),
     "jagged": lambda m: m(torch.nested.nested_tensor([X[:3], X[3:]], layout=torch.jagged)).values(),

@@ -9,7 +9,7 @@ import torch.utils.checkpoint
 
 from gradviz.backends.log import Raised, Step
 from gradviz.backends.patches import Patches
-from gradviz.backends.torch import internals
+from gradviz.backends.torch import function_hook, internals
 from gradviz.backends.torch.backward import edges_of
 from gradviz.backends.torch.calls import Call, Slot, autocast_for, tensors_in
 from gradviz.backends.torch.capture import Capture
@@ -29,11 +29,9 @@ class CustomFunctions:
         self._differentiation = differentiation
 
     def install(self, patches: Patches) -> None:
-        patches.replace(
-            internals.function_base(), "apply", classmethod(patches.guard(internals.plain_apply, self._apply))
-        )
+        function_hook.install(patches, self._apply)
 
-    def _apply(self, original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         stack = None if internals.in_transform() else self._capture.here()
         if stack is None:
             return original(function, *args, **kwargs)

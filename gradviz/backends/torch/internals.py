@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from operator import attrgetter
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ _NAMES = """
     _C._functorch.get_unwrapped _C._functorch.is_batchedtensor _C._functorch.is_functorch_wrapped_tensor
     _C._len_torch_function_stack _C._pop_torch_function_stack _C._push_on_torch_function_stack
     Tensor._base Tensor._version Tensor._backward_hooks autograd._engine_run_backward
-    autograd.function._SingleLevelFunction nn.modules.module._has_any_global_hook overrides.redispatch_function
+    autograd.function._SingleLevelFunction nn.modules.module._has_any_global_hook
     utils.data.dataloader._BaseDataLoaderIter _C._is_any_autocast_enabled autograd.Function._register_hook
     _C._will_engine_execute_node _C._current_autograd_node _C._FunctionBase._register_hook_dict
 """
@@ -58,11 +58,14 @@ next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr")  # 
 def unsupported() -> str | None:
     """Why this PyTorch cannot be recorded, if it cannot."""
     if missing := [name for name in _NAMES.split() if _find(name) is None]:
-        return (
-            f"gradviz cannot record PyTorch {torch.__version__}, which has no torch.{missing[0]}: "
-            f"install PyTorch {TESTED_VERSION}."
-        )
+        return str(refusal(f"has no torch.{missing[0]}"))
     return None
+
+
+def refusal(lack: str) -> WrongStateError:
+    return WrongStateError(
+        f"gradviz cannot record PyTorch {torch.__version__}, which {lack}: install PyTorch {TESTED_VERSION}."
+    )
 
 
 def require() -> None:
@@ -98,6 +101,15 @@ def remove_mode(mode: object) -> None:
     for other in reversed(modes):
         if other is not mode:
             torch._C._push_on_torch_function_stack(other)
+
+
+def run_body(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a function of `torch.nn.functional` without letting it hand itself to a mode once more."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, types, args, kwargs)
+    never = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda tensors: False)
+    twin = FunctionType(function.__code__, function.__globals__ | never, None, function.__defaults__)
+    return twin(*args, **kwargs)
 
 
 def storage_key(tensor: Any) -> int | None:
@@ -225,7 +237,7 @@ def written_arguments(function: Any) -> list[int] | None:
 
 
 def function_base() -> Any:
-    """The class through whose `apply` every custom Function goes, also one whose `apply` was bound earlier."""
+    """The class whose `apply` is called by that of every custom Function, where that is written in Python."""
     return torch.autograd.function._SingleLevelFunction
 
 
@@ -244,7 +256,8 @@ def is_first_scheduler_step(scheduler: Any) -> bool:
 
 def decorated_function(frame: FrameType | None) -> Any:
     """The function, if this frame is that of a decorator such as `@torch.no_grad()`."""
-    return frame.f_locals.get("func") if frame is not None and frame.f_code.co_name == "decorate_context" else None
+    is_decorator = frame is not None and frame.f_globals.get("__name__") == "torch.utils._contextlib"
+    return frame.f_locals.get("func") if frame is not None and is_decorator else None
 
 
 def dynamo_frames() -> Any:

@@ -63,7 +63,7 @@ class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return self._capture.op(func, kind, args, kwargs)
         if kind.handling is Handling.OPEN:
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return internals.run_body(func, types, args, kwargs)
         return self._handlers[kind.handling](func, *args, **kwargs)
 
     def _broadcast(self, function: Any, *tensors: Any) -> Any:

@@ -13,7 +13,7 @@ def build():
     nn.init.eye_(model.weight)
 
     def loss():
-        cosine = F.cosine_similarity(model(x), x[[0, 2, 1]]).clamp(-1, 1)
+        cosine = F.cosine_similarity(model(x), x[[0, 2, 1]])
         return torch.acos(cosine).mean()  # culprit
 
     return loss, (), {"wrt": model}
