@@ -1,11 +1,13 @@
 PYTHON ?= python3
-PYTHON_FOR_PYMC ?= python3.12
+NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 REQUIREMENTS := tests/requirements
 PINS := $(filter-out %-2.18.txt,$(wildcard $(REQUIREMENTS)/*.txt))
+EXTRA_TESTS := $(patsubst $(REQUIREMENTS)/extra/%.txt,test-%,$(wildcard $(REQUIREMENTS)/extra/*.txt))
 
-.PHONY: lab test test-all test-pymc lint bench notebooks browser
+.PRECIOUS: .venv-%/test-installed
+.PHONY: lab test test-all $(EXTRA_TESTS) lint bench notebooks browser
 
 lab: .venv/lab-installed .venv/package.json ## Set up, and open the tour in JupyterLab
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. $(LAB_OPTIONS) notebooks/tour.ipynb
@@ -13,14 +15,20 @@ lab: .venv/lab-installed .venv/package.json ## Set up, and open the tour in Jupy
 test: .venv/test-installed browser ## The tests for every commit
 	$(BIN)/python $(PYTEST) -m "not slow"
 
-test-all: .venv/test-installed .venv-tf218/test-installed browser ## Also the slow tests, TensorFlow 2.18 and PyMC
+test-all: .venv/test-installed .venv-tf218/test-installed browser ## Also the slow tests, other versions and PyMC
 	$(BIN)/python $(PYTEST)
 	.venv-tf218/bin/python $(PYTEST) tests/tensorflow
-	@if $(PYTHON_FOR_PYMC) -c '' 2>/dev/null; then $(MAKE) test-pymc; \
-	else echo "PyMC was not tested: it needs Python 3.12, as in make test-pymc PYTHON_FOR_PYMC=python3.12"; fi
+	@if $(NEWER_PYTHON) -c '' 2>/dev/null; then $(MAKE) $(EXTRA_TESTS); \
+	else echo "Left out: $(EXTRA_TESTS). They need Python 3.12, as in NEWER_PYTHON=python3.12"; fi
 
 test-pymc: .venv-pymc/test-installed
 	.venv-pymc/bin/python -m pytest tests/pytensor/test_pymc.py
+
+$(filter test-jax-%,$(EXTRA_TESTS)): test-%: .venv-%/test-installed
+	.venv-$*/bin/python $(PYTEST) -m "not slow" tests/jax tests/contract -k "not (tensorflow or torch or paddle or pytensor)"
+
+$(filter test-torch-%,$(EXTRA_TESTS)): test-%: .venv-%/test-installed
+	.venv-$*/bin/python $(PYTEST) -m "not slow" tests/torch tests/contract -k "not (tensorflow or jax or paddle or pytensor)"
 
 lint: .venv/test-installed node_modules/.package-lock.json ## Style, types, import directions, and a fresh bundle
 	$(BIN)/ruff check
@@ -59,9 +67,9 @@ browser:
 	.venv-tf218/bin/pip install --editable . --requirement $(filter %.txt,$^) hypothesis pytest pytest-xdist scikit-learn
 	@touch $@
 
-.venv-pymc/test-installed: pyproject.toml $(REQUIREMENTS)/extra/pymc.txt
-	$(PYTHON_FOR_PYMC) -m venv .venv-pymc
-	.venv-pymc/bin/pip install --editable . --requirement $(filter %.txt,$^)
+.venv-%/test-installed: pyproject.toml $(REQUIREMENTS)/extra/%.txt
+	$(NEWER_PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --editable . --requirement $(filter %.txt,$^) hypothesis pytest pytest-xdist
 	@touch $@
 
 node_modules/.package-lock.json: package-lock.json

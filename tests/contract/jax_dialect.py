@@ -1,10 +1,12 @@
 """JAX's words for the contract suite. `programs.py` says what a dialect must offer."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+import pytest
 
 import gradviz
 
@@ -25,7 +27,7 @@ CODE = {
     "stop": "jax.lax.stop_gradient({})",
     "through_integers": "({}).astype(jnp.int32).astype(jnp.float32)",
     "one_hot_argmax": "jax.nn.one_hot(jnp.argmax({}, -1), 4)",
-    "no_rule": "jnp.nextafter({}, 9.0)",
+    "no_rule": "jax.lax.zeta(2 + ({}) ** 2, 1.0)",
     "inverse": "jnp.linalg.inv({})",
     "log_determinant": "jnp.linalg.slogdet({})[1]",
     "noise": "jax.random.normal(jax.random.key(np.random.randint(1000)), (4, 4))",
@@ -38,6 +40,13 @@ def custom(x):
 
 custom.defvjp(lambda x: (x * x, x), lambda x, upstream: ({},))
 """
+
+
+def flax_nnx():
+    """The module, or else the test is skipped: Flax 0.12.12 cannot import it under JAX 0.12."""
+    if jax.__version_info__ >= (0, 12):
+        return pytest.importorskip("flax.nnx", exc_type=ImportError)
+    return importlib.import_module("flax.nnx")
 
 
 def parameter(array):
@@ -58,6 +67,7 @@ def gradients(loss, parameters, x):
 
 def training():
     """A seeded step with Adam, dropout and batch normalisation, and a function that reads all of its state."""
+    nnx = flax_nnx()
     np.random.seed(0)
     rngs = nnx.Rngs(0)
     layers = [nnx.Linear(4, 8, rngs=rngs), jnp.tanh, nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)]

@@ -1,5 +1,6 @@
 import pytest
 from cases import Case, cases_of
+from contract.jax_dialect import flax_nnx
 
 # Each of these compiles so many distinct ops that it takes seconds.
 SLOW = """
@@ -18,12 +19,18 @@ def cases(prefix):
     return [pytest.param(*c.values, id=c.id, marks=[pytest.mark.slow] * (c.id in slow)) for c in cases_of(prefix)]
 
 
+def case_at(path, folder):
+    if "import nnx" in path.read_text():
+        flax_nnx()
+    return Case(path, folder)
+
+
 @pytest.mark.parametrize("path", cases("jax"))
 def test_case(path, tmp_path):
-    Case(path, tmp_path).assert_passes()
+    case_at(path, tmp_path).assert_passes()
 
 
 @pytest.mark.parametrize("path", cases("jax_ok"))
 def test_verify_raises_no_alarm_on_a_healthy_case(path, tmp_path):
-    report = Case(path, tmp_path).check(verify=True, compiled=False)
+    report = case_at(path, tmp_path).check(verify=True, compiled=False)
     assert report.ok, str(report)

@@ -14,7 +14,7 @@ import optax
 import pytest
 import scipy.optimize
 from cases import alarms
-from flax import nnx
+from contract.jax_dialect import flax_nnx
 from jax import lax
 
 import gradviz
@@ -298,7 +298,7 @@ def test_a_nan_that_compiling_removes_is_no_alarm():
 
     with jax.disable_jit():
         assert not np.isfinite(fused(PARAMS["a"]))
-    assert np.isfinite(fused(PARAMS["a"]))
+    assert np.isfinite(fused(PARAMS["a"])) == (jax.__version_info__ < (0, 11))  # later ones compile it as written
     report = gradviz.check(fused, PARAMS["a"])
     assert report.ok == bool(np.isfinite(jax.grad(fused)(PARAMS["a"])).all()), str(report)
 
@@ -325,6 +325,8 @@ def linen_model():
 
 
 def nnx_model():
+    nnx = flax_nnx()
+
     class Network(nnx.Module):
         def __init__(self, rngs):
             self.first, self.last = nnx.Linear(3, 3, rngs=rngs), nnx.Linear(3, 1, rngs=rngs)
@@ -347,8 +349,12 @@ def equinox_model():
     return model, lambda model: jax.vmap(model)(X).sum(), "first/weight"
 
 
+def nnx_grad(function):
+    return flax_nnx().grad(function)
+
+
 @pytest.mark.parametrize(
-    ("build", "grad"), [(linen_model, jax.grad), (nnx_model, nnx.grad), (equinox_model, eqx.filter_grad)]
+    ("build", "grad"), [(linen_model, jax.grad), (nnx_model, nnx_grad), (equinox_model, eqx.filter_grad)]
 )
 def test_a_librarys_model_has_its_names_scopes_and_gradients(build, grad):
     model, objective, starved = build()
@@ -360,6 +366,8 @@ def test_a_librarys_model_has_its_names_scopes_and_gradients(build, grad):
 
 
 def test_the_update_of_an_nnx_model_is_not_where_a_lost_branch_ends():
+    nnx = flax_nnx()
+
     def lost(model):
         model(X)
         return X.sum()
@@ -374,6 +382,7 @@ def test_the_update_of_an_nnx_model_is_not_where_a_lost_branch_ends():
 
 
 def test_an_nnx_model_gets_a_gradient_for_each_example():
+    nnx = flax_nnx()
     per_example = nnx.vmap(nnx.grad(lambda model, x: jnp.sin(model(x)).sum()), in_axes=(None, 0))
     model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
     report = gradviz.check(per_example, model, X)

@@ -79,7 +79,7 @@ FIXES = {
     "no rule": Fix(
         "y = op(x)",
         ["y = x + `stop_gradient`", "`BLOCK`\ny = with_gradient(x)"],
-        within="op = lambda x: jnp.nextafter(x, 9.0)\n$",
+        within="op = lambda x: jax.lax.zeta(2 + x * x, 1.0)\n$",
     ),
     "callback": Fix(
         "y = op(x)", ["`BLOCK`\ny = with_gradient(x)"], within="op = lambda x: jax.pure_callback(np.copy, x, x)\n$"

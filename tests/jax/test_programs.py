@@ -99,6 +99,9 @@ LIBRARY = {
     "linearize inside": lambda a, b: jax.linearize(jnp.sin, a)[1](b),
     "named axis": lambda a, b: jax.vmap(lambda x: lax.pmean(x * x, "i") @ b, axis_name="i")(a),
     "pmap": lambda a, b: jax.pmap(lambda x, y: jnp.sin(x) @ y)(a[None], b[None]),
+    "pmap with a static argument": lambda a, b: jax.pmap(
+        lambda x, power, y: jnp.sin(x) ** power @ y, static_broadcasted_argnums=1
+    )(a[None], 2, b[None]),
     "shard_map": sharded,
     "custom_root": root,
     "odeint": lambda a, b: odeint(lambda y, t: jnp.tanh(y @ b), a[0], jnp.array([0.0, 0.5])),
@@ -113,6 +116,8 @@ LIBRARY = {
     "clip": lambda a, b: jnp.clip(a, b[0, 0] - 0.2, 0.4),
     "sort": lambda a, b: jnp.sort(a) + lax.top_k(b, 4)[0] + jnp.median(a) + jnp.quantile(b, 0.3),
     "interp": lambda a, b: jnp.interp(a[0], jnp.arange(4.0) - 2, b[0]),
+    "searches": lambda a, b: a[jnp.nonzero(b > 0, size=4)] * b[0, jnp.searchsorted(jnp.sort(a[0]), b[1]) % 4],
+    "ldexp": lambda a, b: jnp.ldexp(a, 2) + jnp.frexp(b)[0],
     "piecewise": lambda a, b: jnp.piecewise(a, [a > 0], [lambda x: x * b[0, 0], jnp.sin]),
     "vectorize": lambda a, b: jnp.vectorize(lambda x: x * b[0, 0])(a) + jnp.apply_along_axis(lambda x: x @ b, 0, a),
     "einsum": lambda a, b: jnp.einsum("ij,jk,kl->il", a, b, a),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from contract.jax_dialect import flax_nnx
 from flax.training.dynamic_scale import DynamicScale
 
 import gradviz
@@ -177,20 +177,19 @@ def test_a_huge_gradient_is_finite():
     assert np.isfinite(watcher(jnp.zeros(1000))).all()
 
 
-class Network(nnx.Module):
-    def __init__(self, rngs):
-        self.first, self.last = nnx.Linear(3, 4, rngs=rngs), nnx.Linear(4, 1, rngs=rngs)
-        self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
+@pytest.mark.parametrize(("donated", "bad"), [((), 0), pytest.param((0, 1), 6, marks=SLOW)])
+def test_an_nnx_model_is_as_before_the_bad_step(donated, bad):
+    nnx = flax_nnx()
 
-    def __call__(self, x):
-        return self.last(self.dropout(self.norm(self.first(jnp.log(x)))))
+    class Network(nnx.Module):
+        def __init__(self, rngs):
+            self.first, self.last = nnx.Linear(3, 4, rngs=rngs), nnx.Linear(4, 1, rngs=rngs)
+            self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.3, rngs=rngs)
 
+        def __call__(self, x):
+            return self.last(self.dropout(self.norm(self.first(jnp.log(x)))))
 
-@pytest.mark.parametrize(
-    ("transform", "bad"), [(nnx.jit, 0), pytest.param(partial(nnx.jit, donate_argnums=(0, 1)), 6, marks=SLOW)]
-)
-def test_an_nnx_model_is_as_before_the_bad_step(transform, bad):
-    @transform
+    @nnx.jit(donate_argnums=donated)
     def step(model, optimizer, x):
         optimizer.update(model, nnx.grad(lambda model: jnp.mean((model(x) - x[:, :1]) ** 2))(model))
 
@@ -436,5 +435,8 @@ def test_a_matrix_that_drifts_toward_singular_is_warned_of_once(inside):
 def test_misuse():
     with pytest.raises(RuntimeError, match=r"write watch\(jax.jit\(step\)\)"):
         jax.jit(gradviz.watch(jax.grad(jnp.sin)))(1.0)
+    with pytest.raises(TypeError, match="pass the function that runs one training step"):
+        gradviz.watch(eqx.nn.Linear(1, 1, key=jax.random.key(0)))
+    nnx = flax_nnx()
     with pytest.raises(TypeError, match="pass the function that runs one training step"):
         gradviz.watch(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))

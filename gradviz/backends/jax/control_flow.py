@@ -53,9 +53,8 @@ class ControlFlow:
     def __init__(self, capture: Capture) -> None:
         self._capture = capture
 
-    def run_scan(
-        self, args: Sequence[Any], *, jaxpr: Any, length: int, reverse: bool, num_consts: int, num_carry: int, **_: Any
-    ) -> list[Any]:
+    def run_scan(self, args: Sequence[Any], *, jaxpr: Any, length: int, reverse: bool, **params: Any) -> list[Any]:
+        num_consts, num_carry = internals.scan_counts(params)
         constants, carry, rows = args[:num_consts], args[num_consts : num_consts + num_carry], []
         for index in reversed(range(length)) if reverse else range(length):
             with jax.named_scope("scan"):

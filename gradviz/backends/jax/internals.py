@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,22 +29,23 @@ from jax._src import (
 )
 from jax._src.interpreters import ad, batching
 from jax._src.lax.control_flow import conditionals, loops
-from jax._src.nn import functions as nn_functions
 
 from gradviz.backends.patches import Patches
 
 Trace = core.Trace
 Tracer = core.Tracer
+VJP = api.VJP
 ConcreteArray = array.ArrayImpl
 HostArray = literals.TypedNdArray  # a NumPy array on its way into an op
 EVAL_TRACE = core.eval_trace
 JIT, REMAT, STOP = pjit.jit_p, ad_checkpoint.remat_p, ad_util.stop_gradient_p
 SCAN, WHILE, COND = loops.scan_p, loops.while_p, conditionals.cond_p
+CALL = core.closed_call_p
 under_trace = core.set_current_trace
 unrecorded = core.eval_context
 eval_jaxpr = core.eval_jaxpr
 
-_FlatTree = api.FlatTree
+_flatten = ad.ft.flatten
 _linearize, _transpose, _Accumulator, _Zero = ad.linearize, ad.backward_pass3, ad.ValAccum, ad.Zero
 _BatchTrace, _BatchTracer, _axis_to_front = batching.BatchTrace, batching.BatchTracer, batching.bdim_at_front
 _EAGER_TRACES = (_BatchTrace, ad.JVPTrace, ad.LinearizeTrace)
@@ -57,6 +59,7 @@ _PLUMBING = tuple(
         *("interpreters/partial_eval", "interpreters/batching", "interpreters/ad"),
     )
 )
+_BETWEEN_WORDS = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _NESTED_CONSTANTS: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 _FOLDER = os.path.dirname(jax.__file__) + os.sep
 _BACKENDS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -76,7 +79,7 @@ def _body_of(public: Any) -> CellType:
 _TRACE_JIT = _existing(pjit, "_infer_params")
 _RUN_JIT = _existing(pjit, "_run_python_pjit")
 _PMAP = _existing(pmap, "_cached_shard_map")
-SOFTMAX = _existing(nn_functions, "_softmax_deprecated")
+SOFTMAX = _existing(sys.modules[jax.nn.softmax.__module__], "_softmax_deprecated")
 TRACE_IDENTITY = _existing(core.OpaqueTraceState, "__init__")
 _EXITS = ("__array__", "__float__", "__complex__", "__int__", "item", "tolist")
 TO_HOST = [_existing(ConcreteArray, name) for name in _EXITS]
@@ -159,20 +162,29 @@ def jit_with_second_result(function: Callable[..., Any], options: Any) -> Any:
 def pmap_as_vmap(patches: Patches, is_wanted: Callable[[], bool]) -> None:
     """Run each call of a `pmap` as the `vmap` that computes the same, if `is_wanted` says so then."""
 
-    def prepare(original: Any, function: Any, structure: Any, in_axes: Any, *rest: Any) -> Any:
-        prepared = original(function, structure, in_axes, *rest)
+    def prepare(original: Any, function: Any, *rest: Any) -> Any:
+        prepared = original(function, *rest)
         if not is_wanted():
             return prepared
-        out_axes, out_structure, _, _, axis_name = rest
+        *static, structure, in_axes, out_axes, out_structure, _, _, axis_name = rest
 
         def flat(*leaves: Any) -> Any:
             args, kwargs = structure.unflatten(leaves)
-            return function.call_wrapped(*args, **kwargs)
+            if not static:  # before JAX 0.12 they are bound to the function
+                return function.call_wrapped(*args, **kwargs)
+            return function(*_with_static(args, *static), **kwargs)
 
         mapped = jax.vmap(flat, in_axes, out_structure.unflatten(out_axes), axis_name)
         return prepared._replace(jitted_f=mapped, jitted_f_with_shardings=mapped)
 
     patches.wrap(*_PMAP, prepare)
+
+
+def _with_static(args: Sequence[Any], positions: Sequence[int] | None, static: Sequence[Any]) -> Sequence[Any]:
+    if positions is None:
+        return args
+    given, rest = dict(zip(positions, args, strict=True)), iter(static)
+    return [given[at] if at in given else next(rest).val for at in range(len(args) + len(static))]
 
 
 def caller_outside_jax() -> str:
@@ -327,6 +339,53 @@ def nested_constants(jaxpr: Any) -> list[Any]:
     return _NESTED_CONSTANTS[jaxpr]
 
 
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's inputs are constants, and how many are carried."""
+    if "num_consts" in params:  # JAX 0.10
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def keep_high_primitives(trace: Any) -> None:
+    """Else JAX hands the trace the ops that compute a hijax primitive, such as `custom_root`, and not its rule."""
+    trace.requires_low = False
+
+
+def is_on_custom_types(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> bool:
+    """Whether it takes or returns a value of a hijax type, which is no array."""
+    types = [core.typeof(arg) for arg in args]
+    if not primitive.is_high(*types, **params):
+        return False
+    if any(each.is_high for each in types):  # asked first, since finding the results' types changes a mutable one
+        return True
+    results, _ = primitive.abstract_eval(*types, **params)
+    return any(each.is_high for each in (results if primitive.multiple_results else [results]))
+
+
+def as_array_ops(primitive: Any, args: Sequence[Any], params: Mapping[str, Any]) -> Any:
+    """Run a hijax primitive as the ops that compute it."""
+    return primitive.to_lojax(*args, **params)
+
+
+@dataclass(frozen=True, slots=True)
+class High:
+    """A hijax primitive. JAX binds them all as one, and tells them apart by a parameter."""
+
+    name: str  # `custom_root` for a `CustomRoot`
+    is_jaxs: bool
+    is_numpy: bool  # a function of `jax.numpy`, with none of the user's code inside
+
+
+def high_primitive(params: Mapping[str, Any]) -> High | None:
+    if (high := params.get("_prim")) is None:
+        return None
+    while type(high).__name__ == "VmapOf":  # before JAX 0.12
+        high = high.prim
+    name, module = _BETWEEN_WORDS.sub("_", type(high).__name__).lower(), type(high).__module__
+    return High(name, module.startswith("jax."), module.startswith("jax._src.numpy."))
+
+
 def makes_or_ends_reference(primitive: Any) -> bool:
     return bool(primitive.ref_primitive)
 
@@ -362,12 +421,13 @@ def linearized(
     function: Callable[..., list[Any]], primals: Sequence[Any]
 ) -> tuple[list[Any], list[bool], Callable[[Sequence[Any]], list[Any]]]:
     """`jax.vjp` that keeps None apart from zeros: the outputs, which of them have a derivative, and the pullback."""
-    outputs, is_constant, jaxpr, residuals = _linearize(function, _FlatTree.flatten(tuple(primals)), is_vjp=True)
+    # From 0.11 on, JAX keeps some residuals apart, as a pytree whose leaves follow the tangents.
+    outputs, is_constant, jaxpr, residuals, *structured = _linearize(function, _flatten(tuple(primals)), is_vjp=True)
 
     def pullback(cotangents: Sequence[Any]) -> list[Any]:
         totals = [_Accumulator(core.typeof(primal).to_ct_aval()) for primal in primals]
         wanted = [cotangent for cotangent, constant in zip(cotangents, is_constant, strict=True) if not constant]
-        _transpose(jaxpr, True, residuals, totals, wanted)
+        _transpose(jaxpr, True, residuals, [*totals, *jax.tree.leaves(structured)], wanted)
         return [None if type(total.freeze()) is _Zero else total.freeze() for total in totals]
 
     is_constant = list(is_constant)

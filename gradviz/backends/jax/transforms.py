@@ -20,6 +20,7 @@ from gradviz.backends.jax.flat import flat_steps
 from gradviz.backends.jax.lineage import Parameter
 from gradviz.backends.jax.measure import any_may_vary, carries_gradient, direction_like, is_array
 from gradviz.backends.jax.ops import IDENTITY, Op
+from gradviz.backends.jax.pullbacks import Pullback, is_plain
 from gradviz.backends.jax.sweeps import Activity, Sweeper
 from gradviz.backends.jax.trees import source_leaves
 from gradviz.backends.log import Holder, PassRecord, Step, Value
@@ -93,7 +94,10 @@ class Transforms:
         self._capture.has_unseen_gradients |= not self._capture.is_differentiating
 
     def _vjp(self, original: Any, function: Any, *primals: Any, has_aux: bool = False, **options: Any) -> Any:
-        levels = self._observable_levels(primals) if callable(function) and not any(options.values()) else None
+        levels = self._observable_levels(primals) if callable(function) else None
+        if levels is not None and not is_plain(options):
+            self._note_unseen()
+            levels = None
         if levels is None:
             return original(function, *primals, has_aux=has_aux, **options)
         run, output, aux = self._run(function, primals, has_aux, levels, forward_mode=False)
@@ -114,7 +118,12 @@ class Transforms:
             record = self._record(run, [lowered(seed, levels) if carries_gradient(seed) else None for seed in seeds])
             return tree.tree_unflatten(tree.tree_structure(primals), self._backward(run, record))
 
-        return (output, tree.Partial(pullback), *aux)
+        def attribute(name: str) -> Any:
+            self._note_unseen()
+            with self._capture.on_tape(next(self._tapes)):
+                return getattr(original(function, *primals, has_aux=has_aux)[1], name)
+
+        return (output, Pullback(tree.Partial(pullback), tree.Partial(attribute)), *aux)
 
     def _jvp(self, original: Any, function: Any, primals: Any, tangents: Any, has_aux: bool = False) -> Any:
         fits = isinstance(primals, tuple | list) and tree.tree_structure(primals) == tree.tree_structure(tangents)

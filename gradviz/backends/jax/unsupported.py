@@ -45,4 +45,4 @@ class UnsupportedGuard:
 
 
 def _refusal(missing: str) -> str:
-    return f"gradviz cannot record JAX {jax.__version__} ({missing}): install JAX 0.10."
+    return f"gradviz cannot record JAX {jax.__version__} ({missing}): install JAX 0.10, 0.11 or 0.12."

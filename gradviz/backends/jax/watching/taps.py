@@ -16,6 +16,7 @@ from gradviz.backends.frames import nearest_user_frame
 from gradviz.backends.guard import Reading, matrix_at
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.measure import carries_gradient, shape_of
+from gradviz.backends.jax.pullbacks import Pullback, is_plain
 from gradviz.backends.jax.trees import source_leaves
 from gradviz.backends.jax.vocabulary import plain_name, role_of
 from gradviz.backends.jax.watching.outlet import Label, Outlet
@@ -80,7 +81,7 @@ class Taps:
 
     def _vjp(self, original: Any, function: Any, *primals: Any, **options: Any) -> Any:
         """A gradient that is taken inside a differentiated function is part of its forward computation."""
-        if self.is_differentiating:
+        if self.is_differentiating or not is_plain(options):
             return original(function, *primals, **options)
         with self._differentiating():
             output, pullback, *aux = original(function, *primals, **options)
@@ -89,7 +90,8 @@ class Taps:
         sources = tuple((whole, path, shape_of(leaf)) for whole, path, leaf in leaves)
         name = getattr((internals.behind_argnums(function) or (function,))[0], "__name__", "")
         tapped = partial(self._pullback, Pass(name, sources))
-        return (output, tree.Partial(tapped, pullback, output, internals.dynamic_loss_scale(function)), *aux)
+        observed = tree.Partial(tapped, pullback, output, internals.dynamic_loss_scale(function))
+        return (output, Pullback(observed, tree.Partial(getattr, pullback)), *aux)
 
     def _pullback(self, label: Pass, pullback: Any, output: Any, scale: Any, cotangent: Any) -> Any:
         try:
