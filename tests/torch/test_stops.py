@@ -1,4 +1,4 @@
-"""A stop repeats only the part of the pass behind it, and still gives the gradients of the code edited by hand."""
+"""A toggled stop repeats only the part of the pass behind it, and still gives the gradients of the code edited by hand."""
 
 from itertools import combinations, count
 
@@ -27,13 +27,21 @@ def recurrent(parameters, width, stops=()):
     return (sin(hidden @ parameters["last"]) - 0.3).square().mean()
 
 
-@pytest.mark.parametrize("calls_backward", [False, True], ids=["returns_the_loss", "calls_backward"])
-@pytest.mark.parametrize("width", [4, 30, 70], ids=["tiny", "more_than_a_sample", "too_large_to_keep"])
-def test_every_stop_and_pair_of_stops(width, calls_backward):
+def parameters_of(width):
     names = ("first", "gate", "cell", "last")
     parameters = {name: torch.nn.Parameter(data(width, width, seed=seed) / width) for seed, name in enumerate(names)}
     parameters["bias"] = weights(width)
     parameters["gate"].register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+    return parameters
+
+
+ENDINGS = pytest.mark.parametrize("calls_backward", [False, True], ids=["returns_the_loss", "calls_backward"])
+
+
+@ENDINGS
+@pytest.mark.parametrize("width", [4, 30, 70], ids=["tiny", "more_than_a_sample", "too_large_to_keep"])
+def test_every_stop_and_pair_of_stops(width, calls_backward):
+    parameters = parameters_of(width)
 
     def step():
         loss = recurrent(parameters, width)
@@ -46,6 +54,54 @@ def test_every_stop_and_pair_of_stops(width, calls_backward):
         stopped = report.rerun(stop=[sines[stop] for stop in stops])
         assert_norms(stopped, by_hand, rel=1e-4)
         assert {finding.node for finding in alarms(stopped)} <= {sines[stop] for stop in stops}
+
+
+@ENDINGS
+def test_releasing_one_or_both_of_every_pair_of_stops(calls_backward):
+    parameters = parameters_of(4)
+    for stops in combinations(range(2 * STEPS + 1), 2):
+
+        def step(stops=stops):
+            loss = recurrent(parameters, 4, stops)
+            return loss.backward() if calls_backward else loss
+
+        report = gradviz.check(step, wrt=parameters)
+        early, late = ids_of(report, "detach")
+        for released, kept in (([early], stops[1:]), ([late], stops[:1]), ([early, late], ())):
+            rerun = report.rerun(release=released)
+            assert_norms(rerun, plain_gradients(lambda kept=kept: recurrent(parameters, 4, kept), parameters), 1e-4)
+            assert {finding.node for finding in alarms(rerun)} <= {early, late} - set(released)
+
+
+def evaluated(function, h):
+    with torch.no_grad():
+        return function(h)
+
+
+CUTS = {
+    "detach": lambda f, h: f(h).detach(),
+    "data": lambda f, h: f(h.data),
+    "no_grad": evaluated,
+    "a new leaf": lambda f, h: f(h.detach().requires_grad_()),
+}
+
+
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+def test_a_release_repeats_nothing_between_the_steps_that_it_opens_and_the_loss(cut):
+    parameters, arrivals = {"a": weights(4, 4), "b": weights(4, 4, seed=2)}, []
+    unasked = weights(4, seed=3)
+
+    def loss(cut):
+        h = cut(torch.sin, data(5, 4) @ parameters["a"]).cos() * unasked
+        h = (h @ parameters["b"]).tanh().exp()
+        h.register_hook(arrivals.append)
+        return h.sum()
+
+    report = gradviz.check(lambda: loss(cut), wrt=parameters)
+    stop, arrived = only_alarm(report, "stop_gradient").node, len(arrivals)
+    released = report.rerun(release=[stop])
+    assert released.ok and len(arrivals) == arrived, str(released)
+    assert_norms(released, plain_gradients(lambda: loss(lambda f, h: f(h)), parameters))
 
 
 def test_a_stop_repeats_nothing_between_itself_and_the_loss():

@@ -104,13 +104,13 @@ class TorchRecording:
         return seen
 
     def _reusing(self, record: PassRecord, second: SecondPass, others: list[Holder], edits: Edits) -> Gradients | None:
-        """A pass under stops alone, of which only the part behind them is taken again. None if that will not do."""
+        """A pass of which only the part behind the toggles is taken again. None if that will not do."""
         holders = list(dict.fromkeys([*record.sources, *others]))
         is_simple = all(each is record for each in self._log.passes) and all(len(h.versions) < 2 for h in holders)
-        if edits.toggles.release or edits.toggles.through or record not in self._whole or not is_simple:
+        if record not in self._whole or not is_simple:
             return None
         steps, elements = self._log.steps, self.hooks.capture.observer.meter.whole_elements()
-        split = Split.of(record, self._whole[record], steps, edits.stopped(steps), elements)
+        split = Split.of(record, self._whole[record], steps, edits, elements)
         if split is None:
             return None
         is_lit = second.will_starve(split.rest)

@@ -1,4 +1,4 @@
-"""A stop changes only the gradients behind it. Those between it and the loss are taken from the pass as it ran."""
+"""A toggled stop changes only the gradients behind it. Those nearer to the loss are taken from the pass as it ran."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from functools import reduce
 import numpy as np
 import torch
 
+from gradviz.backends.edits import Edits
 from gradviz.backends.log import Gradients, Holder, PassRecord, Step, Value
 from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array, Stats
@@ -16,14 +17,14 @@ from gradviz.trace.stats import Array, Stats
 
 @dataclass(frozen=True, slots=True)
 class Split:
-    """A pass, divided into the part that some stops leave as it was, and the rest."""
+    """A pass, divided into the part that some toggles leave as it was, and the rest."""
 
     rest: PassRecord  # starts where the gradient leaves the unchanged part
     has_cuts: bool  # the unchanged part meets one of the code's own
     _first: Gradients
     _later: Sequence[Step]  # all steps from the first stop on
     _stopped: set[Step]
-    _behind: set[Step]  # all that a stopped step was computed from
+    _behind: set[Step]  # all whose gradients may change, apart from the stopped ones
 
     @classmethod
     def of(
@@ -31,11 +32,15 @@ class Split:
         record: PassRecord,
         first: Gradients,
         steps: Sequence[Step],
-        stopped: set[Step],
+        edits: Edits,
         elements: Mapping[Stats, Array],
     ) -> Split | None:
         """None unless the `elements` of every gradient that crosses over were kept."""
-        behind = _behind(stopped)
+        if edits.toggles.through or (edits.toggles.stop and edits.toggles.release):
+            return None
+        stopped = edits.stopped(steps)
+        reopened = _reopened(steps, edits, first) if edits.toggles.release else set()
+        behind = _behind(stopped | reopened) | reopened
         if any(root.step in behind or root.step in stopped for root in record.roots):
             return None
         crossing: dict[Value, list[Array]] = {}
@@ -86,6 +91,17 @@ class Split:
             if not any(value.live.requires_grad and value not in unasked for value in step.inputs):
                 unasked.update(value for value in step.outputs if value.holder is None)
         return unasked
+
+
+def _reopened(steps: Sequence[Step], edits: Edits, first: Gradients) -> set[Step]:
+    """The released steps, and those after them that must now hand a gradient to an input that got none."""
+    found: set[Step] = set()
+    waiting: set[Value] = set()
+    for step in steps:
+        if edits.releases(step) or not waiting.isdisjoint(step.inputs):
+            found.add(step)
+            waiting.update(value for value in step.outputs if value not in first.arrived)
+    return found
 
 
 def _behind(steps: Iterable[Step]) -> set[Step]:
