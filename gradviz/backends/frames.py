@@ -12,6 +12,7 @@ from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType, TracebackType
 
+from gradviz import backends
 from gradviz.backends.cells import cell_source
 from gradviz.trace.source import Source, Stack
 
@@ -24,7 +25,17 @@ _PACKAGE_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os
 def is_user_file(filename: str) -> bool:
     if filename.startswith((_OWN_FOLDER, _PYTHON_FOLDER, "<frozen")) or "__autograph_generated" in filename:
         return False
-    return not any(folder in filename for folder in _PACKAGE_FOLDERS)
+    return not any(folder in filename for folder in _PACKAGE_FOLDERS) and _in_framework(filename) is None
+
+
+@lru_cache(maxsize=4096)
+def _in_framework(filename: str) -> str | None:
+    """The file's path from its framework's name on. A source build, or `pip --target`, may lie anywhere."""
+    for name in (*backends.FRAMEWORKS, "keras", "tf_keras"):
+        folder, first_file = os.path.split(getattr(sys.modules.get(name), "__file__", None) or "")
+        if first_file == "__init__.py" and filename.startswith(folder + os.sep):
+            return name + filename.removeprefix(folder)
+    return None
 
 
 def nearest_user_frame(frame: FrameType | None) -> FrameType | None:
@@ -36,7 +47,7 @@ def nearest_user_frame(frame: FrameType | None) -> FrameType | None:
 def _below_packages(filename: str) -> str:
     for folder in (*_PACKAGE_FOLDERS, _PYTHON_FOLDER):
         filename = filename.rpartition(folder)[2]
-    return filename
+    return _in_framework(filename) or filename
 
 
 class Stacks:

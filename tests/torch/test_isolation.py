@@ -250,3 +250,15 @@ def test_a_hook_that_the_code_puts_on_a_node_runs_there_alone_and_can_be_removed
     assert gradviz.check(loss).ok
     assert calls == ["kept"]
     assert torch.autograd.Function._register_hook is add_hook
+
+
+def test_pytorch_outside_site_packages_is_not_taken_for_the_users_code(tmp_path):
+    (tmp_path / "torch").symlink_to(torch.__path__[0])
+    code = """
+        import torch, gradviz
+        assert "site-packages" not in torch.__file__
+        w = torch.nn.Parameter(torch.ones(3))
+        [finding] = gradviz.check(lambda: torch.distributions.Normal(w, 1.0).sample().sum()).findings
+        assert finding.source.file.endswith("script.py") and "rsample" in finding.fix, finding
+    """
+    run_script(tmp_path, code)
