@@ -111,7 +111,7 @@ def gathering():
         output = model(torch.arange(32.0).view(8, 4))
         others, joined, total = [torch.empty(8, 1), torch.empty(8, 1)], torch.empty(16, 1), torch.ones(())
         dist.all_gather(others, output.detach())
-        dist.all_gather_single(joined, output.detach())
+        (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(joined, output.detach())
         dist.all_reduce(total, async_op=True).wait()
         return output.square().sum() + (torch.cat(others) - joined).sum() + 100 * total
 

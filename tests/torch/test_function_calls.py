@@ -39,7 +39,10 @@ class Layer:
 CALLS = {
     "on the class": lambda h: Round.apply(h),
     "bound earlier": lambda h: rounded(h),
-    "with a keyword": lambda h: rounded(h, scale=2.0),
+    "with a keyword": pytest.param(
+        lambda h: rounded(h, scale=2.0),
+        marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="its `apply` takes no keywords"),
+    ),
     "on an instance": lambda h: Round().apply(h),
     "the class as an attribute": lambda h: Layer().function.apply(Layer.function.apply(h)),
     "bound as an attribute": lambda h: Layer().bound(h),
@@ -68,7 +71,7 @@ def test_another_thread_calls_it_unrecorded():
 
     def loss():
         with ThreadPoolExecutor(1) as pool:
-            found.append(pool.submit(lambda: torch.autograd.grad(rounded(other, scale=5.0).sum(), other)).result())
+            found.append(pool.submit(lambda: torch.autograd.grad(rounded(other, 5.0).sum(), other)).result())
         return (X @ w).sum()
 
     report = gradviz.check(loss)
@@ -80,7 +83,7 @@ def test_its_result_is_freed():
     w, results = weights(4, 3), []
 
     def loss():
-        result = rounded(X @ w, scale=2.0)
+        result = rounded(X @ w, 2.0)
         results.append(weakref.ref(result))
         return result.sum()
 

@@ -129,7 +129,8 @@ class Observer:
         outer = self._seen, self._is_partial, self._sums
         self._seen, self._is_partial, self._sums, self.running = seen, is_partial, {}, None
         try:
-            with _without_nan_check():
+            # Else a GPU's nodes would run on a thread of their own, beside the CPU's and out of the patches' reach.
+            with _without_nan_check(), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             for edge, total in self._sums.items():

@@ -25,6 +25,12 @@ def require() -> None:
         )
 
 
+def gathers() -> tuple[str, str]:
+    """The methods of a process group that gather into a list of tensors, and into one."""
+    is_public = hasattr(torch.distributed.ProcessGroup, "all_gather_single")  # not in PyTorch 2.11
+    return "allgather", "all_gather_single" if is_public else "_allgather_base"
+
+
 def allows_unused(wrapper: Any) -> bool:
     return bool(wrapper.find_unused_parameters or wrapper.static_graph)
 

@@ -15,9 +15,7 @@ from gradviz.backends.torch.calls import map_tensors, tensors_in
 if TYPE_CHECKING:
     from gradviz.backends.run import Run
 
-# Methods of a process group.
-_KEEP_OWN = ("allreduce", "reduce", "broadcast", "barrier")
-_GATHERS = ("allgather", "all_gather_single")
+_KEEP_OWN = ("allreduce", "reduce", "broadcast", "barrier")  # methods of a process group
 _NEEDS_EVERY_GRADIENT = (
     'DistributedDataParallel waits for every gradient, so this causes its error "Expected to have finished reduction", '
     "unless it is given `find_unused_parameters=True`."
@@ -54,7 +52,7 @@ class Distributed:
     def _isolate(self, wrapper: Any, patches: Patches) -> None:
         ddp_internals.require()
         if not self._isolated:  # what the code exchanged before this, to set itself up, was real
-            for name in (*_KEEP_OWN, *_GATHERS):
+            for name in (*_KEEP_OWN, *ddp_internals.gathers()):
                 patches.wrap(dist.ProcessGroup, name, partial(self._exchange, name))
         self._isolated.add(id(wrapper))
         group = wrapper.process_group
@@ -69,7 +67,7 @@ class Distributed:
         if name != "barrier":
             self._run.note_unchecked(_NOT_EXCHANGED)
         with ddp_internals.below_autograd():
-            if name in _GATHERS:
+            if name in ddp_internals.gathers():
                 for place in tensors[:-1] if name == "allgather" else tensors[0].chunk(group.size()):
                     place.copy_(tensors[-1].reshape(place.shape))
             elif name in ("allreduce", "reduce") and _sums(args):

@@ -105,7 +105,7 @@ def remove_mode(mode: object) -> None:
 
 def run_body(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a function of `torch.nn.functional` without letting it hand itself to a mode once more."""
-    if hasattr(torch.overrides, "redispatch_function"):
+    if hasattr(torch.overrides, "redispatch_function"):  # PyTorch 2.11 lacks it
         return torch.overrides.redispatch_function(function, types, args, kwargs)
     never = dict.fromkeys(("has_torch_function", "has_torch_function_unary"), lambda tensors: False)
     twin = FunctionType(function.__code__, function.__globals__ | never, None, function.__defaults__)
