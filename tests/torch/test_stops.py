@@ -1,4 +1,4 @@
-"""A toggled stop repeats only the part of the pass behind it, and still gives the gradients of the code edited by hand."""
+"""A toggled stop repeats only what lies behind it, and still gives the gradients of the code edited by hand."""
 
 from itertools import combinations, count
 
