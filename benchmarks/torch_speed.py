@@ -25,20 +25,15 @@ def gpt2(is_cut=False):
 def unrolled_rnn(is_cut=False):
     weights = [torch.nn.Parameter(0.15 * torch.randn(32, 32)) for _ in range(2)]
     sequence = torch.randn(200, 8, 32).unbind()
+    cut_at = 100 if is_cut else None
 
     def loss():
         state = torch.zeros(8, 32)
-        for x in sequence:
-            state = torch.tanh(x @ weights[0] + state @ weights[1])
-        return (state * state).mean()
-
-    def cut_loss():
-        state = torch.zeros(8, 32)
         for number, x in enumerate(sequence):
-            state = torch.tanh(x @ weights[0] + (state.detach() if number == 100 else state) @ weights[1])
+            state = torch.tanh(x @ weights[0] + (state.detach() if number == cut_at else state) @ weights[1])
         return (state * state).mean()
 
-    return cut_loss if is_cut else loss, weights
+    return loss, weights
 
 
 def times(build):

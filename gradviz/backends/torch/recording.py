@@ -105,6 +105,8 @@ class TorchRecording:
 
     def _reusing(self, record: PassRecord, second: SecondPass, others: list[Holder], edits: Edits) -> Gradients | None:
         """A pass of which only the part behind the toggles is taken again. None if that will not do."""
+        if edits.toggles.through or (edits.toggles.stop and edits.toggles.release):
+            return None
         holders = list(dict.fromkeys([*record.sources, *others]))
         is_simple = all(each is record for each in self._log.passes) and all(len(h.versions) < 2 for h in holders)
         if record not in self._whole or not is_simple:

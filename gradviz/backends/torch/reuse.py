@@ -35,9 +35,7 @@ class Split:
         edits: Edits,
         elements: Mapping[Stats, Array],
     ) -> Split | None:
-        """None unless the `elements` of every gradient that crosses over were kept."""
-        if edits.toggles.through or (edits.toggles.stop and edits.toggles.release):
-            return None
+        """For added stops or for releases. None unless the `elements` of every gradient that crosses over were kept."""
         stopped = edits.stopped(steps)
         reopened = _reopened(steps, edits, first) if edits.toggles.release else set()
         behind = _behind(stopped | reopened) | reopened
