@@ -30,10 +30,12 @@ def _idle_boundaries(case: Case) -> Iterator[Finding]:
     reported = {site(case.trace.nodes[index])[:2] for index in case.covered}
     harmed = {name for finding in case.found if finding.severity is Severity.ERROR for name in finding.parameters}
     starved = {name for name, each in case.parameters.items() if name in harmed and each.state is not State.NONFINITE}
-    stops = case.trace.toggles.stop
+    stops, released = case.trace.toggles.stop, case.trace.toggles.release
     for number in case.distinct_passes:
         flow = case.flow(number)
-        nodes = [n for n in flow.nodes if n.role in _WORTH_A_NOTE or (stops and n.id in stops)]
+        nodes = [
+            n for n in flow.nodes if (n.role in _WORTH_A_NOTE and n.id not in released) or (stops and n.id in stops)
+        ]
         dependent = flow.descendants(case.parameters) if nodes else set()
         for node in nodes:
             is_librarys = bool(node.label) if node.role is Role.STOP else words.is_deep_in_library(node)

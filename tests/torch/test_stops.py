@@ -27,21 +27,25 @@ def recurrent(parameters, width, stops=()):
     return (sin(hidden @ parameters["last"]) - 0.3).square().mean()
 
 
-def parameters_of(width):
+def parameters_of(width, has_hook):
     names = ("first", "gate", "cell", "last")
     parameters = {name: torch.nn.Parameter(data(width, width, seed=seed) / width) for seed, name in enumerate(names)}
     parameters["bias"] = weights(width)
-    parameters["gate"].register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+    if has_hook:
+        parameters["gate"].register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
     return parameters
 
 
 ENDINGS = pytest.mark.parametrize("calls_backward", [False, True], ids=["returns_the_loss", "calls_backward"])
+# A hook takes autograd's own pass; without one, each op is differentiated by itself.
+HOOKS = pytest.mark.parametrize("has_hook", [False, True], ids=["no_hook", "a_hook"])
 
 
 @ENDINGS
+@HOOKS
 @pytest.mark.parametrize("width", [4, 30, 70], ids=["tiny", "more_than_a_sample", "too_large_to_keep"])
-def test_every_stop_and_pair_of_stops(width, calls_backward):
-    parameters = parameters_of(width)
+def test_every_stop_and_pair_of_stops(width, has_hook, calls_backward):
+    parameters = parameters_of(width, has_hook)
 
     def step():
         loss = recurrent(parameters, width)
@@ -57,8 +61,9 @@ def test_every_stop_and_pair_of_stops(width, calls_backward):
 
 
 @ENDINGS
-def test_releasing_one_or_both_of_every_pair_of_stops(calls_backward):
-    parameters = parameters_of(4)
+@HOOKS
+def test_releasing_one_or_both_of_every_pair_of_stops(has_hook, calls_backward):
+    parameters = parameters_of(4, has_hook)
     for stops in combinations(range(2 * STEPS + 1), 2):
 
         def step(stops=stops):
@@ -102,6 +107,41 @@ def test_a_release_repeats_nothing_between_the_steps_that_it_opens_and_the_loss(
     released = report.rerun(release=[stop])
     assert released.ok and len(arrivals) == arrived, str(released)
     assert_norms(released, plain_gradients(lambda: loss(lambda f, h: f(h)), parameters))
+
+
+def into_a_row(h):
+    rows = torch.ones(2, *h.shape)
+    torch.sin(h, out=rows[1])
+    return rows.sum(0)
+
+
+def over_its_input(h):
+    copy = h * 1
+    return torch.mul(copy, h, out=copy)
+
+
+WRITES = {
+    "a buffer": (lambda h: torch.sin(h, out=torch.empty_like(h)), torch.sin),
+    "an empty buffer": (lambda h: torch.sin(h, out=torch.empty(0)), torch.sin),
+    "another dtype": (lambda h: torch.sin(h, out=torch.empty(5, 4, dtype=torch.float64)).float(), torch.sin),
+    "two buffers": (lambda h: torch.sort(h, out=(torch.empty(0), torch.empty(0).long()))[0], lambda h: h.sort()[0]),
+    "a row": (into_a_row, lambda h: h.sin() + 1),
+    "its input": (over_its_input, torch.square),
+}
+
+
+@pytest.mark.parametrize("cut", [evaluated, CUTS["data"]], ids=["no_grad", "data"])
+@pytest.mark.parametrize(("with_out", "without"), WRITES.values(), ids=WRITES)
+def test_a_release_passes_an_op_that_wrote_to_out(with_out, without, cut):
+    parameters = {"a": weights(4, 4), "b": weights(4, 4, seed=2)}
+
+    def loss(middle):
+        return (middle(data(5, 4) @ parameters["a"]) @ parameters["b"]).tanh().sum()
+
+    report = gradviz.check(lambda: loss(lambda h: cut(with_out, h)), wrt=parameters)
+    stop = only_alarm(report, "stop_gradient").node
+    for _ in range(2):  # the first must leave the recorded values as they were
+        assert_norms(report.rerun(release=[stop]), plain_gradients(lambda: loss(without), parameters))
 
 
 def test_a_stop_repeats_nothing_between_itself_and_the_loss():

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gradviz.backends.log import Value
 from gradviz.backends.torch.randomness import Draw
 
 _SEQUENCES = (list, tuple)
@@ -64,6 +65,15 @@ class Window:
         return self.look(self.copy_of_base(base))
 
 
+@dataclass(frozen=True, slots=True)
+class InnerPass:
+    """Stands in a call for `torch.autograd.grad(..., create_graph=True)`."""
+
+    roots: list[Value]
+    seeds: list[Any]
+    sources: list[Value]
+
+
 @dataclass(slots=True, eq=False)
 class Call:
     function: Any  # None where the result is a constant to autograd
@@ -90,9 +100,19 @@ class Call:
         if self.window is not None:
             given[self.written[0]] = self.window.look(changed[0])
         args, kwargs = map_tensors((list(self.args), self.kwargs), given.__getitem__, Slot)
+        has_out = kwargs.pop("out", None) is not None  # which autograd refuses
         with _AS_IT_IS if self.autocast is None and self.draw is None else self._as_it_was():
             outputs = tensors_in(self.function(*args, **kwargs))
+        if has_out:
+            return self._as_written(outputs, changed)
         return changed or (outputs if self.kept is None else [outputs[position] for position in self.kept])
+
+    def _as_written(self, outputs: list[Any], targets: list[Any]) -> list[Any]:
+        if self.window is None:
+            return [output.to(target.dtype) for output, target in zip(outputs, targets, strict=True)]
+        whole = self.window.copy_of_base(targets[0])
+        self.window.look(whole).copy_(outputs[0])
+        return [whole]
 
     @contextmanager
     def _as_it_was(self) -> Iterator[None]:

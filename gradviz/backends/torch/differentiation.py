@@ -14,10 +14,10 @@ from gradviz.backends.log import Gradients, Holder, PassRecord, Raised, Step, Va
 from gradviz.backends.patches import Patches
 from gradviz.backends.torch import errors, internals
 from gradviz.backends.torch.backward import Observer
-from gradviz.backends.torch.calls import Call, Slot
+from gradviz.backends.torch.calls import Call, InnerPass, Slot
 from gradviz.backends.torch.capture import Capture
 from gradviz.backends.torch.memory import Edit
-from gradviz.backends.torch.replay import InnerPass, Replay
+from gradviz.backends.torch.replay import Replay
 from gradviz.backends.torch.training import Training
 from gradviz.backends.torch.values import TAPE
 from gradviz.trace.model import FailureKind

@@ -62,6 +62,11 @@ class Live:
             self.data = torch.from_numpy(self.array)
         return self.tensor.detach() if self.data is None else self.data
 
+    def usable(self) -> Any:
+        """The elements as a tensor that autograd may save."""
+        data = self.elements()
+        return data.clone() if data.is_inference() else data
+
 
 class Memory:
     """One storage, which views and detached tensors share."""

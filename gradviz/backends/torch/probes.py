@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from gradviz.backends.log import Step
-from gradviz.backends.torch.calls import Call
+from gradviz.backends.torch.calls import Call, InnerPass
 from gradviz.backends.torch.measure import carries_gradient, on_host
-from gradviz.backends.torch.replay import InnerPass
 from gradviz.backends.verify import Probe, compare_devices, note_no_cpu_kernel, verify
 from gradviz.trace.model import Node, Trace
 from gradviz.trace.roles import Role

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,12 +11,12 @@ from gradviz.backends.edits import Edits
 from gradviz.backends.log import Holder, Log, Step, Value
 from gradviz.backends.torch import internals, shortcut
 from gradviz.backends.torch.backward import Observer, edges_of
+from gradviz.backends.torch.calls import InnerPass
 from gradviz.backends.torch.measure import carries_gradient
+from gradviz.backends.torch.reach import reach_of
 from gradviz.errors import WrongStateError
 from gradviz.trace.roles import Role
 from gradviz.trace.source import short_place
-
-_CUTS = frozenset({Role.EXIT, Role.ASSIGN})
 
 
 class CannotReplay(WrongStateError):
@@ -27,15 +26,6 @@ class CannotReplay(WrongStateError):
             f"`{step.op}`{place} cannot be run again by itself (vmap, TorchScript, a tangent, or a graph from before "
             "the check), so toggles cannot be tried here: edit the code and check again."
         )
-
-
-@dataclass(frozen=True, slots=True)
-class InnerPass:
-    """Stands in a call for `torch.autograd.grad(..., create_graph=True)`."""
-
-    roots: list[Value]
-    seeds: list[Any]
-    sources: list[Value]
 
 
 class _Through(torch.autograd.Function):  # type: ignore[misc]
@@ -76,54 +66,21 @@ class Replay:
         self._leaves: dict[Value, Any] = {}
 
     def build(self, roots: Sequence[Value], watched: Iterable[Value] = ()) -> list[Any]:
-        self._watched.update(watched)
+        reach = reach_of(roots, self._log, self._edits)
+        inner = (step.call.function for step, followed in reach.items() if followed and step.call is not None)
+        self._watched.update(watched, *(each.sources for each in inner if isinstance(each, InnerPass)))
         with torch.enable_grad():
-            for step, followed in sorted(self._steps_behind(roots).items(), key=lambda pair: pair[0].position):
+            for step, followed in reach.items():
                 is_stopped = self._edits.stops(step)
                 for value, tensor in zip(step.outputs, self._outputs(step, followed), strict=True):
                     is_finished = tensor.requires_grad and not is_stopped
                     self.tensors[value] = tensor if is_finished else self._finished(value, tensor, bool(followed))
         return [self._tensor(root) for root in roots]
 
-    def reaches(self, roots: Sequence[Value], holders: Iterable[Holder]) -> bool:
-        """Whether no cut or toggle keeps any of these out of the graph."""
-        steps = self._steps_behind(roots)
-        return all(any(value.step in steps for value in holder.versions) for holder in holders)
-
     def source(self, value: Value) -> Any:
         """The tensor to differentiate by, for a holder's version; None if no gradient can get there."""
         tensor = self._leaves.get(value, self.tensors.get(value))
         return tensor if tensor is not None and tensor.requires_grad else None
-
-    def _steps_behind(self, roots: Sequence[Value]) -> dict[Step, list[Value]]:
-        """Those that a gradient can reach, each with the inputs to which it can pass one."""
-        steps: dict[Step, list[Value]] = {}
-        todo = list(roots)
-        while todo:
-            value = todo.pop()
-            if value.step not in steps and carries_gradient(value.live.elements()):
-                steps[value.step] = followed = self._followed(value.step)
-                todo += followed
-        return steps
-
-    def _followed(self, step: Step) -> list[Value]:
-        edits, call = self._edits, step.call
-        if not step.inputs:
-            return []
-        if edits.bridges and (ends := edits.bridge(step, self._log)) is not None:
-            return [ends[0]]
-        if step.role is Role.STOP:
-            return step.inputs if edits.releases(step) else []
-        if edits.stops(step) or step.role in _CUTS or step.link is not None or not step.tapes:
-            return []
-        if call is not None and isinstance(call.function, InnerPass):
-            self._watched.update(call.function.sources)
-            return [*step.inputs, *call.function.roots]
-        if call is None and step.outputs[0].holder is not None:
-            return []
-        if call is not None and call.function is None:
-            return []
-        return [v for v in step.inputs if v.step.rule is not step] if step.role is Role.CUSTOM else step.inputs
 
     def _outputs(self, step: Step, followed: list[Value]) -> list[Any]:
         inputs = [self._tensor(value) for value in step.inputs] if followed else []
@@ -144,7 +101,9 @@ class Replay:
     def _computed(self, step: Step, inputs: list[Any], flowing: list[Any]) -> list[Any]:
         if self._edits.bridges and (ends := self._edits.bridge(step, self._log)) is not None:
             entry = inputs[step.inputs.index(ends[0])] if ends[0] in step.inputs else flowing[0]
-            return [_Through.apply(_recorded(v), True, entry) if v is ends[1] else _recorded(v) for v in step.outputs]
+            return [
+                _Through.apply(v.live.usable(), True, entry) if v is ends[1] else v.live.usable() for v in step.outputs
+            ]
         if step.role is Role.STOP:
             return [inputs[0].clone()]
         if step.call is None:
@@ -197,16 +156,11 @@ class Replay:
         return leaf
 
     def _tensor(self, value: Value) -> Any:
-        return self.tensors[value] if value in self.tensors else _recorded(value)
-
-
-def _recorded(value: Value) -> Any:
-    data = value.live.elements()
-    return data.clone() if data.is_inference() else data
+        return self.tensors[value] if value in self.tensors else value.live.usable()
 
 
 def _recorded_outputs(step: Step) -> list[Any]:
-    return [_recorded(value) for value in step.outputs]
+    return [value.live.usable() for value in step.outputs]
 
 
 def _each_its_own(tensors: list[Any]) -> list[Any]:

@@ -95,8 +95,9 @@ def _reopened(steps: Sequence[Step], edits: Edits, first: Gradients) -> set[Step
     """The released steps, and those after them that must now hand a gradient to an input that got none."""
     found: set[Step] = set()
     waiting: set[Value] = set()
+    released = edits.toggles.release
     for step in steps:
-        if edits.releases(step) or not waiting.isdisjoint(step.inputs):
+        if step.id in released or (waiting and not waiting.isdisjoint(step.inputs)):
             found.add(step)
             waiting.update(value for value in step.outputs if value not in first.arrived)
     return found

@@ -12,7 +12,9 @@ from gradviz.backends.edits import Edits
 from gradviz.backends.log import Gradients, Holder, Log, PassRecord, Raised, Step, Value
 from gradviz.backends.torch.backward import Observer
 from gradviz.backends.torch.differentiation import raised_in
+from gradviz.backends.torch.reach import Reach, reach_of
 from gradviz.backends.torch.replay import Replay
+from gradviz.backends.torch.sweep import Sweep, can_sweep
 
 _MOST_FAILURES = 8
 
@@ -22,6 +24,7 @@ class SecondPass:
         self._log = log
         self._hooks = hooks
         self._edits = edits
+        self._reaches: dict[PassRecord, Reach] = {}
 
     def run(
         self,
@@ -31,6 +34,8 @@ class SecondPass:
         lights_cuts: bool = False,
     ) -> Gradients:
         """Each derivative that raises is passed by in the next try, so that all of them are found."""
+        if not failed and (swept := self._swept(record, holders, lights_cuts)) is not None:
+            return swept
         raised: list[Raised] = []
         while True:
             passed = {*failed, *(each.step for each in raised)}
@@ -42,8 +47,25 @@ class SecondPass:
                 return seen
 
     def will_starve(self, record: PassRecord) -> bool:
-        replay = Replay(self._log, Observer(), self._edits, self._hooks)
-        return not replay.reaches(record.roots, (holder for holder in record.sources if holder.weight is not None))
+        reach, weighted = self._reach(record), (holder for holder in record.sources if holder.weight is not None)
+        return not all(any(value.step in reach for value in holder.versions) for holder in weighted)
+
+    def _reach(self, record: PassRecord) -> Reach:
+        if record not in self._reaches:
+            self._reaches[record] = reach_of(record.roots, self._log, self._edits)
+        return self._reaches[record]
+
+    def _swept(self, record: PassRecord, holders: Sequence[Holder], lights_cuts: bool) -> Gradients | None:
+        """None where it takes autograd's own pass."""
+        reach = self._reach(record)
+        if not can_sweep(reach, self._edits, self._hooks):
+            return None
+        watched = set(_watched(record))
+        sources = {v for holder in holders for v in holder.versions if v.live.requires_grad or v in watched}
+        try:
+            return Sweep(self._edits, sources, lights_cuts).run(record, reach, holders)
+        except Exception:
+            return None
 
     def _try(
         self, record: PassRecord, holders: Sequence[Holder], failed: Collection[Step | None], lights_cuts: bool
@@ -51,9 +73,7 @@ class SecondPass:
         seen = Gradients()
         with closing(Observer()) as observer:
             replay = Replay(self._log, observer, self._edits, self._hooks, failed=failed, lights_cuts=lights_cuts)
-            # torch.func and forward mode differentiate by tensors that do not themselves require a gradient.
-            watched = [v for h in record.sources if h.is_source and _got(record, h) for v in h.versions]
-            roots = replay.build(record.roots, watched)
+            roots = replay.build(record.roots, _watched(record))
             seeds = record.seeds or [None] * len(roots)
             starts = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if root.requires_grad]
             asked = [value for holder in holders for value in holder.versions] + replay.lit
@@ -75,6 +95,13 @@ class SecondPass:
                     if value in results and (stats := observer.meter.measure(results[value])) is not None:
                         seen.arrived[value] = stats
         return seen
+
+
+def _watched(record: PassRecord) -> list[Value]:
+    """torch.func and forward mode differentiate by tensors that do not themselves require a gradient."""
+    return [
+        value for holder in record.sources if holder.is_source and _got(record, holder) for value in holder.versions
+    ]
 
 
 def _got(record: PassRecord, holder: Holder) -> bool:
