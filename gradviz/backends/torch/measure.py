@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy import ndarray
 
 from gradviz.backends.torch import internals
 from gradviz.trace.stats import SAMPLE_SIZE, Array, Stats, norm_of
@@ -72,9 +71,9 @@ def is_small(tensor: Any) -> bool:
 
 
 def stacked(tensors: Sequence[Any]) -> tuple[Array, list[float]]:
-    """One copy of small tensors, or arrays, of one shape, and the norm of each."""
+    """One copy of small tensors of one shape, and the norm of each."""
     with internals.unseen(), torch.set_grad_enabled(False):
-        arrays = np.array(tensors) if type(tensors[0]) is ndarray else torch.stack(tensors).numpy(force=True)
+        arrays = torch.stack(tensors).numpy(force=True)
     rows = arrays.reshape(len(arrays), -1)
     # No square of a float32 under- or overflows in float64.
     return arrays, np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)).tolist()
@@ -146,17 +145,6 @@ class Meter:
                 return None
         self._last = weakref.ref(tensor), version, measured
         return measured
-
-    def measure_array(self, array: Array) -> Stats:
-        """For a small one of float32. Complete only after `flush`."""
-        batch = self._batches.get(key := (ndarray, array.shape))
-        if batch is None or len(batch.stats) >= MOST_BATCHED:
-            if batch is not None:
-                self.flush_batches()
-            batch = self._batches[key] = _Batch(array.shape)
-        batch.stats.append(stats := Stats(batch.shape, math.nan))
-        batch.tensors.append(array)
-        return stats
 
     def of_source(self, gradient: Any) -> Stats | None:
         """A gradient without numbers is there all the same, so it gets a stand-in."""

@@ -17,7 +17,7 @@ from gradviz.backends.torch.measure import Meter, carries_gradient
 from gradviz.backends.torch.reach import Reach
 from gradviz.backends.torch.small_ops import Rule, SmallOps, unbroadcast
 from gradviz.trace.roles import Role
-from gradviz.trace.stats import Array, Stats
+from gradviz.trace.stats import Array, Stats, norm_of
 
 _STOP, _CUSTOM = Role.STOP, Role.CUSTOM  # an enumeration is slow to ask at every op
 _Plan = list[tuple[Callable[..., None], Step, tuple[Any, ...]]]  # for each step a method, and its further arguments
@@ -127,20 +127,20 @@ class Sweep:
                 self._hand_to(step.inputs[slot], gradient, stats)
 
     def _pass_small(self, step: Step, rule: Rule, operands: list[Array]) -> None:
-        totals, measured, measure = self._totals, self._measured, self._meter.measure_array
+        totals, measured = self._totals, self._measured
         result = step.outputs[0]
         if (gradient := totals.get(result) if result.holder else totals.pop(result, None)) is None:
             return
         if type(gradient) is not ndarray:
             gradient = gradient.numpy()
-        self._seen.arrived[result] = arrived = measured[result] or measure(gradient)
+        self._seen.arrived[result] = arrived = measured[result] or _stats(gradient)
         for slot, value in enumerate(step.inputs):
             if value not in self._wanting:
                 continue
             share = rule[slot](gradient, *operands)
             if share.shape != operands[slot + 1].shape:
                 share = unbroadcast(share, operands[slot + 1].shape)
-            self._seen.left[step, slot] = stats = arrived if share is gradient else measure(share)
+            self._seen.left[step, slot] = stats = arrived if share is gradient else _stats(share)
             if (total := totals.get(value)) is None:
                 totals[value], measured[value] = share, stats
             else:
@@ -149,6 +149,10 @@ class Sweep:
     def _hand_to(self, value: Value, share: Any, stats: Stats | None) -> None:
         total = self._totals.get(value)
         self._totals[value], self._measured[value] = (share, stats) if total is None else (_tensor(total) + share, None)
+
+
+def _stats(gradient: Array) -> Stats:
+    return Stats(gradient.shape, norm_of(gradient), None, gradient).shrink()
 
 
 def _tensor(gradient: Any) -> Any:
