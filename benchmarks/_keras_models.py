@@ -24,14 +24,14 @@ def transformer():
     return _classifier_loss(keras.Model(tokens, layers.Dense(1000, "softmax")(x)), batch, batch)
 
 
-def unrolled_rnn(steps=200):
+def unrolled_rnn(steps=200, cut_at=None):
     weights = [tf.Variable(tf.random.normal((32, 32), stddev=0.15)) for _ in range(2)]
     sequence = tf.unstack(tf.random.normal((steps, 8, 32)))
 
     def loss():
         state = tf.zeros((8, 32))
-        for x in sequence:
-            state = tf.tanh(x @ weights[0] + state @ weights[1])
+        for number, x in enumerate(sequence):
+            state = tf.tanh(x @ weights[0] + (tf.stop_gradient(state) if number == cut_at else state) @ weights[1])
         return tf.reduce_mean(state * state)
 
     return loss, weights

@@ -57,8 +57,9 @@ def measure_check(name, loss, params, batch):
 
     cold = seconds(plain), seconds(lambda: gradviz.check(loss, params, batch).assert_ok())
     report = gradviz.check(loss, params, batch)
+    first = next(node.id for node in report.nodes.values() if node.op in ("dot_general", "matmul"))
     actions = {
-        "toggle": report.rerun,
+        "toggle": lambda: report.rerun(stop=[first]),  # which leaves nearly all of the pass to be done
         "check": lambda: gradviz.check(loss, params, batch).close(),
         "own grad": lambda: gradviz.check(plain).close(),
     }

@@ -32,6 +32,13 @@ def measure(loss, weights):
     return base, found | ratios(plain, {"peer": peer}, rounds=3)[1]
 
 
+def measure_release():
+    """Of a stop in the RNN's last step, which has nearly the whole pass behind it."""
+    plain, report = partial(plain_step, *unrolled_rnn()), gradviz.check(unrolled_rnn(cut_at=199)[0])
+    stops = [node.id for node in report.nodes.values() if node.op == "StopGradient"]
+    return ratios(plain, {"release": lambda: report.rerun(release=stops).close()}, rounds=31)[1]["release"]
+
+
 def main():
     keras.utils.set_random_seed(0)
     print(f"{'':14}{'plain step':>12}{'check':>8}{'goal':>8}{'toggle':>8}{'check_numerics':>16}")
@@ -39,6 +46,7 @@ def main():
         base, found = measure(*build())
         figures = f"{found['check']:7.2f}×{goal:7.2f}×{found['toggle']:7.2f}×{found['peer']:15.1f}×"
         print(f"{build.__name__:14}{base * 1e3:9.0f} ms{figures}", flush=True)
+    print(f"a release in the unrolled_rnn: {measure_release():.2f}×")
 
 
 if __name__ == "__main__":
