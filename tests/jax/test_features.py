@@ -203,6 +203,22 @@ def test_toggles_inside_equal_hand_edits(name, check):
     assert_norms(report.rerun(stop=squashes).parameters, jax.grad(edited)(PARAMS))
 
 
+def test_a_starving_stop_shows_the_gradient_that_it_ends_without_running_a_rule_twice():
+    pulled = []
+    noted = jax.custom_vjp(lambda x: x)
+    noted.defvjp(lambda x: (x, None), lambda _, gradient: (pulled.append(gradient) or gradient,))
+
+    def head(hidden, b):
+        return jnp.sum(noted(jnp.exp(hidden) * hidden + b) ** 2)
+
+    report = gradviz.check(lambda params: head(jnp.tanh(params["a"]), params["b"]), PARAMS)
+    pulled.clear()
+    stopped = report.rerun(stop=[node.id for node in report.nodes.values() if node.op == "tanh"])
+    assert len(pulled) == 1
+    arriving = jax.grad(head)(jnp.tanh(PARAMS["a"]), PARAMS["b"])
+    assert f"{np.linalg.norm(arriving):.3g}" in only_alarm(stopped, "stop_gradient").message
+
+
 def test_a_toggle_changes_the_later_steps_as_an_edit_would():
     def train(cut):
         params = PARAMS

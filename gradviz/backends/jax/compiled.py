@@ -77,7 +77,7 @@ def _inside_a_pass(recording: JaxRecording, record: PassRecord, calls: list[Comp
     replaced = {position for call in calls for position in range(call.start, call.end)}
     steps = [step for step in recording.steps_of(record) if step.position not in replaced]
     steps = sorted([*steps, *(each.step for each in staged)], key=lambda step: step.position)
-    seen, _ = recording.differentiate(Sweeper(recording.capture, Edits()), record, steps)
+    seen = recording.differentiate(Sweeper(recording.capture, Edits()), record, steps)[0].seen
     results = {value: array for each in staged for value, array in each.results.items()}
     gradients = recording.trace.passes[recording.records.index(record)].gradients
     opened = Outcome(None, [_wide(value.live) for value in results], gradients)

@@ -17,7 +17,7 @@ from gradviz.backends.jax import internals
 from gradviz.backends.jax.advice import advised
 from gradviz.backends.jax.measure import MEASURES, carries_gradient, value_stats
 from gradviz.backends.jax.state import FirstValues
-from gradviz.backends.jax.sweeps import Activity, Sweeper, descent
+from gradviz.backends.jax.sweeps import Activity, Sweeper, Swept, descent
 from gradviz.backends.log import Gradients, PassRecord, Step, ancestry
 from gradviz.backends.outcome import first_failure
 from gradviz.backends.passes import prefer_tangent, worst_tangent
@@ -53,11 +53,11 @@ class JaxRecording:
     def steps_of(self, record: PassRecord) -> list[Step]:
         return self._recorder.transforms.runs[record].steps if record.by_user else self.capture.log.steps
 
-    def differentiate(self, sweeper: Sweeper, record: PassRecord, steps: Sequence[Step]) -> tuple[Gradients, Activity]:
+    def differentiate(self, sweeper: Sweeper, record: PassRecord, steps: Sequence[Step]) -> tuple[Swept, Activity]:
         activity = sweeper.activity(steps, (holder.versions[0] for holder in record.sources), record.forward_mode)
-        seen, _ = sweeper.backward(steps, activity.values, record, skip=[raised.step for raised in activity.raised])
-        seen.raised[:0] = activity.raised
-        return seen, activity
+        swept = sweeper.backward(steps, activity.values, record, skip=[raised.step for raised in activity.raised])
+        swept.seen.raised[:0] = activity.raised
+        return swept, activity
 
     def add_passes(self, trace: Trace, edits: Edits, as_run: bool) -> None:
         """With `as_run`, the user's own passes are taken as they were observed. Also finds the first exception."""
@@ -65,13 +65,14 @@ class JaxRecording:
         refused: list[tuple[Exception, Step]] = []
         for record in self.records:
             if as_run and record.by_user and not record.forward_mode:
-                seen, activity = record.gradients, self._recorder.transforms.runs[record].activity
+                swept, activity = None, self._recorder.transforms.runs[record].activity
             else:
-                seen, activity = self.differentiate(sweeper, record, self.steps_of(record))
+                swept, activity = self.differentiate(sweeper, record, self.steps_of(record))
+            seen = swept.seen if swept else record.gradients
             if as_run and record.forward_mode:
                 seen.raised = record.gradients.raised or seen.raised
                 prefer_tangent(worst_tangent(record, value_stats), record, seen)
-            self._look_closer(sweeper, record, seen)
+            self._look_closer(sweeper, record, seen, swept)
             for step, slots in activity.blocked.items():
                 if step.index >= 0:
                     trace.nodes[step.index].blocked = slots
@@ -83,7 +84,7 @@ class JaxRecording:
         failure = self._failure(trace, refused, as_run)
         trace.failure = failure and advised(failure, trace)
 
-    def _look_closer(self, sweeper: Sweeper, record: PassRecord, seen: Gradients) -> None:
+    def _look_closer(self, sweeper: Sweeper, record: PassRecord, seen: Gradients, swept: Swept | None) -> None:
         """The gradient that arrives at a cut, and that of the parameters which the pass did not ask for."""
         is_starved = any(stats is None or stats.is_zero for holder, stats in seen.of_sources.items() if holder.weight)
         others = [holder for holder in self.capture.log.holders if holder.weight and not holder.is_source]
@@ -93,8 +94,7 @@ class JaxRecording:
         steps = sorted({value.step for value in ancestry(record.roots)}, key=lambda step: step.position)
         reached = descent((holder.versions[0] for holder in (*record.sources, *others)), steps)
         floats = {value for value in reached if carries_gradient(value.live) and not value.on_host}
-        second, _ = sweeper.backward(steps, floats, replace(record, sources=others))
-        seen.fill_in(second)
+        seen.fill_in(sweeper.backward(steps, floats, replace(record, sources=others), after=swept).seen)
 
     def _failure(self, trace: Trace, refused: list[tuple[Exception, Step]], as_run: bool) -> Failure | None:
         error, log, stacks = self._error, self.capture.log, self.run.stacks

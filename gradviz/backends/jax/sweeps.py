@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,11 @@ class Activity:
     refused: list[tuple[Exception, Step]] = field(default_factory=list)  # exits that JAX would not have allowed
 
 
+class Swept(NamedTuple):
+    seen: Gradients
+    totals: dict[Value, Any]  # each value's gradient
+
+
 class Sweeper:
     def __init__(self, capture: Capture, edits: Edits) -> None:
         self._capture = capture
@@ -69,12 +74,15 @@ class Sweeper:
         *,
         as_steps: bool = False,
         skip: Iterable[Step | None] = (),
-    ) -> tuple[Gradients, dict[Value, Any]]:
-        """What the pass shows, and each value's gradient. With `as_steps`, the derivatives join the log."""
+        after: Swept | None = None,
+    ) -> Swept:
+        """With `as_steps`, the derivatives join the log. `after` a sweep with fewer active values, only what is new."""
+        known, passed = (after.totals, after.seen.left) if after else ({}, {})
         sweep = _Backward(self._capture, record, as_steps)
+        sweep.totals.update(known)
         seeds = record.seeds or [jnp.ones_like(root.live) for root in record.roots]
         for root, seed in zip(record.roots, seeds, strict=True):
-            if root in active and seed is not None:
+            if root in active and root not in known and seed is not None:
                 sweep.add(root, seed)
         skipped = set(skip)
         for step in reversed(steps):
@@ -83,11 +91,12 @@ class Sweeper:
                 continue
             bridge = self._edits.bridge(step, self._capture.log) if self._edits.bridges else None
             if bridge and not self._edits.stops(step):
-                if bridge[0] in active and bridge[1] in sweep.totals:
+                if bridge[0] in active and bridge[0] not in known and bridge[1] in sweep.totals:
                     sweep.add(bridge[0], sweep.totals[bridge[1]].astype(bridge[0].live.dtype))
-            elif self._lets_through(step) and step not in skipped and (slots := _slots(step, active)):
-                sweep.through(step, slots, arriving)
-        return sweep.finish(), sweep.totals
+            elif self._lets_through(step) and step not in skipped:
+                if slots := tuple([slot for slot in _slots(step, active) if (step, slot) not in passed]):
+                    sweep.through(step, slots, arriving)
+        return Swept(sweep.finish(known), sweep.totals)
 
     def forward(self, steps: Sequence[Step], found: Activity, record: PassRecord, tangents: dict[Value, Any]) -> None:
         """Carry the tangents from the sources to every active value, as steps of the log."""
@@ -163,9 +172,9 @@ class _Backward:
             if gradient is not None:
                 self.add(step.inputs[slot], gradient)
 
-    def finish(self) -> Gradients:
-        seen = self._seen
-        seen.arrived = {value: stats for value, total in self.totals.items() if (stats := self._stats(total))}
+    def finish(self, known: Container[Value]) -> Gradients:
+        seen, totals = self._seen, self.totals.items()
+        seen.arrived = {v: stats for v, total in totals if v not in known and (stats := self._stats(total))}
         seen.of_sources = {holder: seen.arrived.get(holder.versions[0]) for holder in self._record.sources}
         return seen
 
