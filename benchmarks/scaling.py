@@ -2,11 +2,13 @@
 
 import json
 import resource
+import statistics
 import subprocess
 import sys
 import time
 
 _OPS_PER_STEP = 7  # of the unrolled RNN, with its inputs and reads
+_ROUNDS = 7
 
 
 def measure(workload, size, how):
@@ -30,15 +32,21 @@ def in_child(*arguments):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def growth():
+    """In time, and in added memory."""
+    few, many = (in_child("unrolled_rnn", [ops // _OPS_PER_STEP], "check") for ops in (10_000, 100_000))
+    return many[0] / few[0], (many[2] - many[1]) / (few[2] - few[1])
+
+
 def main():
     print(f"{'peak memory':14}{'plain step':>12}{'check':>8}{'goal':>8}{'of what the step adds':>24}")
     for workload in ("resnet", "transformer", "unrolled_rnn"):
         (_, before, plain), (_, start, check) = (in_child(workload, [], how) for how in ("plain", "check"))
         added = f"{check - start:.0f} MB for {plain - before:.0f} MB"
         print(f"{workload:14}{plain:9.0f} MB{check / plain:7.2f}×{1.25:7.2f}×{added:>24}", flush=True)
-    few, many = (in_child("unrolled_rnn", [ops // _OPS_PER_STEP], "check") for ops in (10_000, 100_000))
-    memory = (many[2] - many[1]) / (few[2] - few[1])
-    print(f"10,000 to 100,000 nodes: {many[0] / few[0]:.1f}× the time, {memory:.1f}× the added memory; goal 12×")
+    times, memories = zip(*(growth() for _ in range(_ROUNDS)), strict=True)
+    time_taken = f"{statistics.median(times):.1f}× the time ({min(times):.1f} to {max(times):.1f})"
+    print(f"10,000 to 100,000 nodes: {time_taken}, {statistics.median(memories):.1f}× the added memory; goal 12×")
 
 
 if __name__ == "__main__":
