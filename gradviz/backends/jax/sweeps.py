@@ -93,9 +93,10 @@ class Sweeper:
             if bridge and not self._edits.stops(step):
                 if bridge[0] in active and bridge[0] not in known and bridge[1] in sweep.totals:
                     sweep.add(bridge[0], sweep.totals[bridge[1]].astype(bridge[0].live.dtype))
-            elif self._lets_through(step) and step not in skipped:
-                if slots := tuple([slot for slot in _slots(step, active) if (step, slot) not in passed]):
-                    sweep.through(step, slots, arriving)
+                continue
+            slots = tuple([slot for slot in _slots(step, active) if (step, slot) not in passed])
+            if slots and self._lets_through(step) and step not in skipped:
+                sweep.through(step, slots, arriving)
         return Swept(sweep.finish(known), sweep.totals)
 
     def forward(self, steps: Sequence[Step], found: Activity, record: PassRecord, tangents: dict[Value, Any]) -> None:
