@@ -36,6 +36,9 @@ OTHERS = {
     "a part in place": (lambda a, b: (c := a * 2)[0].add_(b) * c, [(3, 4), (4,)]),
     "an unused result": (lambda a: a.tanh().chunk(2, 1)[1].exp(), [(3, 4)]),
     "an integer result": (lambda a: a.exp().sort().values, [(3, 4)]),
+    "a lazy negation": (lambda a, b: (torch.complex(a.tanh(), b.tanh()).conj() * (1 + 2j)).real, [(3, 4), (3, 4)]),
+    "a lazy zero": (lambda a: a.tanh().sgn(), [(3, 4)]),
+    "a sparse share": (lambda a: a.tanh() + F.embedding(torch.tensor([0, 2, 2]), a, sparse=True), [(3, 4)]),
     "large": (lambda a, b: (a @ b).tanh(), [(200, 4), (4, 200)]),
 }
 
@@ -100,10 +103,12 @@ def test_nan_and_inf_go_where_autograd_takes_them(name, special):
             assert released.parameters["p"].state == "nonfinite", (point, arriving)
 
 
-def test_a_nan_that_a_release_lets_through_is_traced_to_its_op():
+@pytest.mark.parametrize("detects_anomalies", [False, True])
+def test_a_nan_that_a_release_lets_through_is_traced_to_its_op(detects_anomalies):
     w = weights(4)
     report = gradviz.check(lambda: (w.tanh() * 0).sqrt().detach().sum() + w.sum())
-    finding = only_alarm(report.rerun(release=ids_of(report, "detach")), "nonfinite_backward")
+    with torch.autograd.set_detect_anomaly(detects_anomalies):
+        finding = only_alarm(report.rerun(release=ids_of(report, "detach")), "nonfinite_backward")
     assert [finding.node] == ids_of(report, "sqrt")
 
 

@@ -76,7 +76,7 @@ class Sweeper:
         skip: Iterable[Step | None] = (),
         after: Swept | None = None,
     ) -> Swept:
-        """With `as_steps`, the derivatives join the log. `after` a sweep with fewer active values, only what is new."""
+        """With `as_steps`, the derivatives join the log. With `after`, it goes on where that sweep ended."""
         known, passed = (after.totals, after.seen.left) if after else ({}, {})
         sweep = _Backward(self._capture, record, as_steps)
         sweep.totals.update(known)

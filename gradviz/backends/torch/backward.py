@@ -129,8 +129,7 @@ class Observer:
         outer = self._seen, self._is_partial, self._sums
         self._seen, self._is_partial, self._sums, self.running = seen, is_partial, {}, None
         try:
-            # Else a GPU's nodes would run on a thread of their own, beside the CPU's and out of the patches' reach.
-            with _without_nan_check(), torch.autograd.set_multithreading_enabled(False):
+            with observable_passes():
                 yield
         finally:
             for edge, total in self._sums.items():
@@ -258,6 +257,13 @@ class Observer:
 def _set_bits(bits: int) -> tuple[int, ...]:
     """Nodes share these, since every object that a run keeps costs time."""
     return tuple(position for position in range(bits.bit_length()) if bits >> position & 1)
+
+
+@contextmanager
+def observable_passes() -> Iterator[None]:
+    # Else a GPU's nodes would run on a thread of their own, beside the CPU's and out of the patches' reach.
+    with _without_nan_check(), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 def _without_nan_check() -> AbstractContextManager[object]:

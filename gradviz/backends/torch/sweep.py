@@ -12,6 +12,7 @@ from numpy import ndarray
 from gradviz.backends.edits import Edits
 from gradviz.backends.log import Gradients, Holder, PassRecord, Step, Value
 from gradviz.backends.torch import shortcut
+from gradviz.backends.torch.backward import observable_passes
 from gradviz.backends.torch.calls import InnerPass
 from gradviz.backends.torch.measure import Meter, carries_gradient
 from gradviz.backends.torch.reach import Reach
@@ -21,6 +22,10 @@ from gradviz.trace.stats import Array, Stats, norm_of
 
 _STOP, _CUSTOM = Role.STOP, Role.CUSTOM  # an enumeration is slow to ask at every op
 _Plan = list[tuple[Callable[..., None], Step, tuple[Any, ...]]]  # for each step a method, and its further arguments
+
+
+class _NeedsGraph(Exception):
+    """An input got no gradient. Only hooks tell whether a derivative refused one, or the result does not use it."""
 
 
 def can_sweep(reach: Reach, edits: Edits, hooks: Mapping[Holder, list[Any]]) -> bool:
@@ -47,7 +52,7 @@ class Sweep:
 
     def run(self, record: PassRecord, reach: Reach, holders: Iterable[Holder]) -> Gradients:
         seen, meter, totals = self._seen, self._meter, self._totals
-        with torch.enable_grad(), np.errstate(all="ignore"):
+        with torch.enable_grad(), observable_passes(), np.errstate(all="ignore"):
             plan = self._plan(reach)
             self._seed(record)
             while plan:
@@ -105,26 +110,30 @@ class Sweep:
                 self._hand_to(root, gradient, None)
 
     def _pass_built(self, step: Step, leaves: dict[int, Any], outputs: list[Any]) -> None:
-        totals, seen, measure = self._totals, self._seen, self._meter.measure
+        totals, measure = self._totals, self._meter.measure
         results = {value: tensor for value, tensor in zip(step.outputs, outputs, strict=True) if tensor.requires_grad}
         seeds = {value: _tensor(totals.pop(value)) for value in results if value in totals}
         if not seeds:
             return
-        # One result may feed another inside the op, as an LSTM's cell state does.
-        asked = [*leaves.values(), *(results.values() if len(results) > 1 else ())]
-        found = torch.autograd.grad([results[value] for value in seeds], asked, list(seeds.values()), allow_unused=True)
-        for value, gradient in zip(results, found[len(leaves) :] or seeds.values(), strict=True):
-            if gradient is None:
-                continue
-            if value.holder is not None:
-                totals[value] = gradient
-            if (stats := (len(results) == 1 and self._measured[value]) or measure(gradient)) is not None:
-                seen.arrived[value] = stats
-        for slot, gradient in zip(leaves, found, strict=False):
+        # One of several results may feed another inside the op, as an LSTM's cell state does.
+        inner = results if len(results) > 1 else {}
+        starts, asked = [results[value] for value in seeds], [*leaves.values(), *inner.values()]
+        found = torch.autograd.grad(starts, asked, list(seeds.values()), allow_unused=True)
+        for value, gradient in zip(inner, found[len(leaves) :], strict=True) if inner else seeds.items():
             if gradient is not None:
-                if (stats := measure(gradient)) is not None:
-                    seen.left[step, slot] = stats
-                self._hand_to(step.inputs[slot], gradient, stats)
+                self._note_arrival(value, gradient, None if inner else self._measured[value])
+        for slot, gradient in zip(leaves, found, strict=False):
+            if gradient is None:
+                raise _NeedsGraph
+            if (stats := measure(gradient)) is not None:
+                self._seen.left[step, slot] = stats
+            self._hand_to(step.inputs[slot], gradient, stats)
+
+    def _note_arrival(self, value: Value, gradient: Any, measured: Stats | None) -> None:
+        if value.holder is not None:
+            self._totals[value] = gradient
+        if (stats := measured or self._meter.measure(gradient)) is not None:
+            self._seen.arrived[value] = stats
 
     def _pass_small(self, step: Step, rule: Rule, operands: list[Array]) -> None:
         totals, measured = self._totals, self._measured
@@ -132,7 +141,7 @@ class Sweep:
         if (gradient := totals.get(result) if result.holder else totals.pop(result, None)) is None:
             return
         if type(gradient) is not ndarray:
-            gradient = gradient.numpy()
+            gradient = gradient.numpy(force=True)
         self._seen.arrived[result] = arrived = measured[result] or _stats(gradient)
         for slot, value in enumerate(step.inputs):
             if value not in self._wanting:
@@ -143,16 +152,24 @@ class Sweep:
             self._seen.left[step, slot] = stats = arrived if share is gradient else _stats(share)
             if (total := totals.get(value)) is None:
                 totals[value], measured[value] = share, stats
+            elif type(total) is ndarray:  # which spares `_hand_to`'s detour through PyTorch
+                totals[value], measured[value] = total + share, None
             else:
-                totals[value], measured[value] = (total if type(total) is ndarray else total.numpy()) + share, None
+                self._hand_to(value, _tensor(share), stats)
 
     def _hand_to(self, value: Value, share: Any, stats: Stats | None) -> None:
         total = self._totals.get(value)
-        self._totals[value], self._measured[value] = (share, stats) if total is None else (_tensor(total) + share, None)
+        self._totals[value], self._measured[value] = (
+            (share, stats) if total is None else (_added(_tensor(total), share), None)
+        )
 
 
 def _stats(gradient: Array) -> Stats:
     return Stats(gradient.shape, norm_of(gradient), None, gradient).shrink()
+
+
+def _added(first: Any, second: Any) -> Any:
+    return second + first if first.is_sparse else first + second
 
 
 def _tensor(gradient: Any) -> Any:
