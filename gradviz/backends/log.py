@@ -108,6 +108,7 @@ class PassRecord:
     seeds: list[Any] | None = None  # the gradients that it started from; None for ones
     by_user: bool = True
     forward_mode: bool = False
+    is_functional: bool = False  # it differentiates by its sources whether or not they require a gradient
     projected: bool = False
     zeros_for_none: bool = False
     applied: bool = False  # an update used its result

@@ -144,6 +144,35 @@ def test_a_release_passes_an_op_that_wrote_to_out(with_out, without, cut):
         assert_norms(report.rerun(release=[stop]), plain_gradients(lambda: loss(without), parameters))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_modes_around_a_rerun_do_not_matter(mode):
+    parameters = {"w": weights(4, 4)}
+
+    def loss(cut):
+        return cut((data(2, 5, 4) @ parameters["w"]).sin()).sum()
+
+    report = gradviz.check(lambda: loss(torch.Tensor.detach), wrt=parameters)
+    with mode():
+        released = report.rerun(release=ids_of(report, "detach"))
+    assert_norms(released, plain_gradients(lambda: loss(lambda h: h), parameters), rel=1e-6)
+
+
+def test_a_rerun_says_that_it_leaves_out_the_backward_hooks_of_modules():
+    w, halving = weights(4), torch.nn.Identity()
+    halving.register_full_backward_hook(lambda module, leaving, arriving: (leaving[0] / 2,))
+    for module, notes in ((halving, 1), (torch.nn.Identity(), 0)):
+        report = gradviz.check(lambda module=module: module(w * 2).detach().sum() + w.sum())
+        released = report.rerun(release=ids_of(report, "detach"))
+        assert sum("backward hooks" in line for line in released.unchecked) == notes
+
+
+def test_a_release_names_an_op_that_passes_no_gradient():
+    w, v = weights(3, 3), weights(3, 3, seed=2)
+    assert torch.autograd.grad((torch.linalg.slogdet(w).sign * v).sum(), w, allow_unused=True) == (None,)
+    report = gradviz.check(lambda: (torch.linalg.slogdet(w).sign * v).detach().sum())
+    only_alarm(report.rerun(release=ids_of(report, "detach")), "non_differentiable", "slogdet")
+
+
 def test_a_stop_repeats_nothing_between_itself_and_the_loss():
     w, arrivals = weights(4, 4), []
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gradviz.backends.log import Value
-from gradviz.backends.torch.randomness import Draw
+from gradviz.backends.torch.randomness import Draw, devices_in_use
 
 _SEQUENCES = (list, tuple)
 _AS_IT_IS = nullcontext()
@@ -128,3 +128,13 @@ def autocast_for(tensors: Sequence[Any]) -> tuple[str, Any] | None:
     device = "cpu" if not tensors or tensors[0].is_cpu else tensors[0].device.type
     is_on = (device == "cpu" or torch.amp.is_autocast_available(device)) and torch.is_autocast_enabled(device)
     return (device, torch.get_autocast_dtype(device)) if is_on else None
+
+
+@contextmanager
+def plain_autograd() -> Iterator[None]:
+    """For calls that are made again: the modes around the caller are not those that they ran in."""
+    with torch.inference_mode(False), ExitStack() as stack:
+        for device in filter(torch.amp.is_autocast_available, {each.type for each in devices_in_use()}):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield

@@ -108,9 +108,12 @@ class Capture:
             if journal is not None:
                 journal.returned()
 
-    def note_tracking(self, step: Step, region: Region | None) -> None:
-        """Where autograd is off, note which outputs would require a gradient but for that."""
-        if any(value.live.requires_grad or value.live.hidden_by for value in step.inputs):
+    def note_tracking(self, step: Step, region: Region | None, in_transform: bool = False) -> None:
+        """Where autograd is off, note which outputs would require a gradient but for that.
+
+        With `in_transform`, torch.func follows an input, which the input's own flag does not show.
+        """
+        if in_transform or any(value.live.requires_grad or value.live.hidden_by for value in step.inputs):
             for value in step.outputs:
                 if carries_gradient(value.live.tensor):
                     value.live.requires_grad = region is None and step.role is not Role.STOP
@@ -233,7 +236,7 @@ class Capture:
         if not inputs:
             self._host.note_origin(step, args)
         elif not torch.is_grad_enabled():
-            self.note_tracking(step, region)
+            self.note_tracking(step, region, is_wrapped and any(tensor.requires_grad for tensor in tensors))
         elif edges:
             pairs = arguments.layered(step.outputs, outputs) if is_wrapped else zip(step.outputs, outputs, strict=True)
             self._attach(step, edges, pairs, first_node)

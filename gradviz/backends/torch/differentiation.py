@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -35,11 +35,11 @@ class Differentiation:
         self.finished: set[PassRecord] = set()  # those in which a parameter without an entry got no gradient
         self.overwritten: dict[Step, tuple[Value, Step]] = {}  # by the step that missed it: a value, and its edit
         self.has_reentrant_checkpoint = False
-        self.has_transformed_pass = False
         self._forward: PassRecord | None = None
 
     def install(self, patches: Patches) -> None:
         patches.wrap(*internals.ENGINE, self._engine)
+        patches.wrap(*internals.FUNCTIONAL_GRAD, self._functional_grad)
 
     def run_own(self, record: PassRecord) -> None:
         """gradviz's pass, on the graph that the code built."""
@@ -109,16 +109,28 @@ class Differentiation:
             self._training.note_gradients(record, sources, creates)
             return results
 
+    def _functional_grad(self, original: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Where every path is cut, torch.func returns zeros without a pass, and there would be none to diagnose."""
+        if not any(output.requires_grad or self._is_derivative(output) for output in outputs):
+            with suppress(RuntimeError):
+                torch.autograd.grad(outputs, inputs, args[0] if args else kwargs.get("grad_outputs"), allow_unused=True)
+        return original(outputs, inputs, *args, **kwargs)
+
+    def _is_derivative(self, tensor: Any) -> bool:
+        """That of a linear function is constant, and nothing is cut."""
+        value = self._values.known(internals.layers_of(tensor)[-1])
+        return value is not None and value.live.from_gradient
+
     def _begin(self, roots: Any, seeds: Any, inputs: Any, stack: Stack) -> tuple[PassRecord, list[Value]]:
         values, log = self._values, self._capture.log
-        self.has_transformed_pass |= internals.in_transform()
+        is_functional = internals.in_transform() or any(len(internals.layers_of(tensor)) > 1 for tensor in inputs)
         roots, inputs = ([internals.layers_of(tensor)[-1] for tensor in each] for each in (roots, inputs))
         root_values = [values.of(root, stack, is_tracked=True) for root in roots]
         sources = [values.of(tensor, stack) for tensor in inputs]
         holders = [self._source(tensor, value) for tensor, value in zip(inputs, sources, strict=True)]
         with internals.unseen():
             kept = [None if seed is None else internals.layers_of(seed)[-1].detach().clone() for seed in seeds]
-        record = PassRecord(root_values, holders, stack, TAPE, len(log.steps), kept)
+        record = PassRecord(root_values, holders, stack, TAPE, len(log.steps), kept, is_functional=is_functional)
         if len(log.passes) < 2 or any(not holder.is_variable for holder in holders):
             for frame in reversed(self._capture.run.stacks.user_frames()):
                 record.names = {**frame.f_locals, **record.names}

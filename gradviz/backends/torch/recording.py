@@ -15,11 +15,16 @@ from gradviz.backends.passes import prefer_tangent, worst_tangent
 from gradviz.backends.run import Run, exclusive
 from gradviz.backends.torch import errors, internals
 from gradviz.backends.torch.assembly import Reader
+from gradviz.backends.torch.calls import plain_autograd
 from gradviz.backends.torch.hooks import Hooks
 from gradviz.backends.torch.reuse import Split
 from gradviz.backends.torch.second_pass import SecondPass
 from gradviz.backends.torch.state import State
 from gradviz.trace.model import BackwardPass, Failure, Toggles, Trace
+
+_WITHOUT_MODULE_HOOKS = (
+    "A rerun may leave out the backward hooks of modules: what they do to a gradient was not checked."
+)
 
 
 class TorchRecording:
@@ -61,14 +66,17 @@ class TorchRecording:
 
     def rerun(self, toggles: Toggles) -> Trace:
         edits = Edits.of(toggles, self.trace)
-        return again.rerun(
+        trace = again.rerun(
             self.run,
             self.trace,
             lambda run: self._make_recorder(run, edits, self),
             partial(self._on_recorded_values, edits),
             has_compiled_calls=bool(self.hooks.compiled.calls),
-            can_repeat=not self.hooks.differentiation.has_transformed_pass,
+            can_repeat=not any(record.is_functional for record in self._log.passes),
         )
+        if any(step.op == internals.MODULE_HOOK_OP for step in self._steps):
+            trace.unchecked.append(_WITHOUT_MODULE_HOOKS)
+        return trace
 
     def close(self) -> None:
         self._whole.clear()
@@ -109,7 +117,8 @@ class TorchRecording:
             return None
         holders = list(dict.fromkeys([*record.sources, *others]))
         is_simple = all(each is record for each in self._log.passes) and all(len(h.versions) < 2 for h in holders)
-        if record not in self._whole or not is_simple:
+        # Under torch.func, a tensor's own flag does not tell whether the gradient passes it.
+        if record not in self._whole or not is_simple or record.is_functional:
             return None
         steps, elements = self._log.steps, self.hooks.capture.observer.meter.whole_elements()
         split = Split.of(record, self._whole[record], steps, edits, elements)
@@ -158,7 +167,7 @@ class TorchRecording:
         if self._log.passes:  # their results stand in the trace as leaves, also where a later pass went through them
             seen.left = {edge: stats for edge, stats in seen.left.items() if edge[0].inputs}
         seen.credit_sources(record.roots)
-        unwatched = [] if record.forward_mode else gradients.unwatched(record, seen)
+        unwatched = [] if record.forward_mode or record.is_functional else gradients.unwatched(record, seen)
         backward = assemble.backward_pass(self._log, record, seen, unwatched, self._steps, self._reader.measures)
         undecided = {value.holder for value in ancestry(v for step in seen.undecided for v in step.inputs)}
         backward.unknown |= {
@@ -174,7 +183,7 @@ class TorchRecording:
         skipped = [name for each in first.passes for name in each.requested if each.gradients.get(name) is None]
         trace.updates = [replace(each, parameters=(*each.parameters, *skipped)) for each in first.updates]
         state = State()  # a custom Function may draw random numbers
-        with exclusive(), internals.unseen():
+        with exclusive(), internals.unseen(), plain_autograd():
             state.keep_streams()
             try:
                 self.add_passes(trace, edits, as_run=False)

@@ -64,7 +64,7 @@ class SecondPass:
         sources = {v for holder in holders for v in holder.versions if v.live.requires_grad or v in watched}
         try:
             return Sweep(self._edits, sources, lights_cuts).run(record, reach, holders)
-        except Exception:
+        except Exception:  # such as a derivative's, which the graph's hooks can locate
             return None
 
     def _try(
@@ -105,4 +105,4 @@ def _watched(record: PassRecord) -> list[Value]:
 
 
 def _got(record: PassRecord, holder: Holder) -> bool:
-    return record.forward_mode or record.gradients.of_sources.get(holder) is not None
+    return record.forward_mode or record.is_functional or record.gradients.of_sources.get(holder) is not None
