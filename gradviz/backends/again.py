@@ -16,7 +16,7 @@ from gradviz.trace.model import Comparison, Failure, Toggles, Trace
 from gradviz.trace.roles import Role
 
 _NOT_REPEATED = (
-    "The code did not run the same way a second time, so the toggles were applied to the recorded values: "
+    "The code {why}, so the toggles were applied to the recorded values: "
     "their effect on later steps and on inner gradients was not checked."
 )
 NOT_COMPARED = "A rerun does not repeat the comparisons with compiled code or finite differences."
@@ -37,7 +37,8 @@ def rerun(
     trace = _run_again(run, first, make_recorder) if wants_code and can_repeat else None
     if trace is None:
         trace = on_recorded_values()
-        trace.unchecked += [_NOT_REPEATED] if wants_code else []
+        why = "did not run the same way a second time" if can_repeat else "cannot be run again with toggles"
+        trace.unchecked += [_NOT_REPEATED.format(why=why)] if wants_code else []
     if has_compiled_calls or run.options.verify:
         trace.unchecked.append(NOT_COMPARED)
     return trace

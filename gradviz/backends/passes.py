@@ -88,7 +88,6 @@ def worst_tangent(record: PassRecord, measure: Callable[[Value], Stats | None]) 
 
 def prefer_tangent(tangent: Stats | None, record: PassRecord, seen: Gradients) -> None:
     """Reverse mode shows where forward mode's derivative goes, but only the tangent itself says if it is finite."""
-    for holder in record.sources:
-        stats = seen.of_sources.get(holder)
-        if stats is not None and tangent is not None and stats.is_finite != tangent.is_finite:
-            seen.of_sources[holder] = tangent
+    found = {holder: stats for holder in record.sources if (stats := seen.of_sources.get(holder)) is not None}
+    if tangent is not None and tangent.is_finite != all(stats.is_finite for stats in found.values()):
+        seen.of_sources |= {holder: tangent for holder, stats in found.items() if stats.is_finite != tangent.is_finite}

@@ -45,11 +45,16 @@ def listing(items: Sequence[str], most: int = 3) -> str:
 
 def group(names: Sequence[str]) -> tuple[str, int]:
     """A short subject for these parameters, such as their common layer, and how many things it counts as."""
-    layers = list(dict.fromkeys(name.rpartition("/" if "/" in name else ".")[0] or name for name in names))
+    layers = list(dict.fromkeys(map(_layer_of, names)))
     things = layers if len(layers) < len(names) else list(names)
     if len(things) > 3:
         return plural(len(names), "parameter"), len(names)
     return listing([f"`{thing}.*`" if thing.isdigit() else f"`{thing}`" for thing in things]), len(things)
+
+
+def _layer_of(name: str) -> str:
+    layer = name.rpartition("/" if "/" in name else ".")[0]
+    return layer if layer and layer.count("[") == layer.count("]") else name  # a key may hold a dot
 
 
 def says(names: Sequence[str], verb: str) -> str:

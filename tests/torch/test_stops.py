@@ -109,6 +109,16 @@ def test_a_release_repeats_nothing_between_the_steps_that_it_opens_and_the_loss(
     assert_norms(released, plain_gradients(lambda: loss(lambda f, h: f(h)), parameters))
 
 
+@pytest.mark.parametrize("cut", [CUTS["detach"], evaluated], ids=["detach", "no_grad"])
+@pytest.mark.parametrize("differentiate", [torch.autograd.grad, lambda loss, w: loss.backward()])
+def test_releasing_a_loss_that_required_no_gradient(differentiate, cut):
+    w = weights(4, 4)
+    report = gradviz.check(lambda: differentiate(cut(torch.sin, data(5, 4) @ w).sum(), w))
+    released = report.rerun(release=[only_alarm(report, "stop_gradient").node])
+    assert released.ok, str(released)
+    assert_norms(released, plain_gradients(lambda: (data(5, 4) @ w).sin().sum(), {"w": w}))
+
+
 def into_a_row(h):
     rows = torch.ones(2, *h.shape)
     torch.sin(h, out=rows[1])

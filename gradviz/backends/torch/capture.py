@@ -200,6 +200,8 @@ class Capture:
             else self._host.value_of(item, stack)
             for item in given
         ]
+        for slot in slots if is_wrapped else ():  # torch.func names its sources only when it takes the pass
+            inputs[slot].derived |= given[slot].requires_grad
         first_node = internals.next_node_number()
         if region is None and len(set(inputs)) < len(inputs) and not targets:
             args, kwargs = arguments.told_apart(call, given, slots)

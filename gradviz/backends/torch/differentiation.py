@@ -35,6 +35,7 @@ class Differentiation:
         self.finished: set[PassRecord] = set()  # those in which a parameter without an entry got no gradient
         self.overwritten: dict[Step, tuple[Value, Step]] = {}  # by the step that missed it: a value, and its edit
         self.has_reentrant_checkpoint = False
+        self.has_nested_transforms = False
         self._forward: PassRecord | None = None
 
     def install(self, patches: Patches) -> None:
@@ -99,7 +100,9 @@ class Differentiation:
         with capture.quietly():
             record, sources = self._begin(roots, seeds, inputs, stack)
             if self._edits.toggles:
-                roots, inputs = self._replayed(record, sources, inputs)
+                roots, seeds, inputs = self._replayed(record, seeds, sources, inputs)
+                # Else torch.func's results would require a gradient, which they do not in the edited code.
+                creates = creates and any(holder.live.requires_grad for holder in capture.log.holders)
             run = partial(original, roots, seeds, keeps, creates, inputs, *args, **kwargs)
             if kwargs["accumulate_grad"]:
                 self._training.note_pass(record)
@@ -112,8 +115,10 @@ class Differentiation:
     def _functional_grad(self, original: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Where every path is cut, torch.func returns zeros without a pass, and there would be none to diagnose."""
         if not any(output.requires_grad or self._is_derivative(output) for output in outputs):
-            with suppress(RuntimeError):
-                torch.autograd.grad(outputs, inputs, args[0] if args else kwargs.get("grad_outputs"), allow_unused=True)
+            seeds = args[0] if args else kwargs.get("grad_outputs")
+            with suppress(RuntimeError):  # which it raises unless a toggle has opened a path
+                creates = kwargs.get("create_graph", True)
+                return torch.autograd.grad(outputs, inputs, seeds, create_graph=creates, materialize_grads=True)
         return original(outputs, inputs, *args, **kwargs)
 
     def _is_derivative(self, tensor: Any) -> bool:
@@ -123,7 +128,9 @@ class Differentiation:
 
     def _begin(self, roots: Any, seeds: Any, inputs: Any, stack: Stack) -> tuple[PassRecord, list[Value]]:
         values, log = self._values, self._capture.log
-        is_functional = internals.in_transform() or any(len(internals.layers_of(tensor)) > 1 for tensor in inputs)
+        depth = max(len(internals.layers_of(each)) for each in (*roots, *inputs, *(s for s in seeds if s is not None)))
+        is_functional = internals.in_transform() or depth > 1
+        self.has_nested_transforms |= depth > 2 or any(internals.is_batched(s) for s in seeds if s is not None)
         roots, inputs = ([internals.layers_of(tensor)[-1] for tensor in each] for each in (roots, inputs))
         root_values = [values.of(root, stack, is_tracked=True) for root in roots]
         sources = [values.of(tensor, stack) for tensor in inputs]
@@ -137,13 +144,17 @@ class Differentiation:
         log.passes.append(record)
         return record, sources
 
-    def _replayed(self, record: PassRecord, sources: list[Value], inputs: Any) -> tuple[Any, Any]:
-        """The roots and sources of the graph that the toggles give."""
+    def _replayed(self, record: PassRecord, seeds: Any, sources: list[Value], inputs: Any) -> tuple[Any, Any, Any]:
+        """The roots, seeds and sources of the graph that the toggles give."""
         replay = Replay(self._capture.log, self._observer, self._edits, self._values.hooks)
-        with internals.unseen():
+        with internals.unseen(), internals.outside_transforms():
             roots = replay.build(record.roots, sources)
-        twins = (replay.source(value) for value in sources)
-        return tuple(roots), tuple(old if twin is None else twin for old, twin in zip(inputs, twins, strict=True))
+            # PyTorch made no seed for a loss that required no gradient.
+            seeds = [
+                torch.ones_like(r) if s is None and r.numel() == 1 else s for r, s in zip(roots, seeds, strict=True)
+            ]
+        pairs = zip(inputs, map(replay.source, sources), strict=True)
+        return tuple(roots), tuple(seeds), tuple(old if twin is None else twin for old, twin in pairs)
 
     def _collect(self, record: PassRecord, holders: Sequence[Holder], run: Callable[[], Any]) -> Any:
         seen = record.gradients
@@ -215,9 +226,13 @@ class Differentiation:
             return
         step = self._values.adopt("autograd.grad", [tensor for _, tensor in given], record.stack, record.roots)
         step.during, step.derivative_of = record, _first_spoiled(record.gradients) or record.roots[0].step
+        # Under `jvp` the results have no graph of autograd's, and depend on their inputs all the same.
+        is_in_forward_mode = self._forward is not None and not self._forward.roots
         if seeds is None:
             step.tapes = frozenset()
-        elif step.call is None and not any(seed is not None and seed.requires_grad for seed in seeds):
+        elif (step.call is None or is_in_forward_mode) and not any(
+            seed is not None and seed.requires_grad for seed in seeds
+        ):
             step.call = Call(InnerPass(record.roots, record.seeds or [], [value for value, _ in given]), (), {})
         for value in step.outputs:
             value.live.from_gradient = value.derived = True

@@ -27,7 +27,7 @@ _NAMES = """
     autograd.function._SingleLevelFunction nn.modules.module._has_any_global_hook
     utils.data.dataloader._BaseDataLoaderIter _C._is_any_autocast_enabled autograd.Function._register_hook
     _C._will_engine_execute_node _C._current_autograd_node _C._FunctionBase._register_hook_dict
-    _functorch.eager_transforms._autograd_grad
+    _functorch.eager_transforms._autograd_grad _functorch.pyfunctorch.temporarily_clear_interpreter_stack
 """
 DYNAMO = "torch._dynamo"
 ENGINE = (torch.autograd, "_engine_run_backward")
@@ -47,6 +47,7 @@ def _find(name: str) -> Any:
 
 
 FUNCTIONAL_GRAD = (_find("_functorch.eager_transforms"), "_autograd_grad")
+outside_transforms = _find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
 # What every op asks for is looked up once: the module `torch` has a `__getattr__`, which makes each lookup slow.
 _storage_id = _find("_C._storage_id")
 _is_wrapper = _find("_C._functorch.is_functorch_wrapped_tensor")

@@ -25,6 +25,7 @@ from gradviz.trace.model import BackwardPass, Failure, Toggles, Trace
 _WITHOUT_MODULE_HOOKS = (
     "A rerun may leave out the backward hooks of modules: what they do to a gradient was not checked."
 )
+_WITHOUT_TANGENTS = "A release does not restore a tangent that was cut: its effect on a later loss was not checked."
 
 
 class TorchRecording:
@@ -72,10 +73,12 @@ class TorchRecording:
             lambda run: self._make_recorder(run, edits, self),
             partial(self._on_recorded_values, edits),
             has_compiled_calls=bool(self.hooks.compiled.calls),
-            can_repeat=not any(record.is_functional for record in self._log.passes),
+            can_repeat=not self.hooks.differentiation.has_nested_transforms,
         )
         if any(step.op == internals.MODULE_HOOK_OP for step in self._steps):
             trace.unchecked.append(_WITHOUT_MODULE_HOOKS)
+        if toggles.release and any(None in record.results for record in self._records[:-1] if record.forward_mode):
+            trace.unchecked.append(_WITHOUT_TANGENTS)
         return trace
 
     def close(self) -> None:
