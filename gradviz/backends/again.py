@@ -47,7 +47,10 @@ def rerun(
 def without_passes(first: Trace, toggles: Toggles, unchecked: Sequence[str]) -> Trace:
     """The same forward graph, ready for the toggled passes."""
     kept = [each for each in first.disagreements if each.comparison is not Comparison.COMPILED]
-    return replace(first, passes=[], toggles=toggles, unchecked=list(unchecked), disagreements=kept)
+    # An optimizer skips a parameter without a gradient, and would not once a toggle has given it one.
+    skipped = [name for each in first.passes for name in each.requested if each.gradients.get(name) is None]
+    updates = [replace(each, parameters=(*each.parameters, *skipped)) for each in first.updates]
+    return replace(first, passes=[], updates=updates, toggles=toggles, unchecked=list(unchecked), disagreements=kept)
 
 
 def failure_after(first: Trace, toggled: Trace) -> Failure | None:

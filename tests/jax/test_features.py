@@ -219,6 +219,22 @@ def test_a_starving_stop_shows_the_gradient_that_it_ends_without_running_a_rule_
     assert f"{np.linalg.norm(arriving):.3g}" in only_alarm(stopped, "stop_gradient").message
 
 
+@pytest.mark.parametrize(
+    ("derivative", "is_reached"),
+    [
+        (jax.jacrev, True),
+        (jax.jacfwd, True),
+        (lambda f: jax.grad(lambda a: jax.grad(f)(a).sum()), True),
+        (lambda f: jax.grad(lambda a: jax.jacrev(f)(a).sum()), False),
+        (jax.hessian, False),
+    ],
+)
+def test_a_rerun_says_which_derivatives_it_cannot_reach(derivative, is_reached):
+    report = gradviz.check(lambda: derivative(lambda a: (jnp.tanh(a) * a).sum())(PARAMS["a"]))
+    stopped = report.rerun(stop=[node.id for node in report.nodes.values() if node.op == "tanh"])
+    assert any("Toggles do not reach" in line for line in stopped.unchecked) is not is_reached
+
+
 def test_a_toggle_changes_the_later_steps_as_an_edit_would():
     def train(cut):
         params = PARAMS

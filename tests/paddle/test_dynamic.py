@@ -426,3 +426,11 @@ def test_a_loaded_model_is_one_op(tmp_path):
     report = Pair(loaded).check()
     assert report.ok and any("paddle.jit.load" in sentence for sentence in report.unchecked), str(report)
     Pair(loaded).assert_matches(report.parameters)
+
+
+def test_the_optimizer_would_step_what_a_release_gives_a_gradient():
+    cut = Pair(lambda h: h.detach())
+    report = gradviz.check(cut.step, wrt=cut.wrt)
+    released = report.rerun(release=[node.id for node in report.nodes.values() if node.op == "detach"])
+    assert released.ok, str(released)
+    Pair().assert_matches(released.parameters)

@@ -29,6 +29,11 @@ from gradviz.trace.roles import Role
 if TYPE_CHECKING:
     from gradviz.backends.jax.recorders import JaxRecorder
 
+_OUT_OF_REACH = (
+    "Toggles do not reach the derivatives that JAX takes itself, such as an inner `jacrev`: "
+    "edit the code to see their effect on those."
+)
+
 
 class JaxRecording:
     def __init__(
@@ -114,13 +119,17 @@ class JaxRecording:
         if any(isinstance(array, internals.ConcreteArray) and array.is_deleted() for array in arrays):
             raise WrongStateError("An array of this check has since been donated or deleted: run the check again.")
         edits = Edits.of(toggles, self.trace)
-        return again.rerun(
+        trace = again.rerun(
             self.run,
             self.trace,
             lambda run: type(self._recorder)(run, edits, self),
             partial(self._on_recorded_values, edits),
             has_compiled_calls=bool(self._recorder.calls.compiled),
         )
+        transforms = self._recorder.transforms
+        if transforms.left_to_jax > len(set(transforms.jacobians).intersection(self.records)):
+            trace.unchecked.append(_OUT_OF_REACH)
+        return trace
 
     def _on_recorded_values(self, edits: Edits) -> Trace:
         trace = again.without_passes(self.trace, edits.toggles, self._unchecked)

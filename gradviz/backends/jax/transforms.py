@@ -58,6 +58,7 @@ class Transforms:
         self._refusal: TypeError | None = None
         self.runs: dict[PassRecord, Differentiated] = {}
         self.jacobians: list[PassRecord] = []  # reported only if the code has no other pass, and no loss
+        self.left_to_jax = 0  # how many differentiations JAX ran itself
 
     def install(self, patches: Patches) -> None:
         internals.wrap_body(patches, "vjp", self._vjp)
@@ -91,6 +92,7 @@ class Transforms:
         return None
 
     def _note_unseen(self) -> None:
+        self.left_to_jax += 1
         self._capture.has_unseen_gradients |= not self._capture.is_differentiating
 
     def _vjp(self, original: Any, function: Any, *primals: Any, has_aux: bool = False, **options: Any) -> Any:
@@ -154,6 +156,7 @@ class Transforms:
     def _as_jacobian(self, differentiate: Callable[[], object]) -> None:
         """JAX maps a pass over all directions, and runs that itself. One in a random direction is observed for them."""
         capture = self._capture
+        self.left_to_jax += 1
         if not capture.is_differentiating:
             with internals.under_trace(capture.trace):
                 differentiate()

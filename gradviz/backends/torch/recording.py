@@ -182,9 +182,6 @@ class TorchRecording:
     def _on_recorded_values(self, edits: Edits) -> Trace:
         first = self.trace
         trace = again.without_passes(first, edits.toggles, self._unchecked)
-        # An optimizer skips a parameter without a gradient, and would not once a toggle has given it one.
-        skipped = [name for each in first.passes for name in each.requested if each.gradients.get(name) is None]
-        trace.updates = [replace(each, parameters=(*each.parameters, *skipped)) for each in first.updates]
         state = State()  # a custom Function may draw random numbers
         with exclusive(), internals.unseen(), plain_autograd():
             state.keep_streams()
