@@ -87,7 +87,7 @@ class _Comparison:
 
     def _compare(self, outer: PassRecord | None) -> Disagreement | None:
         call = self._call
-        opened = Outcome(describe(call.error) if call.error else None, _float_arrays(call.result))
+        opened = Outcome(describe(call.error) if call.error else None)
         failures = (f for p in self._trace.passes for f in p.failures if f.node is not None)
         inside = {step.index for step in self._steps}
         if any(failure.node in inside for failure in failures):
@@ -114,7 +114,7 @@ class _Comparison:
         """The gradients are taken inside, so they show in what the call returns, or in what it does to the weights."""
         call = self._call
         result = self._function(*call.args, **call.kwargs)
-        compiled.outputs = _float_arrays(result)
+        opened.outputs, compiled.outputs = _paired_arrays(call.result, result)
         pairs = zip(tf.nest.flatten(call.result), tf.nest.flatten(result), strict=False)
         returned = {id(ours): theirs for ours, theirs in pairs}
         ours, theirs = {}, {}
@@ -126,6 +126,8 @@ class _Comparison:
                 ours[holder.weight.name] = stats
                 if value is not None and id(value.live) in returned:
                     theirs[holder.weight.name] = gradient_stats(returned[id(value.live)])
+                    if record.projected:  # the call returns the whole Jacobian
+                        ours[holder.weight.name] = gradient_stats(value.live) or stats
                 elif record.applied and holder.is_variable:
                     theirs[holder.weight.name] = self._gradient_by_its_effect(holder, stats)
         opened.gradients, compiled.gradients = ours, theirs
@@ -151,7 +153,7 @@ class _Comparison:
         with tf.GradientTape(persistent=True) as tape:
             tape.watch([*tensors, *variables])
             result = self._function(*call.args, **call.kwargs)
-        compiled.outputs = _float_arrays(result)
+        opened.outputs, compiled.outputs = _paired_arrays(call.result, result)
         made = {id(value.live) for step in self._steps if step.inputs for value in step.outputs}
         flat = zip(*(tf.nest.flatten(r, expand_composites=True) for r in (call.result, result)), strict=False)
         pairs = {id(ours): (ours, theirs) for ours, theirs in flat if id(ours) in made and carries_gradient(ours)}
@@ -226,6 +228,22 @@ def _ops_at_hand(error: Exception) -> list[Any]:
     return [op for frame in frames if isinstance(op := frame.f_locals.get("op"), tf.Operation)][::-1]
 
 
-def _float_arrays(result: Any) -> list[Any]:
-    tensors = (t for t in tf.nest.flatten(result) if type(t) is internals.EagerTensor and t.dtype.is_floating)
-    return [np.asarray(array_of(tensor)).astype(np.float64) for tensor in tensors]
+def _paired_arrays(opened: Any, compiled: Any) -> tuple[list[Any], list[Any]]:
+    """The float results, place by place. Where one side has a dense gradient, the other may have None or slices."""
+    ours, theirs = [], []
+    for pair in zip(tf.nest.flatten(opened), tf.nest.flatten(compiled), strict=False):
+        dense = next((t for t in pair if type(t) is internals.EagerTensor and t.dtype.is_floating), None)
+        if dense is not None:
+            first, second = (_as_array(leaf, internals.shape_of(dense)) for leaf in pair)
+            if first is not None and second is not None:
+                ours.append(first)
+                theirs.append(second)
+    return ours, theirs
+
+
+def _as_array(leaf: Any, shape: tuple[int, ...]) -> Any:
+    if leaf is None:
+        return np.zeros(shape)
+    tensor = tf.convert_to_tensor(leaf) if isinstance(leaf, tf.IndexedSlices) else leaf
+    is_float = type(tensor) is internals.EagerTensor and tensor.dtype.is_floating
+    return np.asarray(array_of(tensor)).astype(np.float64) if is_float else None

@@ -10,6 +10,7 @@ from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.backward import Observer
 from gradviz.backends.tensorflow.capture import Capture, Draws
 from gradviz.backends.tensorflow.functions import Functions
+from gradviz.backends.tensorflow.jacobians import Jacobians
 from gradviz.backends.tensorflow.keras_hooks import KerasHooks
 from gradviz.backends.tensorflow.numerics import NumericsChecks
 from gradviz.backends.tensorflow.op_hooks import OpHooks
@@ -17,6 +18,7 @@ from gradviz.backends.tensorflow.replicas import Replicas
 from gradviz.backends.tensorflow.sessions import Sessions
 from gradviz.backends.tensorflow.state import Streams
 from gradviz.backends.tensorflow.tapes import Tapes
+from gradviz.backends.tensorflow.vectorised import VectorisedGradients
 from gradviz.backends.tensorflow.wrappers import Wrappers
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ class Hooks:
         self._ops = OpHooks(self.capture)
         self.observer = Observer(self.capture)
         self.tapes = Tapes(self.capture, self.observer, edits)
+        self.vectorised = VectorisedGradients(self.capture)
         self.functions = Functions(self.capture)
         self.keras: KerasHooks = KerasHooks(self.capture, earlier.keras if earlier else None)
         self.sessions = Sessions(self.capture)
@@ -41,6 +44,8 @@ class Hooks:
         self.install_quietly(patches)
         for part in (self.tapes, Wrappers(self.capture, self.observer), self.functions, self.keras, self.sessions):
             part.install(patches)
+        Jacobians(self.capture, self.observer, self.tapes).install(patches)
+        self.vectorised.install(patches)
         Replicas(self.capture).install(patches)
 
     def install_quietly(self, patches: Patches) -> None:

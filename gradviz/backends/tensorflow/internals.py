@@ -58,6 +58,7 @@ RECORD_OPERATION: Hook = (record, "record_operation")
 TO_TENSOR: Hook = (constant_op, "convert_to_eager_tensor")
 TO_ARRAY: Hook = (ops._EagerTensorBase, "__array__")
 TO_HOST: list[Hook] = [(ops._EagerTensorBase, name) for name in ("numpy", "__array__", "__float__", "__int__")]
+CAPTURE_AS_CONSTANT: Hook = (ops._EagerTensorBase, "_capture_as_const")
 NEW_TAPE: Hook = (tape_lib, "push_new_tape")
 PUSH_TAPE: Hook = (tape_lib, "push_tape")
 POP_TAPE: Hook = (tape_lib, "pop_tape")
@@ -110,6 +111,7 @@ def require() -> None:
 
 
 _RESOURCE = tf.resource.as_datatype_enum
+GRADIENT_SCOPE = "gradient_tape"  # the name scope of a tape's derivatives in a graph
 EagerTensor: Any = ops.EagerTensor
 VariableOfATrace: Any = UnliftedInitializerVariable
 Fallback: Any = getattr(core, "_FallbackException", None)
@@ -153,6 +155,17 @@ def read_attributes(dtype: Any) -> tuple[str, int]:
 
 def record_seen_operation(op: str, outputs: list[Any], inputs: list[Any], backward: Any) -> None:
     record.record_operation(op, outputs, inputs, backward)
+
+
+def tape_inside(tape: Any) -> Any:
+    """What a GradientTape records on; None once it is used up."""
+    return tape._tape
+
+
+def tape_like(tape: Any, inside: Any) -> Any:
+    twin = tf.GradientTape(persistent=tape._persistent)
+    twin._tape = inside
+    return twin
 
 
 def plain_constant(value: Any) -> Any:

@@ -43,6 +43,7 @@ class OpHooks:
         patches.wrap(*internals.EXECUTE, self._execute)
         patches.wrap(*internals.RECORD_GRADIENT, self._record_gradient)
         patches.wrap(*internals.TO_TENSOR, self._to_tensor)
+        patches.wrap(*internals.CAPTURE_AS_CONSTANT, self._capture_as_constant)
         patches.replace(*internals.TO_ARRAY, __array__)
         for owner, name in internals.TO_HOST:
             patches.wrap(owner, name, self._to_host)
@@ -148,6 +149,11 @@ class OpHooks:
             stack = capture.here() if is_data and capture.during is None else None
             capture.origins[tensor_id(tensor)] = Origin(Role.CONSTANT, stack, value)
         return tensor
+
+    def _capture_as_constant(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A graph copies each small tensor that it closes over. That is no exit: the tensor stays its input."""
+        with self._capture.setting(is_recording=False):
+            return original(*args, **kwargs)
 
     def _to_host(self, original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
         capture = self._capture

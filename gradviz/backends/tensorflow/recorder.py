@@ -60,7 +60,7 @@ class TensorFlowRecorder:
 
     def interest(self, result: object) -> Interest:
         log, is_tensor = self._hooks.capture.log, bool(tf.is_tensor(pick_loss(result)))
-        took_gradient = bool(log.passes) or self._hooks.sessions.has_work
+        took_gradient = bool(log.passes) or self._hooks.sessions.has_work or self._hooks.vectorised.were_taken
         return Interest(owns_result=is_tensor, took_gradient=took_gradient, ops=len(log.steps))
 
     def finish(self, result: object, error: BaseException | None) -> TensorFlowRecording:
@@ -122,7 +122,7 @@ class TensorFlowRecorder:
     def _choose_passes(
         self, returned: Value | None, result: object, error: BaseException | None, naming: Naming
     ) -> list[PassRecord]:
-        capture = self._hooks.capture
+        capture, vectorised = self._hooks.capture, self._hooks.vectorised
         log = capture.log
         has_parameters = self._leaves is not None or any(h.is_variable and h.live.trainable for h in log.holders)
         own = None
@@ -130,6 +130,7 @@ class TensorFlowRecorder:
             returned is not None
             and (has_parameters or not log.passes)
             and is_a_loss(log, returned, _size, naming.is_trainable)
+            and not vectorised.rule_out(returned, _size(returned))
         ):
             own = PassRecord([returned], [], returned.step.stack, OWN_TAPE, len(log.steps), by_user=False)
         records = outer_passes([*log.passes, *filter(None, [own])])
@@ -146,7 +147,7 @@ class TensorFlowRecorder:
                 record.seeds = [_direction(root) for root in record.roots]
         if own is not None:
             own.sources = [holder for holder in weighted if holder.needs_gradient]
-        if error is None and not self._run.was_halted and not log.raised:
+        if error is None and not self._run.was_halted and not log.raised and (records or not vectorised.were_taken):
             refuse_nothing_to_check(log, records, result)
         return records
 

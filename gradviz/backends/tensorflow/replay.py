@@ -67,12 +67,18 @@ class Replayer:
         ends_at = None if self._edits.bridges else self._edits.is_stop  # a bridge may lead round a stop
         return list(ancestry(record.roots, ends_at=ends_at))
 
-    def tape_for(self, record: PassRecord, extra: Iterable[Any] = (), substitute: Substitute | None = None) -> Any:
+    def tape_for(
+        self,
+        record: PassRecord,
+        extra: Iterable[Any] = (),
+        substitute: Substitute | None = None,
+        persistent: bool = False,
+    ) -> Any:
         """A tape that holds what the pass's own held, as edited, and also follows `extra`. No other may be active."""
         original = self._tapes[record.tape]
         stopped_leaves = {value for step in self._stopped(record) if step.call is None for value in step.outputs}
         with internals.outside_forward_mode():
-            tape = internals.new_tape(False, False)
+            tape = internals.new_tape(persistent, False)
             try:
                 automatic = (h for h in self._log.holders if h.is_variable and h.live.trainable)
                 for tensor in (*extra, *(h.live.handle for h in automatic if original.watches_variables)):

@@ -16,6 +16,7 @@ from gradviz.backends.tensorflow.backward import Observer
 from gradviz.backends.tensorflow.capture import OWN_TAPE, Capture, Origin, untagged
 from gradviz.backends.tensorflow.errors import classify_backward
 from gradviz.backends.tensorflow.replay import Replayer, TapeRecord, source_of
+from gradviz.backends.tensorflow.tangents import toggled_tangent
 from gradviz.trace.model import FailureKind
 from gradviz.trace.roles import Role
 
@@ -27,12 +28,13 @@ class Tapes:
     def __init__(self, capture: Capture, observer: Observer, edits: Edits) -> None:
         self._capture = capture
         self._observer = observer
-        self._edits = edits
+        self.has_toggles = bool(edits.toggles)
         self.records = {OWN_TAPE: TapeRecord(OWN_TAPE, 0, watches_variables=True)}
         self.replayer = Replayer(capture.log, self.records, observer, edits)
         self._known: dict[int, tuple[Any, TapeRecord]] = {}  # by id; holding the tape keeps its id from being reused
         self._active: list[Any] = []
         self._forward: dict[int, PassRecord] = {}  # by tape number
+        self._given: dict[PassRecord, list[Any]] = {}  # the tangents of each one's sources, kept under toggles
 
     def install(self, patches: Patches) -> None:
         patches.wrap(*internals.NEW_TAPE, self._new_tape)
@@ -50,7 +52,7 @@ class Tapes:
         internals.set_jvp_function(patches.guard(internals.plain_jvp_function, self._tangent))  # type: ignore[arg-type]
         patches.callback(self._known.clear)
 
-    def _record_of(self, tape: Any, watches_variables: bool = True) -> TapeRecord:
+    def record_of(self, tape: Any, watches_variables: bool = True) -> TapeRecord:
         if id(tape) not in self._known:
             record = TapeRecord(len(self.records), len(self._capture.log.steps), watches_variables)
             self.records[record.number] = record
@@ -69,19 +71,19 @@ class Tapes:
             self._activate(tape)
 
     def _activate(self, tape: Any, watches_variables: bool = True) -> None:
-        self._capture.tapes |= {self._record_of(tape, watches_variables).number}
+        self._capture.tapes |= {self.record_of(tape, watches_variables).number}
         self._active.append(tape)
 
     def _pop(self, original: Any, tape: Any) -> None:
         original(tape)
         if any(tape is other for other in self._active):
             self._active = [other for other in self._active if other is not tape]
-            self._capture.tapes -= {self._record_of(tape).number}
+            self._capture.tapes -= {self.record_of(tape).number}
 
     def _watch(self, original: Any, tape: Any, source: Any) -> None:
         original(tape, source)
         if self._capture.sees_ops:
-            self._note_watch(self._record_of(tape), source)
+            self._note_watch(self.record_of(tape), source)
 
     def _note_watch(self, record: TapeRecord, source: Any) -> None:
         capture = self._capture
@@ -96,7 +98,7 @@ class Tapes:
         variable = self._capture.variable_at(source) if source.dtype == tf.resource else None
         return variable or self._capture.holder_of(source)
 
-    def _begin(self, roots: Sequence[Any], sources: Sequence[Any], tape: int, seeds: Any) -> PassRecord:
+    def begin(self, roots: Sequence[Any], sources: Sequence[Any], tape: int, seeds: Any) -> PassRecord:
         capture = self._capture
         stack = capture.here()
         capture.loops.note_pass(stack)
@@ -117,6 +119,20 @@ class Tapes:
             record.gradients, results = self._observer.observe(record.sources, differentiate)
         if record.gradients.raised:  # the results hold stand-ins, which the user's code must never apply
             raise record.gradients.raised[0].error
+        self._mark_beginning(record)
+        self.note_results(record, results)
+        return results
+
+    def _mark_beginning(self, record: PassRecord) -> None:
+        """The seed, and zeros for a missing gradient, come from no rule. A rerun must know that toggles change them."""
+        for step in self._capture.log.steps[record.end :]:
+            if step.derivative_of is not None:
+                break
+            if step.during is record:
+                step.derivative_of = record.roots[0].step
+
+    def note_results(self, record: PassRecord, results: Sequence[Any]) -> None:
+        capture = self._capture
         for result in results:
             key = internals.tensor_id(result) if type(result) is internals.EagerTensor else -1
             record.results.append(capture.values.get(key))
@@ -124,15 +140,14 @@ class Tapes:
                 capture.origins[key] = Origin(Role.GRADIENT, record.stack)
         if not any(holder.is_variable and holder.live.trainable for holder in capture.log.holders):
             capture.loops.note_update()  # with no variable in sight, only rebinding a tensor can be the update
-        return results
 
     def _tape_gradient(self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self._capture.sees_ops or self._observer.depth or not target:
+        if not self._capture.sees_ops or self._observer.depth or self._capture.during is not None or not target:
             return original(tape, target, sources, *args, **kwargs)
-        record = self._begin(target, sources, self._record_of(tape).number, kwargs.get("output_gradients"))
-        record.zeros_for_none = _wants_zeros(kwargs.get("unconnected_gradients"))
-        if self._edits.toggles:
-            with self._others_paused():
+        record = self.begin(target, sources, self.record_of(tape).number, kwargs.get("output_gradients"))
+        record.zeros_for_none = wants_zeros(kwargs.get("unconnected_gradients"))
+        if self.has_toggles:
+            with self.others_paused():
                 tape = self.replayer.tape_for(record)
         return self._run(record, lambda: original(tape, target, sources, *args, **kwargs))
 
@@ -146,15 +161,15 @@ class Tapes:
         raw = tf.nest.flatten(xs)
         sources = [x.handle if hasattr(x, "handle") else x for x in raw]
         seeds = None if grad_ys is None else tf.nest.flatten(grad_ys)
-        record = self._begin([tf.convert_to_tensor(y) for y in tf.nest.flatten(ys)], sources, OWN_TAPE, seeds)
-        record.zeros_for_none = _wants_zeros(unconnected)
-        with self._others_paused():
+        record = self.begin([tf.convert_to_tensor(y) for y in tf.nest.flatten(ys)], sources, OWN_TAPE, seeds)
+        record.zeros_for_none = wants_zeros(unconnected)
+        with self.others_paused():
             tape = self.replayer.tape_for(record, extra=sources)
         roots = [root.live for root in record.roots]
         return self._run(record, lambda: internals.plain_tape_gradient(tape, roots, sources, seeds, raw, unconnected))
 
     @contextmanager
-    def _others_paused(self) -> Iterator[None]:
+    def others_paused(self) -> Iterator[None]:
         tapes = [tape for tape in self._active if not isinstance(tape, tf.autodiff.ForwardAccumulator)]
         for tape in tapes:
             internals.pop_tape(tape)
@@ -167,12 +182,19 @@ class Tapes:
     def _watch_primals(self, original: Any, accumulator: Any, primals: Any, tangents: Any) -> None:
         original(accumulator, primals, tangents)
         if self._capture.sees_ops:
-            tape = self._record_of(accumulator, watches_variables=False)
+            tape = self.record_of(accumulator, watches_variables=False)
             for primal in tf.nest.flatten(primals):
                 self._note_watch(tape, primal)
             holders = [self._holder(tensor) for _, tensor in tape.watched]
             record = PassRecord([], holders, self._capture.here(), tape.number, tape.start, forward_mode=True)
             self._forward[tape.number] = record
+            if self.has_toggles:
+                pairs = zip(tf.nest.flatten(primals), tf.nest.flatten(tangents), strict=True)
+                self._given[record] = [
+                    tf.convert_to_tensor(tangent, primal.dtype)
+                    for primal, tangent in pairs
+                    for _ in (internals.all_copies(primal) if isinstance(primal, tf.Variable) else [primal])
+                ]
 
     def _tangent(self, original: Any, op: str, attrs: Any, *rest: Any) -> Any:
         attrs, step = untagged(attrs)
@@ -180,6 +202,10 @@ class Tapes:
         record = self._forward.get(max(capture.tapes & self._forward.keys(), default=-1))
         if step is None or record is None:
             return original(op, attrs, *rest)
+        # TensorFlow has just made zeros for inputs without a tangent. It caches them, so a rerun must not expect them.
+        for filler in capture.log.steps[step.position + 1 :]:
+            if filler.inputs and filler.derivative_of is None:
+                filler.derivative_of = step
         try:
             with capture.setting(during=record, derivative_of=step, stack=step.stack):
                 return original(op, attrs, *rest)
@@ -190,18 +216,33 @@ class Tapes:
             raise
 
     def _jvp(self, original: Any, accumulator: Any, primals: Any, *args: Any, **kwargs: Any) -> Any:
-        tangents = original(accumulator, primals, *args, **kwargs)
         capture = self._capture
-        if capture.sees_ops and id(accumulator) in self._known:
-            record = self._forward[self._record_of(accumulator).number]
-            if not record.roots:
-                capture.log.passes.append(record)
-            record.stack, record.end = capture.here(), len(capture.log.steps)
-            for primal, tangent in zip(tf.nest.flatten(primals), tf.nest.flatten(tangents), strict=True):
-                if type(primal) is internals.EagerTensor:
-                    record.roots.append(capture.value_of(primal, record.stack))
-                    record.results.append(None if tangent is None else capture.value_of(tangent, record.stack))
-        return tangents
+        record = self._forward.get(self.record_of(accumulator).number) if id(accumulator) in self._known else None
+        if not capture.sees_ops or record is None:
+            return original(accumulator, primals, *args, **kwargs)
+        zeros = wants_zeros(args[0] if args else kwargs.get("unconnected_gradients"))
+        if not record.roots:
+            capture.log.passes.append(record)
+        record.stack, record.end = capture.here(), len(capture.log.steps)
+
+        def fetch(primal: Any) -> Any:
+            if type(primal) is not internals.EagerTensor:
+                return original(accumulator, primal, *args, **kwargs)
+            root = capture.value_of(primal, record.stack)
+            # Zeros for a missing tangent belong to the pass as well.
+            with capture.setting(during=record, derivative_of=root.step):
+                tangent = original(accumulator, primal, *args, **kwargs)
+            if self.has_toggles and record.tape in root.step.tapes:
+                with self.others_paused():
+                    tangent = toggled_tangent(capture, self._observer, self.replayer, record, root, self._given[record])
+                if tangent is None and zeros:
+                    with capture.setting(during=record, derivative_of=root.step):
+                        tangent = tf.zeros_like(primal)
+            record.roots.append(root)
+            record.results.append(None if tangent is None else capture.value_of(tangent, record.stack))
+            return tangent
+
+        return tf.nest.map_structure(fetch, primals)
 
     def unwatched(self, record: PassRecord, seen: Gradients) -> list[Holder]:
         """The sources that the pass's tape did not follow."""
@@ -223,5 +264,5 @@ class Tapes:
         return tape in value.step.tapes and value.derived
 
 
-def _wants_zeros(unconnected: object) -> bool:
+def wants_zeros(unconnected: object) -> bool:
     return unconnected in (tf.UnconnectedGradients.ZERO, "zero")
