@@ -179,6 +179,8 @@ class Report:
             return _CLOSED
         if self._tensors.recording is None:
             return _TOO_OLD
+        if not self._trace.passes and self._trace.failure is None and not self._trace.cut_off:
+            return "No gradient was followed, so there is nothing to toggle: see `unchecked` for the reason."
         if not self._trace.passes:
             return "The code ended before any gradient was taken: mend that first, then toggle."
         return None

@@ -32,6 +32,8 @@ def _summary(trace: Trace, findings: Sequence[Finding], parameters: Mapping[str,
     total = len(parameters)
     if not alarms and trace.cut_off:
         return "Cut off at max_ops, with no fault so far"
+    if not alarms and not trace.passes:
+        return "No fault so far, but no gradient was followed"
     if not alarms:
         flowing = sum(parameter.state is State.FLOWING for parameter in parameters.values())
         if not trace.has_values:

@@ -185,14 +185,23 @@ def test_a_toggle_reaches_a_tangent_by_variables():
     assert_norms(toggled.parameters, plain_gradients(lambda: loss(other), other.wrt))
 
 
-@pytest.mark.parametrize("middle", [same, cut, spoiled])
+@pytest.mark.parametrize("middle", [same, cut])
 @pytest.mark.parametrize("ending", [lambda gradients: gradients, lambda gradients: tf.norm(gradients["b"])])
 def test_per_example_gradients_are_listed_as_unchecked(middle, ending):
     net = Net(middle)
     report = gradviz.check(lambda: ending(net.per_example()[1]))
     assert not report.findings, str(report)
     assert {parameter.state for parameter in report.parameters.values()} == {"unknown"}
-    assert "vectorized_map" in report.unchecked[0]
+    assert "vectorized_map" in report.unchecked[0] and "no gradient was followed" in str(report)
+    with pytest.raises(RuntimeError, match="nothing to toggle"):
+        report.rerun()
+
+
+def test_a_nan_in_returned_per_example_gradients_is_an_error():
+    net = Net(spoiled)
+    assert not np.isfinite(net.per_example()[1]["a"]).all()
+    report = gradviz.check(lambda: net.per_example()[1]["a"])
+    assert not report.ok and report.findings[0].kind.startswith("nonfinite"), str(report)
 
 
 @pytest.mark.parametrize("returns_loss", [False, True])

@@ -10,6 +10,7 @@ from gradviz.backends.log import Step, Value, ancestry
 from gradviz.backends.patches import Patches
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.capture import Capture
+from gradviz.backends.tensorflow.measure import value_stats
 from gradviz.trace.source import Stack, short_place
 
 _NOT_FOLLOWED = (
@@ -51,6 +52,8 @@ class VectorisedGradients:
         """Whether the returned value is no loss, as `is_a_loss` would say if it could see these passes."""
         if not self.were_taken:
             return False
+        if (stats := value_stats(returned)) is not None and not stats.is_finite:
+            return False  # taken for a loss, it is at least traced to its birth
         beside = (value.holder for value in ancestry([returned], ends_at=_is_derivative))
         return size != 1 or (self._are_by_variables and not any(holder and holder.is_variable for holder in beside))
 
