@@ -434,3 +434,14 @@ def test_the_optimizer_would_step_what_a_release_gives_a_gradient():
     released = report.rerun(release=[node.id for node in report.nodes.values() if node.op == "detach"])
     assert released.ok, str(released)
     Pair().assert_matches(released.parameters)
+
+
+@pytest.mark.parametrize("pool", [F.adaptive_avg_pool2d, F.adaptive_max_pool2d])
+def test_toggles_pass_adaptive_pooling(pool):
+    def pooled(h):
+        return pool(paddle.stack([h, h.sin()], 2).unsqueeze(3), 1).flatten(1)
+
+    report = Pair(lambda h: pooled(h).detach()).check()
+    released = report.rerun(release=[node.id for node in report.nodes.values() if node.op == "detach"])
+    assert released.ok, str(released)
+    Pair(pooled).assert_matches(released.parameters)

@@ -30,6 +30,7 @@ TENSOR_OPS = {
     "_getitem_dygraph": "getitem",
     "_setitem_dygraph": "setitem_",
     "_new_shared_tensor": "share",
+    "_use_gpudnn": "share",  # adaptive pooling wraps its input anew with it
     "_copy_to": "copy_to",
 }
 OPTIMIZER_NAMES = "_opti_name_list"  # those that an optimizer has drawn for its state
