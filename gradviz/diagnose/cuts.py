@@ -103,9 +103,8 @@ def _no_derivative(case: Case, flow: Flow, barrier: Barrier) -> Account:
             f"{op} turns {given.dtype} into {result.dtype}, which has no gradient.",
             _arrival(flow, barrier.output, "at its result"),
         )
-    return Account(
-        Kind.NON_DIFFERENTIABLE, node, cause, evidence, smooth_alternative(case, node, result.differentiable)
-    )
+    fix = case.phrase(f"differentiate {node.op}", smooth_alternative(case, node, result.differentiable))
+    return Account(Kind.NON_DIFFERENTIABLE, node, cause, evidence, fix)
 
 
 def smooth_alternative(case: Case, node: Node, gives_floats: bool) -> str:

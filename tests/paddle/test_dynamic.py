@@ -445,3 +445,30 @@ def test_toggles_pass_adaptive_pooling(pool):
     released = report.rerun(release=[node.id for node in report.nodes.values() if node.op == "detach"])
     assert released.ok, str(released)
     Pair(pooled).assert_matches(released.parameters)
+
+
+def test_a_starving_stop_shows_what_arrives_at_it():
+    by_hand, report = Pair(), Pair().check()
+    hidden = paddle.tanh(by_hand.first(by_hand.x)).detach()
+    hidden.stop_gradient = False
+    (by_hand.second(hidden) - 1).square().mean().backward()
+    [tanh] = [position for position, node in enumerate(report.nodes.values()) if node.op == "tanh"]
+    stopped = report.rerun(stop=[list(report.nodes)[tanh]])
+    Pair(paddle.Tensor.detach).assert_matches(stopped.parameters)
+    arrived = stopped._trace.passes[0].arrived[stopped._trace.nodes[tanh].outputs[0]]
+    assert arrived.norm == pytest.approx(np.linalg.norm(hidden.grad), rel=1e-5)
+
+
+def test_a_starving_stop_gives_no_gradient_to_a_source_that_the_code_cut():
+    pair = Pair()
+
+    def step():
+        hidden = paddle.tanh(pair.first(pair.x))
+        cut = hidden.detach() * 2
+        loss = (pair.second(hidden + cut) - 1).square().mean()
+        paddle.grad(loss, [cut, *pair.wrt.values()], allow_unused=True)
+
+    report = gradviz.check(step)
+    starved = {name for name, parameter in report.parameters.items() if parameter.norm is None}
+    stopped = report.rerun(stop=[node.id for node in report.nodes.values() if node.op == "tanh"])
+    assert len(starved) == 1 and stopped.parameters[starved.pop()].norm is None

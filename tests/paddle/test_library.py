@@ -76,3 +76,68 @@ def test_function(name):
     assert report.loss == pytest.approx(plain.item(), rel=1e-6)
     for each in (report, replayed):
         assert each.parameters["x"].norm == pytest.approx(np.linalg.norm(x.grad), rel=1e-5)
+
+
+# Plain Paddle crashes on these unless both inputs take a gradient, so the oracle gives the cut one a leaf.
+ALL_OR_NONE = {
+    "solve": (paddle.linalg.solve, [3, 3], [3, 3]),
+    "cholesky_solve": (paddle.linalg.cholesky_solve, [3, 3], [3, 3]),
+    "cross": (paddle.cross, [2, 3], [2, 3]),
+    "prelu": (lambda x, slope: F.prelu(x - 0.5, slope), [2, 3], [3]),
+    "grid_sample": (F.grid_sample, [1, 2, 3, 3], [1, 2, 2, 2]),
+}
+
+
+@pytest.mark.parametrize("cut", [0, 1])
+@pytest.mark.parametrize("name", ALL_OR_NONE)
+def test_an_op_that_needs_both_gradients_survives_having_one(name, cut):
+    function, *shapes = ALL_OR_NONE[name]
+    paddle.seed(0)
+    pair = [paddle.create_parameter(s, "float32", default_initializer=nn.initializer.Uniform(0, 1)) for s in shapes]
+    wrt, scale = {"kept": pair[1 - cut], "cut": pair[cut]}, paddle.create_parameter([], "float32")
+
+    def loss(change, other=lambda tensor: tensor):
+        inputs = [change(tensor) if slot == cut else other(tensor) for slot, tensor in enumerate(pair)]
+        return function(*inputs).square().sum() * scale
+
+    whole = gradviz.check(lambda: loss(paddle.assign), wrt=wrt)
+    stopped = whole.rerun(stop=[node.id for node in whole.nodes.values() if node.op == "assign"])
+    constant = paddle.to_tensor(wrt["kept"].numpy())
+    detached = gradviz.check(lambda: loss(lambda t: t.detach(), lambda _: constant), wrt={"cut": pair[cut], "s": scale})
+    released = detached.rerun(release=[node.id for node in detached.nodes.values() if node.op == "detach"])
+    loss(paddle.assign).backward()
+    assert stopped.parameters["cut"].norm is None and detached.parameters["cut"].norm is None
+    assert stopped.parameters["kept"].norm == pytest.approx(np.linalg.norm(wrt["kept"].grad), rel=1e-4)
+    assert released.parameters["cut"].norm == pytest.approx(np.linalg.norm(wrt["cut"].grad), rel=1e-4)
+
+
+def frozen_bias(layer):
+    layer.bias.stop_gradient = True
+    return layer
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.BatchNorm1D(4, bias_attr=False),
+        lambda: nn.BatchNorm1D(4, weight_attr=False),
+        lambda: frozen_bias(nn.BatchNorm1D(4)),
+        lambda: frozen_bias(nn.InstanceNorm1D(4)),
+    ],
+)
+def test_a_norms_scale_or_bias_alone_starves_without_an_error(build):
+    first, norm, x = nn.Linear(3, 3), build(), paddle.randn([2, 4, 3])
+
+    def step():
+        hidden = first(x)
+        (norm(hidden) + hidden.detach()).pow(3).sum().backward()
+
+    report = gradviz.check(step)
+    step()
+    [lone] = [parameter for parameter in norm.parameters() if not parameter.stop_gradient]
+    assert lone.grad is None and first.weight.grad is not None
+    [finding] = [finding for finding in report.findings if finding.severity == "error"]
+    assert finding.kind == "non_differentiable" and len(finding.parameters) == 1 and "both" in finding.fix
+    assert report.parameters["first.weight"].norm == pytest.approx(np.linalg.norm(first.weight.grad), rel=1e-4)
+    released = report.rerun(release=[node.id for node in report.nodes.values() if node.op == "detach"])
+    assert [each.kind for each in released.findings if each.severity == "error"] == ["non_differentiable"]

@@ -343,3 +343,23 @@ def test_each_of_two_networks_must_flow_in_its_own_pass(place):
     assert bool(unmoved) == (place is not None)
     expected = [("h.stop_gradient = True", unmoved)] if unmoved else []
     assert [(finding.source.code, set(finding.parameters)) for finding in found] == expected
+
+
+@pytest.mark.parametrize("cut", [0, 1])
+def test_a_stop_at_one_input_of_solve_does_not_crash(cut):
+    def flagged_copy(x):
+        copy = paddle.assign(x)
+        copy.stop_gradient = True
+        return copy
+
+    def build(change):
+        def middle(h):
+            pair = [paddle.exp(h.T @ h * 0.1) + 3 * paddle.eye(4), paddle.sin(h.T)]
+            return paddle.linalg.solve(*(change(x) if slot == cut else x for slot, x in enumerate(pair))).T
+
+        return Net(middle).start()
+
+    report = build(lambda x: x).check()
+    toggled = report.rerun(stop=[node.id for node in report.nodes.values() if node.op == ("exp", "sin")[cut]])
+    # Paddle needs a gradient for both inputs, so by hand the cut one gets zeros.
+    build(lambda x: flagged_copy(x) + x * 0).assert_matches(toggled)

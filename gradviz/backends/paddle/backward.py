@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from gradviz.backends.log import Gradients, Raised, Step, Value
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.calls import Slot, swapped
-from gradviz.backends.paddle.elements import FRAMEWORK, carries_gradient, measure
+from gradviz.backends.paddle.elements import FRAMEWORK, carries_gradient, is_tensor, measure
 from gradviz.backends.paddle.errors import classify_backward
+from gradviz.backends.paddle.vocabulary import PAIRED_FROM
 from gradviz.backends.patches import Patches
 
 if TYPE_CHECKING:
@@ -22,6 +23,14 @@ Edge = tuple[Step, int]
 
 def is_followed(tensor: Any) -> bool:
     return not tensor.stop_gradient and carries_gradient(tensor)
+
+
+def own_edges(op: str, inputs: Sequence[Any], written: Container[int] = ()) -> dict[int, Any]:
+    """By slot. A scale or a bias without its partner may get no gradient, which would make its own edge raise."""
+    followed = {slot: item for slot, item in enumerate(inputs) if is_tensor(item) and is_followed(item)}
+    paired = [slot for slot in followed if slot >= PAIRED_FROM[op]] if op in PAIRED_FROM else ()
+    lone = paired[0] if len(paired) == 1 else None
+    return {slot: item if slot == lone else own_edge(item) for slot, item in followed.items() if slot not in written}
 
 
 def own_edge(tensor: Any) -> Any:

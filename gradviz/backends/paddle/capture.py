@@ -14,7 +14,7 @@ import paddle
 from gradviz.backends.log import Holder, Raised, Step, Value
 from gradviz.backends.names import named_objects
 from gradviz.backends.paddle import internals
-from gradviz.backends.paddle.backward import Observer, is_followed, own_edge
+from gradviz.backends.paddle.backward import Observer, own_edges
 from gradviz.backends.paddle.boundaries import Boundaries, Boundary
 from gradviz.backends.paddle.calls import Call, Slot, new_tensors, swapped, tensors_in
 from gradviz.backends.paddle.elements import FRAMEWORK, is_tensor
@@ -211,7 +211,7 @@ class Capture:
         if _has_sparse_gradient(kind, call):  # which the node of an edge cannot take
             return dict(tensors)
         with nullcontext() if call.precision is None else internals.under_precision(None):
-            return {slot: own_edge(tensor) for slot, tensor in tensors if is_followed(tensor)}
+            return own_edges(kind.name, given, call.written)
 
     def _take_apart(self, kind: OpKind, function: Any, args: Any, kwargs: Any, stack: Stack) -> tuple[Call, list[Any]]:
         """The call with slots for its tensors, and its inputs: tensors, and the numbers that count as operands."""

@@ -16,6 +16,7 @@ from gradviz.backends.paddle import errors
 from gradviz.backends.paddle.assembly import MEASURES
 from gradviz.backends.paddle.calls import InnerPass
 from gradviz.backends.paddle.hooks import Hooks
+from gradviz.backends.paddle.reach import can_light_cuts_at_once
 from gradviz.backends.paddle.replay import second_pass
 from gradviz.backends.run import Run, exclusive
 from gradviz.trace.model import BackwardPass, Failure, FailureKind, Toggles, Trace
@@ -45,9 +46,11 @@ class DynamicRecording:
         """With `as_run`, what was observed is taken as it is."""
         for record in self._records:
             is_observed = as_run and (record.by_user or not edits.toggles)
-            seen = self._completed(record, edits) if is_observed else self._toggled(record, edits)
+            seen = None if is_observed else self._toggled_with_cuts_lit(record, edits)
+            if seen is None:
+                seen = self._completed(record, edits) if is_observed else self._toggled(record, edits)
+                gradients.look_at_cuts(record, seen, partial(self._second_pass, record, edits, lights_cuts=True))
             seen.of_sources = dict.fromkeys(record.sources) | seen.of_sources
-            gradients.look_at_cuts(record, seen, partial(self._second_pass, record, edits, lights_cuts=True))
             trace.passes.append(self._backward_pass(record, seen))
 
     def rerun(self, toggles: Toggles) -> Trace:
@@ -98,6 +101,16 @@ class DynamicRecording:
         seen = self._second_pass(record, edits)
         gradients.keep_lasting_failures(record, seen)
         return seen
+
+    def _toggled_with_cuts_lit(self, record: PassRecord, edits: Edits) -> Gradients | None:
+        """One pass in place of two. None where the pass without the lights must be seen by itself."""
+        if record.gradients.raised or not can_light_cuts_at_once(record, self._log, edits):
+            return None
+        try:
+            seen = self._second_pass(record, edits, lights_cuts=True)
+        except Exception:  # perhaps of an op that only the lights run again
+            return None
+        return None if seen.raised else seen
 
     def _backward_pass(self, record: PassRecord, seen: Gradients) -> BackwardPass:
         seen.credit_sources([*record.roots, *(value for step in self._inner for value in step.inputs)])

@@ -12,14 +12,15 @@ from gradviz.backends.edits import Edits
 from gradviz.backends.failures import at_line
 from gradviz.backends.log import Gradients, Holder, Log, PassRecord, Raised, Step, Value
 from gradviz.backends.paddle import internals
-from gradviz.backends.paddle.backward import Observer, is_followed, own_edge
+from gradviz.backends.paddle.backward import Observer, is_followed, own_edges
 from gradviz.backends.paddle.calls import InnerPass
 from gradviz.backends.paddle.elements import measure, to_tensor
+from gradviz.backends.paddle.reach import followed_inputs, steps_behind
 from gradviz.backends.paddle.state import streams_rewound
+from gradviz.backends.paddle.vocabulary import ALL_OR_NONE
 from gradviz.errors import WrongStateError
 from gradviz.trace.roles import Role
 
-_CUTS = frozenset({Role.EXIT, Role.ASSIGN, Role.SHAPE})
 _MOST_FAILURES = 8
 
 
@@ -69,7 +70,7 @@ class _Replay:
         self._sources: dict[Value, Any] = {}
 
     def differentiate(self, record: PassRecord) -> tuple[Gradients, dict[Holder, Any]]:
-        for step in self._steps_behind(record.roots):
+        for step in steps_behind(record.roots, self._log, self._edits):
             for value, tensor in zip(step.outputs, self._outputs(step), strict=True):
                 self._tensors[value] = self._for_consumers(value, tensor)
         roots, seen, totals = [self._tensor(root) for root in record.roots], Gradients(), dict[Holder, Any]()
@@ -89,31 +90,9 @@ class _Replay:
         seen.of_sources = {holder: measure(total) for holder, total in totals.items()}
         return seen, totals
 
-    def _steps_behind(self, roots: Sequence[Value]) -> list[Step]:
-        steps: set[Step] = set()
-        todo = list(roots)
-        while todo:
-            step = todo.pop().step
-            if step not in steps:
-                steps.add(step)
-                todo += self._followed(step)
-        return sorted(steps, key=lambda step: step.position)
-
-    def _followed(self, step: Step) -> list[Value]:
-        """The inputs to which the step can pass a gradient."""
-        edits = self._edits
-        if (ends := edits.bridge(step, self._log)) is not None:
-            return [ends[0]]
-        if step.role is Role.STOP:
-            return step.inputs if edits.releases(step) else []
-        if edits.stops(step) or step.role in _CUTS or step.link is not None or not step.tapes or step.call is None:
-            return []
-        if not any(value.live.is_float or value.live.requires_grad for value in step.outputs):
-            return []
-        return [value for value in step.inputs if value.step.rule is not step]
-
     def _outputs(self, step: Step) -> list[Any]:
-        followed = [t for value in self._followed(step) if not (t := self._tensor(value)).stop_gradient]
+        entries = map(self._tensor, followed_inputs(step, self._log, self._edits))
+        followed = [tensor for tensor in entries if not tensor.stop_gradient]
         if not followed:
             return [value.live.fresh_tensor() for value in step.outputs]
         if step in self._failed:
@@ -125,7 +104,8 @@ class _Replay:
         ends = self._edits.bridge(step, self._log)
         is_rule = step.role is Role.CUSTOM and bool(step.label)
         inputs = [self._tensor(value) for value in step.inputs if value.step.rule is not step]
-        inputs = inputs if is_rule else [own_edge(tensor) for tensor in inputs]
+        edges = {} if is_rule else own_edges(step.op, inputs)
+        inputs = [edges.get(slot, tensor) for slot, tensor in enumerate(inputs)]
         if ends is not None:
             entry = inputs[step.inputs.index(ends[0])] if ends[0] in step.inputs else followed[0]
             outputs = [_standing_for(value, entry if value is ends[1] else None) for value in step.outputs]
@@ -135,7 +115,8 @@ class _Replay:
             raise CannotReplay(step)
         else:
             given = set(map(id, inputs))
-            outputs = [output.clone() if id(output) in given else output for output in step.call.run(inputs)]
+            results = step.call.run(list(map(_taking_gradient, inputs)) if step.op in ALL_OR_NONE else inputs)
+            outputs = [output.clone() if id(output) in given else output for output in results]
         self._observer.attach(step, () if is_rule else enumerate(inputs), outputs)
         return outputs
 
@@ -173,6 +154,15 @@ class _Replay:
         if value not in self._tensors:
             self._tensors[value] = value.live.fresh_tensor()
         return self._tensors[value]
+
+
+def _taking_gradient(tensor: Any) -> Any:
+    """The tensor, or if it takes no gradient, a leaf whose gradient nobody reads."""
+    if not tensor.stop_gradient:
+        return tensor
+    leaf = tensor.detach()
+    leaf.stop_gradient = False
+    return leaf
 
 
 def _standing_for(value: Value, carrier: Any) -> Any:

@@ -50,6 +50,10 @@ _OPS = {
     Role.SPECTRAL: "svd svdvals eig eigh eigvals eigvalsh",
 }
 _ROLES = {op: role for role, ops in _OPS.items() for op in ops.split()}
+# Their derivatives write a gradient for every input, and crash the process if one of them takes none.
+ALL_OR_NONE = frozenset({"cholesky_solve", "cross", "grid_sample", "prelu", "solve"})
+# On a CPU these differentiate by their scale and their bias together or not at all. The slot where those two begin:
+PAIRED_FROM = {"batch_norm": 3, "instance_norm": 1}
 _ARITHMETIC = {
     "add": "add",
     "sub": "subtract",
@@ -161,6 +165,11 @@ with_gradient = WithGradient.apply""",
     "leaf": "tensor",
     "assign": "set_value",
     "unwatched": "`{x}` had `stop_gradient=True`, the default for every new tensor, when this op used it.",
+    **{
+        f"differentiate {op}": "Paddle's CPU kernel trains the scale and the bias together or not at all. "
+        "Give the layer both, and freeze both or neither."
+        for op in PAIRED_FROM
+    },
     "inner gradient": "Pass `create_graph=True` to `paddle.grad`.",
     "lift stop_gradient": "Remove the assignment to `stop_gradient`. If another use of this tensor must stay fixed, "
     "give that one a `.detach()`.",

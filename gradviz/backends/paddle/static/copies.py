@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.elements import as_numbers
 from gradviz.backends.paddle.static.program import LEAF_OPS, Op, Program, Ref
 from gradviz.backends.paddle.static.runs import Execution
+from gradviz.backends.paddle.vocabulary import ALL_OR_NONE
 from gradviz.trace.stats import Array
 
 _FLOATS = ("FLOAT", "BFLOAT", "COMPLEX")
@@ -56,6 +57,7 @@ class Copy:
         unpacking = (op for op in program.ops if op.is_packing and op.name == "split" and op.operands[0][0] in needed)
         self._needed = needed = {*needed, *(op.position for op in unpacking)}
         self._ops = [op for op in program.ops if op.position in needed]
+        self._unread: list[Any] = []  # inputs that take a gradient only because their op crashes otherwise
         self._raw = program.raw.clone()
         vars(self._raw).pop("lr_scheduler", None)  # the executor would look for its variable
         block = self._raw.global_block()
@@ -105,12 +107,12 @@ class Copy:
                 self._feed[_SEED] = plan.seed
                 seed = paddle.static.data(_SEED, plan.seed.shape, str(plan.seed.dtype)).astype(root.dtype)
             try:
-                found = internals.static_gradients(root, [*followed.values(), *edges.values()], seed)
+                found = internals.static_gradients(root, [*followed.values(), *edges.values(), *self._unread], seed)
             except ValueError as error:
                 if (named := _NO_RULE.search(str(error))) is not None:
                     raise NoRule(named[1]) from error
                 raise
-        return dict(zip(followed, found, strict=False)), dict(zip(edges, found[len(followed) :], strict=True))
+        return dict(zip(followed, found, strict=False)), dict(zip(edges, found[len(followed) :], strict=False))
 
     def _give_edges(self, op: Op, followed: Mapping[Ref, Any], edges: dict[tuple[int, int], Any]) -> bool:
         """A copy of each input shows what this one consumer sends. True if a gradient can go on to some input."""
@@ -120,11 +122,24 @@ class Copy:
                 twin = edges[op.position, slot] = paddle.assign(followed[ref])
                 twin.stop_gradient = False
                 self._twins[use[0]].operand(use[1]).set_source(twin)
+        is_fed = any(ref in followed for ref, _ in op.inputs)
+        if is_fed and op.name in ALL_OR_NONE:
+            self._ask_for_the_other_gradients(op, followed)
         for _, use in op.inputs:
             if use is not None and use[0] != op.position:  # the list that holds the input
                 members = self._twins[use[0]].operands_source()
                 self._twins[use[0]].result(0).stop_gradient = all(member.stop_gradient for member in members)
-        return any(ref in followed for ref, _ in op.inputs)
+        return is_fed
+
+    def _ask_for_the_other_gradients(self, op: Op, followed: Container[Ref]) -> None:
+        for ref, use in op.inputs:
+            if ref not in followed and use is not None:
+                paddle.pir.set_insertion_point(self._twins[use[0]])
+                operand = self._twins[use[0]].operand(use[1])
+                leaf = paddle.assign(_stopped(operand.source()))
+                leaf.stop_gradient = False
+                operand.set_source(leaf)
+                self._unread.append(leaf)
 
     def _settle_flag(self, op: Op, ref: Ref, plan: Plan, is_fed: bool) -> None:
         """Paddle copies `stop_gradient` forward as it builds, so after a toggle each flag must be worked out again."""
