@@ -30,12 +30,12 @@ def own_edges(op: str, inputs: Sequence[Any], written: Container[int] = ()) -> d
     followed = {slot: item for slot, item in enumerate(inputs) if is_tensor(item) and is_followed(item)}
     paired = [slot for slot in followed if slot >= PAIRED_FROM[op]] if op in PAIRED_FROM else ()
     lone = paired[0] if len(paired) == 1 else None
-    return {slot: item if slot == lone else own_edge(item) for slot, item in followed.items() if slot not in written}
+    return {slot: item if slot == lone else _own_edge(item) for slot, item in followed.items() if slot not in written}
 
 
-def own_edge(tensor: Any) -> Any:
+def _own_edge(tensor: Any) -> Any:
     """The same memory behind a node of its own, on which a hook sees what one consumer sends."""
-    if not (is_followed(tensor) and tensor.is_dense() and internals.has_elements(tensor)):
+    if not (tensor.is_dense() and internals.has_elements(tensor)):
         return tensor
     twin = tensor.clone()
     internals.share_memory(tensor, twin)

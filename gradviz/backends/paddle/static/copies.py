@@ -112,7 +112,8 @@ class Copy:
                 if (named := _NO_RULE.search(str(error))) is not None:
                     raise NoRule(named[1]) from error
                 raise
-        return dict(zip(followed, found, strict=False)), dict(zip(edges, found[len(followed) :], strict=False))
+        of_edges = found[len(followed) : len(found) - len(self._unread)]
+        return dict(zip(followed, found, strict=False)), dict(zip(edges, of_edges, strict=True))
 
     def _give_edges(self, op: Op, followed: Mapping[Ref, Any], edges: dict[tuple[int, int], Any]) -> bool:
         """A copy of each input shows what this one consumer sends. True if a gradient can go on to some input."""
