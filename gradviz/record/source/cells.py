@@ -9,6 +9,8 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
+from gradviz.record.source.cell_numbers import CELL_MAGIC, cell_numbers
+
 
 @dataclass(frozen=True, slots=True)
 class Cell:
@@ -22,7 +24,6 @@ class Cell:
         return f"Cell In[{self.number}]"
 
 
-_CELL_MAGIC = "get_ipython().run_cell_magic("
 _compiled_by_magics: dict[str, Cell] = {}
 
 
@@ -38,7 +39,7 @@ def cell_source(filename: str) -> Cell | None:
     if filename in _compiled_by_magics:
         return _compiled_by_magics[filename]
     shell = _shell()
-    number = _cell_numbers(shell).get(filename)
+    number = cell_numbers(shell).get(filename)
     if number is None:
         return None
     python = "".join(linecache.getlines(filename))
@@ -54,16 +55,15 @@ def cell_source(filename: str) -> Cell | None:
 
 def compiled_cells() -> dict[str, Cell]:
     """Every cell, and the code of every magic, by the name that it was compiled under."""
-    return {filename: cell for filename in list(_cell_numbers(_shell())) if (cell := cell_source(filename))}
+    return {filename: cell for filename in list(cell_numbers(_shell())) if (cell := cell_source(filename))}
 
 
 def as_run(number: int) -> tuple[str, Cell] | None:
     """The Python of a cell of the history, with the name that it was compiled under. None if a magic has hidden it."""
-    shell = _shell()
-    typed = shell.history_manager.input_hist_raw[number].split()
-    for filename, its_number in _cell_numbers(shell).items():
-        cell = cell_source(filename) if its_number == number else None
-        if cell and " ".join(cell.lines).split() == typed and not cell.python.lstrip().startswith(_CELL_MAGIC):
+    typed = _shell().history_manager.input_hist_raw[number].split()
+    for filename, cell in compiled_cells().items():
+        is_that_cell = cell.number == number and " ".join(cell.lines).split() == typed
+        if is_that_cell and not cell.python.lstrip().startswith(CELL_MAGIC):
             return filename, cell
     return None
 
@@ -93,12 +93,6 @@ def shift_right(tree: ast.AST, columns: int) -> None:
 def _shell() -> Any:
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     return get_ipython() if get_ipython else None
-
-
-def _cell_numbers(shell: Any) -> dict[str, int]:
-    # The table behind IPython's own "Cell In[7]", which has no public way to be listed.
-    numbers: dict[str, int] = getattr(getattr(shell, "compile", None), "_filename_map", {})
-    return numbers
 
 
 def _as_typed(shell: Any, number: int, python: str) -> str:

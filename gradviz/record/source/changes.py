@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from types import CodeType
 
+from gradviz.record.source.files import is_top_level
+
 
 def has_changed(lines: Sequence[str], ran: Collection[CodeType]) -> bool:
     """Say whether any of the functions that ran is not what these lines compile to."""
@@ -33,7 +35,7 @@ def _is_source_of(written: CodeType, ran: CodeType) -> bool:
     """Compare loosely, since pytest adds to the code that it loads, and a script may be run in parts."""
     if not _places(ran) <= _places(written):
         return False
-    return ran.co_name == "<module>" or _words(written) <= _words(ran)
+    return is_top_level(ran) or _words(written) <= _words(ran)
 
 
 def _places(code: CodeType) -> set[tuple[int | None, ...]]:

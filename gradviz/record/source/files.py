@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 from functools import lru_cache
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from gradviz.paths import OWN_FOLDER, is_own_file
@@ -47,8 +47,13 @@ class TopLevel(NamedTuple):
     namespace: dict[str, Any]
 
 
+def is_top_level(code: CodeType) -> bool:
+    """Say whether it is a module's or a cell's own code. IPython 7 changes its `co_name`, to "<cell line: 3>"."""
+    return code.co_qualname == "<module>"
+
+
 def top_level_of(frame: FrameType | None) -> TopLevel | None:
-    while frame is not None and not (frame.f_code.co_name == "<module>" and is_user_file(frame.f_code.co_filename)):
+    while frame is not None and not (is_top_level(frame.f_code) and is_user_file(frame.f_code.co_filename)):
         frame = frame.f_back
     return frame and TopLevel(frame.f_code.co_filename, frame.f_lineno, frame.f_globals)
 

@@ -13,7 +13,7 @@ from types import CodeType, FrameType, TracebackType
 
 from gradviz.paths import OWN_FOLDER, is_own_file
 from gradviz.record.source.cells import cell_source
-from gradviz.record.source.files import below_packages, is_user_file
+from gradviz.record.source.files import below_packages, is_top_level, is_user_file
 from gradviz.record.source.revisions import Revision
 from gradviz.record.source.runners import Runners, runners_in
 from gradviz.record.source.wiring import Note, note_on
@@ -197,7 +197,8 @@ class Stacks:
             columns = _columns(code, offset) if is_user_file(code.co_filename) else None
             if line is None:
                 line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
-            self._sources[key] = self.source_at(code.co_filename, line or 0, code.co_name, columns)
+            function = code.co_qualname if is_top_level(code) else code.co_name
+            self._sources[key] = self.source_at(code.co_filename, line or 0, function, columns)
         return self._sources[key]
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import zlib
 
 import pytest
 
@@ -62,3 +63,39 @@ from gradviz.record.source.cells import all_cells, cell_source
 print(cell_source("model.py"), all_cells(), "IPython" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["None", "[]", "False"]
+
+
+def colab_name(raw, python, number):
+    return f"/tmp/ipython-input-{zlib.crc32(raw.encode())}.py"
+
+
+@pytest.mark.parametrize("naming", [None, colab_name], ids=["ipython", "colab"])
+def test_a_cut_in_an_earlier_cell_is_named_and_fixed(shell, naming, monkeypatch):
+    if naming:
+        monkeypatch.setattr(shell.compile, "get_code_name", naming)
+    cut = "\ndef encode():\n    return torch.tensor(a(x).detach().numpy())\n"
+    set_up = "import torch\na, b, x = torch.nn.Linear(3, 3), torch.nn.Linear(3, 1), torch.ones(2, 3)"
+    for text in (set_up, cut, "1", cut, "%load_ext gradviz", "%gradcheck -o r b(encode()).sum()", "%gradfix"):
+        shell.run_cell(text, store_history=True).raise_error()
+    report = shell.user_ns["r"]
+    assert str(report.findings[0].source) == "Cell In[4], line 3"
+    assert "ipython-input" not in str(report)
+    assert shell.rl_next_input == "\ndef encode():\n    return a(x)"
+    assert report.rerun(fix=report.findings[:1]).ok
+
+
+def test_a_cut_that_ran_before_the_check_is_found_in_its_cell(shell):
+    for text in (
+        "import torch, gradviz\na, b, x = torch.nn.Linear(3, 3), torch.nn.Linear(3, 1), torch.ones(2, 3)",
+        "features = torch.tensor(a(x).detach().numpy())",
+        "r = gradviz.check(lambda: b(features).sum(), wrt=[a, b])",
+    ):
+        shell.run_cell(text, store_history=True).raise_error()
+    [finding] = shell.user_ns["r"].findings
+    assert (finding.kind, str(finding.source)) == ("not_recorded", "Cell In[2], line 1")
+
+
+def test_equal_cells_keep_their_own_numbers(shell):
+    for text in ("f = lambda: 1", "g = f", "f = lambda: 1"):
+        shell.run_cell(text, store_history=True)
+    assert [cell_source(shell.user_ns[name].__code__.co_filename).number for name in "gf"] == [1, 3]

@@ -79,7 +79,7 @@ def test_the_line_magic_is_placed_where_it_stands(run, above, line):
     [
         ("%%gradcheck -o r\n", 2),
         ("\n\n%%gradcheck -o r  # why?\n\n\n# comment\n", 7),
-        ("%%gradcheck -o r\n!echo one \\\n  two\n%xmode Context\nfiles = !echo three\n", 6),
+        ("%%gradcheck -o r\n!echo one \\\n  two\n%xmode Context\nfiles = %sx echo three\n", 6),
         ("%%time\n%%gradcheck -o r\n", 3),
     ],
 )
