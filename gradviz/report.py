@@ -355,6 +355,12 @@ class Report:
             Report._last = Fixes(self._diagnosis.findings, self._patches)
         show(self)
 
+    def _display_(self) -> object:
+        """Give what marimo shows for the report."""
+        from gradviz.widget.display import for_marimo
+
+        return for_marimo(self)
+
 
 def _diagnosed(
     trace: Trace, policy: Policy, recording: Recording, applied: Sequence[Patch] = ()

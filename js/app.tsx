@@ -3,6 +3,7 @@ import { Graph } from "./graph";
 import { Header } from "./header";
 import { useDark, useSeconds, useSource } from "./hooks";
 import { Panel, type Tab } from "./panel";
+import { focused } from "./tree";
 import type { Ask, Box, Request, Source, Summary, View } from "./types";
 
 const RERUNS = ["try", "toggle", "undo", "reset"];
@@ -19,9 +20,9 @@ export function App({ source }: { source: Source }) {
   const [jumps, setJumps] = useState(0);
 
   const ask: Ask = async (request) => {
-    const hadFocus = root.current?.contains(document.activeElement);
+    const hadFocus = root.current?.contains(focused(root.current));
     const focusGraph = () => root.current?.querySelector<HTMLElement>(".gv-canvas")?.focus({ preventScroll: true });
-    if (request.do === "reveal" && document.activeElement?.matches(".gv-search input")) focusGraph();
+    if (request.do === "reveal" && focused(root.current)?.matches(".gv-search input")) focusGraph();
     const fixes = source.view().outcome?.fixes.length;
     const reply = await send(request);
     if (reply.error) return reply;
@@ -53,7 +54,8 @@ export function App({ source }: { source: Source }) {
 
   /** Hands the keyboard back: to the cell, whose commands then work again, or to the page. */
   function leave() {
-    if (document.activeElement instanceof HTMLElement) document.activeElement.blur();
+    const element = focused(root.current);
+    if (element instanceof HTMLElement) element.blur();
     root.current?.closest<HTMLElement>(".jp-Cell")?.focus({ preventScroll: true });
   }
 

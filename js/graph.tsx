@@ -2,6 +2,7 @@ import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { Camera, HEADING } from "./camera";
 import { useUniqueId } from "./hooks";
+import { byId, focused } from "./tree";
 import type { Ask, Box, Stage, View } from "./types";
 
 const KEYS =
@@ -67,8 +68,8 @@ export function Graph({ view: { stage, cursor, summary }, ask, select, jumps, is
   useLayoutEffect(() => {
     if (selected && !isFirst.current) {
       camera.current?.include(selected);
-      if (document.activeElement === canvas.current) {
-        document.getElementById(`${id}-${selected.key}`)?.scrollIntoView({ block: "nearest", inline: "nearest" });
+      if (focused(canvas.current) === canvas.current) {
+        byId(canvas.current, `${id}-${selected.key}`)?.scrollIntoView({ block: "nearest", inline: "nearest" });
       }
     }
     isFirst.current = false;

@@ -48,14 +48,14 @@ export function useSeconds(subject: unknown): number {
   return seconds;
 }
 
-/** Follows the theme of JupyterLab, VS Code or Colab, and elsewhere the system's. */
+/** Follows the theme of JupyterLab, VS Code, Colab or marimo, and elsewhere the system's. */
 export function useDark(): boolean {
   const system = useMemo(() => matchMedia("(prefers-color-scheme: dark)"), []);
   const read = useCallback(() => {
     const { jpThemeLight, vscodeThemeKind } = document.body.dataset;
     if (jpThemeLight) return jpThemeLight === "false";
     if (vscodeThemeKind) return !vscodeThemeKind.includes("light");
-    const theme = document.documentElement.getAttribute("theme");
+    const theme = document.documentElement.getAttribute("theme") ?? document.body.dataset.theme;
     return theme ? theme === "dark" : system.matches;
   }, [system]);
   const [dark, setDark] = useState(read);

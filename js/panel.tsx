@@ -2,6 +2,7 @@ import { Findings } from "./findings";
 import { useUniqueId } from "./hooks";
 import { Inspector } from "./inspector";
 import { Parameters } from "./parameters";
+import { byId } from "./tree";
 import type { Ask, View } from "./types";
 import { WhatIf } from "./what-if";
 
@@ -28,7 +29,7 @@ export function Panel({ view, ask, tab, setTab, isLive }: Props) {
     const next = step && tabs[(at + step + tabs.length) % tabs.length];
     if (!next) return;
     setTab(next[0]);
-    document.getElementById(`${id}-${next[0]}`)?.focus();
+    byId(event.currentTarget as Node, `${id}-${next[0]}`)?.focus();
   }
   return (
     <div class="gv-panel">

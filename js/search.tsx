@@ -1,15 +1,17 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 import { useUniqueId } from "./hooks";
+import { byId } from "./tree";
 import type { Ask, Found, Hit } from "./types";
 
 export function Search({ ask }: { ask: Ask }) {
   const [found, setFound] = useState<Found | null>(null);
   const hits = found && (found.hits ?? []);
   const [active, setActive] = useState(0);
+  const box = useRef<HTMLDivElement>(null);
   const timer = useRef(0);
   const wanted = useRef("");
   const id = useUniqueId();
-  useEffect(() => document.getElementById(`${id}-${active}`)?.scrollIntoView({ block: "nearest" }), [id, active]);
+  useEffect(() => byId(box.current, `${id}-${active}`)?.scrollIntoView({ block: "nearest" }), [id, active]);
 
   async function find(query: string): Promise<Hit[]> {
     const reply = await ask({ do: "search", query });
@@ -45,7 +47,7 @@ export function Search({ ask }: { ask: Ask }) {
     }
   }
   return (
-    <div class="gv-search">
+    <div ref={box} class="gv-search">
       <input
         type="text"
         role="combobox"

@@ -1,7 +1,8 @@
-"""Showing a report where IPython runs."""
+"""Showing a report in a notebook: where IPython runs, or in marimo."""
 
 from __future__ import annotations
 
+import sys
 import uuid
 from typing import Any
 
@@ -34,9 +35,24 @@ def show(report: Shown) -> None:
         session = Session(report)
         widget = FlowWidget(session, name, publish_picture)
     except Exception as error:
-        # The findings matter more than their picture.
-        print(Redactor()(f"{report}\n\ngradviz could not draw this report ({type(error).__name__}: {error})."))
+        print(_in_words(report, error))
         return
     data, metadata = widget._repr_mimebundle_() or ({}, {})
     shell.display_pub.publish({**data, "text/plain": Redactor()(repr(report))}, metadata)
     publish_picture(update=False)
+
+
+def for_marimo(report: Shown) -> object:
+    """Make the widget for a cell's output in marimo. Its notebooks store no outputs, so no picture follows."""
+    from gradviz.widget.bridge import FlowWidget
+    from gradviz.widget.session import Session
+
+    try:
+        return FlowWidget(Session(report), "gradviz-still", lambda: None)
+    except Exception as error:
+        return sys.modules["marimo"].plain_text(_in_words(report, error))
+
+
+def _in_words(report: Shown, error: Exception) -> str:
+    """Give the text of a report that could not be drawn, since the findings matter more than their picture."""
+    return Redactor()(f"{report}\n\ngradviz could not draw this report ({type(error).__name__}: {error}).")
