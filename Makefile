@@ -1,10 +1,12 @@
 PYTHON ?= python3
 NEWER_PYTHON ?= python3.12
+COLAB_PYTHON ?= python3.13
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 REQUIREMENTS := tests/requirements
 PINS := $(filter-out %-2.18.txt,$(wildcard $(REQUIREMENTS)/*.txt))
 EXTRA_TESTS := $(patsubst $(REQUIREMENTS)/extra/%.txt,test-%,$(wildcard $(REQUIREMENTS)/extra/*.txt))
+NEWER_TESTS := $(filter-out test-colab,$(EXTRA_TESTS))
 
 .PRECIOUS: .venv-%/test-installed
 .PHONY: lab test test-core test-frameworks test-all $(EXTRA_TESTS) lint bench notebooks browser
@@ -23,8 +25,16 @@ test-frameworks: .venv/test-installed browser
 test-all: .venv/test-installed .venv-tf218/test-installed browser ## Also the slow tests, other versions and PyMC
 	$(BIN)/python $(PYTEST)
 	.venv-tf218/bin/python $(PYTEST) tests/backends/tensorflow
-	@if $(NEWER_PYTHON) -c '' 2>/dev/null; then $(MAKE) $(EXTRA_TESTS); \
-	else echo "Left out: $(EXTRA_TESTS). They need Python 3.12, as in NEWER_PYTHON=python3.12"; fi
+	@if $(NEWER_PYTHON) -c '' 2>/dev/null; then $(MAKE) $(NEWER_TESTS); \
+	else echo "Left out: $(NEWER_TESTS). They need Python 3.12, as in NEWER_PYTHON=python3.12"; fi
+	@if $(COLAB_PYTHON) -c '' 2>/dev/null; then $(MAKE) test-colab; \
+	else echo "Left out: test-colab. It needs Python 3.13, as in COLAB_PYTHON=python3.13"; fi
+
+.venv-colab/test-installed: override NEWER_PYTHON = $(COLAB_PYTHON)
+test-colab: .venv-colab/test-installed ## TensorFlow, PyTorch and the magics, with the versions that Google Colab has
+	.venv-colab/bin/python $(PYTEST) -m "not slow" tests/contract tests/backends/tensorflow tests/backends/torch \
+		tests/frontends/magics tests/fixing tests/rehearsal tests/test_versions.py -k "not (jax or paddle or pytensor)"
+	.venv-colab/bin/python -m pytest tests/test_versions.py -k "jax and not (paddle or pytensor)"
 
 test-pymc: .venv-pymc/test-installed
 	.venv-pymc/bin/python -m pytest tests/backends/pytensor/test_pymc.py
