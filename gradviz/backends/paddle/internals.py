@@ -1,4 +1,4 @@
-"""Every private name of Paddle that gradviz uses."""
+"""Every private name of Paddle that gradviz uses. Importing this file checks them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from types import BuiltinFunctionType, FrameType
 from typing import Any, TypeAlias
 
 import paddle
-
-from gradviz.errors import WrongStateError
 
 Tensor: TypeAlias = Any  # a `paddle.Tensor`, whose types mypy does not read
 
@@ -65,22 +63,7 @@ def place_of(path: str) -> tuple[Any, str]:
     return reduce(getattr, owners, paddle), name
 
 
-@cache
-def unsupported() -> str | None:
-    """The first name that this Paddle lacks."""
-    for path in _REQUIRED:
-        try:
-            getattr(*place_of(path))
-        except AttributeError:
-            return path
-    return None
-
-
-def require() -> None:
-    if (missing := unsupported()) is not None:
-        raise WrongStateError(
-            f"gradviz cannot record Paddle {paddle.__version__}, which lacks `paddle.{missing}`: use Paddle 3.3."
-        )
+_CHECKED = [getattr(*place_of(path)) for path in _REQUIRED]
 
 
 @cache

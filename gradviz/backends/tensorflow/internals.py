@@ -1,4 +1,4 @@
-"""Every private name of TensorFlow and Keras that the backend uses. `require` checks them before a run."""
+"""Every private name of TensorFlow and Keras that the backend uses. Importing this file checks them."""
 
 from __future__ import annotations
 
@@ -12,39 +12,30 @@ from types import MethodType
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.client.session import BaseSession
+from tensorflow.python.distribute import distribute_utils, mirrored_run
+from tensorflow.python.eager import context, core, execute, forwardprop, forwardprop_util, record
+from tensorflow.python.eager import imperative_grad as imperative
+from tensorflow.python.eager import tape as tape_lib
+from tensorflow.python.eager.backprop import _gradient_function
+from tensorflow.python.eager.forwardprop import _jvp_dispatch
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function, UnliftedInitializerVariable
+from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
+from tensorflow.python.framework import constant_op, func_graph, kernels, op_callbacks, op_def_registry, ops
+from tensorflow.python.ops import control_flow_util_v2, custom_gradient, gradients_util, script_ops, while_loop
+from tensorflow.python.ops.op_selector import UnliftableError
+from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
+from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, variable_accessed
 
 from gradviz.backends.tensorflow.log_types import (
     Attrs,
     TfTensor,
     TfVariable,
 )
-from gradviz.errors import WrongStateError
 from gradviz.trace.stats import Array
-
-_UNSUPPORTED = (
-    f"gradviz cannot record TensorFlow {tf.__version__}, which lacks {{}}: install a TensorFlow from 2.18 to 2.22."
-)
-
-try:
-    from tensorflow.python import pywrap_tfe
-    from tensorflow.python.autograph.impl import api as autograph
-    from tensorflow.python.client.session import BaseSession
-    from tensorflow.python.distribute import distribute_utils, mirrored_run
-    from tensorflow.python.eager import context, core, execute, forwardprop, forwardprop_util, record
-    from tensorflow.python.eager import imperative_grad as imperative
-    from tensorflow.python.eager import tape as tape_lib
-    from tensorflow.python.eager.backprop import _gradient_function
-    from tensorflow.python.eager.forwardprop import _jvp_dispatch
-    from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
-    from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function, UnliftedInitializerVariable
-    from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
-    from tensorflow.python.framework import constant_op, func_graph, kernels, op_callbacks, op_def_registry, ops
-    from tensorflow.python.ops import control_flow_util_v2, custom_gradient, gradients_util, script_ops, while_loop
-    from tensorflow.python.ops.op_selector import UnliftableError
-    from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
-    from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, variable_accessed
-except ImportError as missing:
-    raise WrongStateError(_UNSUPPORTED.format(missing.name)) from None
 
 __all__ = [
     "BaseResourceVariable",
@@ -84,8 +75,8 @@ CALL_GRAPH: Hook = (ConcreteFunction, "_call_flat")
 AUTOGRAPH_CALL: Hook = (autograph, "converted_call")
 WHILE_LOOP: Hook = (while_loop, "while_loop")
 SESSION_RUN: Hook = (BaseSession, "run")
-START_REPLICA: Hook = (getattr(mirrored_run, "_MirroredReplicaThread", None), "start")
-MERGE_CALL: Hook = (getattr(mirrored_run, "_MirroredReplicaContext", None), "_merge_call")
+START_REPLICA: Hook = (mirrored_run._MirroredReplicaThread, "start")
+MERGE_CALL: Hook = (mirrored_run._MirroredReplicaContext, "_merge_call")
 VECTORISE: Hook = (parallel_for, "_pfor_impl")
 RUN_REPLICAS: Hook = (mirrored_run, "_call_for_each_replica")
 VARIABLE_HANDLE: Hook = (BaseResourceVariable, "handle")
@@ -101,25 +92,17 @@ _NEEDED: list[Hook] = [
     (pywrap_tfe, "TFE_Py_RegisterGradientFunction"),
     (pywrap_tfe, "TFE_Py_RegisterJVPFunction"),
     (pywrap_tfe, "TFE_Py_TapeSetIsStopped"),
-    (core, "_FallbackException"),
     (ops, "_gradient_registry"),
     (Function, "_clone"),
     (Function, "_initialize_uninitialized_variables"),
 ]
-
-
-@cache
-def require() -> None:
-    for owner, name in _NEEDED:
-        if not hasattr(owner, name):
-            raise WrongStateError(_UNSUPPORTED.format(name))
-
+_CHECKED = [getattr(owner, name) for owner, name in _NEEDED]
 
 _RESOURCE: int = tf.resource.as_datatype_enum
 GRADIENT_SCOPE = "gradient_tape"  # the name scope of a tape's derivatives in a graph
 EagerTensor: Any = ops.EagerTensor
 VariableOfATrace: Any = UnliftedInitializerVariable
-Fallback: Any = getattr(core, "_FallbackException", None)
+Fallback: Any = core._FallbackException
 eager_mode: Callable[[], AbstractContextManager[None]] = context.eager_mode
 eager_context = context.context
 stop_recording = record.stop_recording

@@ -1,4 +1,4 @@
-"""Every private name of PyTorch and Keras that the backend uses. `require` checks them before a run."""
+"""Every private name of PyTorch and Keras that the backend uses. Importing this file checks them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from operator import attrgetter
 from types import FrameType, FunctionType
 from typing import Any
@@ -16,9 +15,6 @@ from torch import Tensor, float32, is_grad_enabled, strided
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradviz.errors import WrongStateError
-
-TESTED_VERSION = "2.13"
 _NAMES = """
     _C.DisableTorchFunction _C._DisableFuncTorch _C._are_functorch_transforms_active _C._storage_id
     _C._autograd._get_sequence_nr _C._autograd._unsafe_set_version_counter _C._functions.AccumulateGrad
@@ -40,12 +36,10 @@ MODULE_HOOK_OP = "BackwardHookFunction"  # the Function to whose node a module a
 
 
 def _find(name: str) -> Any:
-    try:
-        return attrgetter(name)(torch)
-    except AttributeError:
-        return None
+    return attrgetter(name)(torch)
 
 
+_CHECKED = [_find(name) for name in _NAMES.split()]
 FUNCTIONAL_GRAD = (_find("_functorch.eager_transforms"), "_autograd_grad")
 outside_transforms = _find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
 # What every op asks for is looked up once: the module `torch` has a `__getattr__`, which makes each lookup slow.
@@ -56,22 +50,6 @@ _AccumulateGrad = _find("_C._functions.AccumulateGrad")
 in_transform: Callable[[], bool] = _find("_C._are_functorch_transforms_active")
 running_node: Callable[[], Any] = _find("_C._current_autograd_node")
 next_node_number: Callable[[], int] = _find("_C._autograd._get_sequence_nr")  # a thread numbers its nodes in order
-
-
-@cache
-def unsupported() -> str | None:
-    """Say why this PyTorch cannot be recorded, or return None if it can."""
-    if missing := [name for name in _NAMES.split() if _find(name) is None]:
-        return (
-            f"gradviz cannot record PyTorch {torch.__version__}, which has no torch.{missing[0]}: "
-            f"install PyTorch {TESTED_VERSION}."
-        )
-    return None
-
-
-def require() -> None:
-    if reason := unsupported():
-        raise WrongStateError(reason)
 
 
 class unseen:

@@ -118,6 +118,26 @@ def global_names(code: CodeType) -> GlobalNames:
     return GlobalNames(tuple(read), frozenset(assigned), frozenset(carried), frozenset(attributes), frozenset(imported))
 
 
+def used_imports(code: CodeType) -> set[str]:
+    """Name the modules that the code imports and then reads, through any name that the import binds."""
+    bound, read = set[tuple[str, str]](), set[str]()
+    for inner in _with_nested(code):
+        module = None  # of the import statement that the instruction belongs to
+        for instruction in dis.get_instructions(inner):
+            kind, argument = instruction.opname, instruction.argval
+            # Python 3.13 fuses two instructions into one, with two names.
+            first, last = argument if kind.count("_FAST") == 2 else (argument, argument)
+            if kind == "IMPORT_NAME":
+                module = argument
+            elif kind.startswith("STORE_") and module:
+                bound.add((first, module))
+            if "LOAD_" in kind:
+                module = None
+            if kind in _READS or kind == "LOAD_DEREF" or "LOAD_FAST" in kind:
+                read.update((first, last) if kind.startswith("LOAD_") else (last,))
+    return {module for name, module in bound if name in read}
+
+
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:

@@ -101,4 +101,4 @@ for attempt in (gradviz.check, lambda f, x: gradviz.watch(f)(x)):
     except RuntimeError as error:
         print(error)
 """
-    assert output_of(program, tmp_path).count("install JAX 0.10") == 2
+    assert output_of(program, tmp_path).count("cannot record JAX") == 2

@@ -54,4 +54,4 @@ gradviz.check(fatal(pt.tanh(w)).sum(), journal="journal")
 
 def test_a_version_without_the_needed_names_is_refused(tmp_path):
     done = run("del pytensor.gradient.pushforward\ngradviz.check(w.sum())", tmp_path)
-    assert "cannot record this PyTensor" in done.stderr and "install PyTensor 3" in done.stderr
+    assert "cannot record PyTensor" in done.stderr and "pytensor>=3.0" in done.stderr

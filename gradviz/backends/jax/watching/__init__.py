@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from gradviz.backends.jax.unsupported import UnsupportedGuard, what_is_missing
+from gradviz.backends.jax.forward.places import is_jax_module
+from gradviz.backends.jax.watching.guard import JaxGuard
 from gradviz.errors import WrongTypeError
 from gradviz.record.backend import Guard
 
@@ -13,16 +14,9 @@ __all__ = ["make_guard", "refuse"]
 
 def refuse(target: object, wrt: object) -> None:
     """Raise for a model, which can be called but trains nothing. `wrt` is checked at the first pass."""
-    if what_is_missing() is None:
-        from gradviz.backends.jax.forward.places import is_jax_module
-
-        if is_jax_module(target):
-            raise WrongTypeError("A model cannot be watched: pass the function that runs one training step on it.")
+    if is_jax_module(target):
+        raise WrongTypeError("A model cannot be watched: pass the function that runs one training step on it.")
 
 
 def make_guard(wrt: object, names: Callable[[], Mapping[str, object]]) -> Guard:
-    if missing := what_is_missing():
-        return UnsupportedGuard(missing)
-    from gradviz.backends.jax.watching.guard import JaxGuard
-
     return JaxGuard(wrt)

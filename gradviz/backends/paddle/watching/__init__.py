@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 
 import paddle
 
-from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.forward.layers import is_layer
 from gradviz.backends.paddle.parameters import wrt_leaves
 from gradviz.backends.paddle.watching.guard import PaddleGuard
@@ -33,8 +32,6 @@ def refuse(target: object, wrt: object) -> None:
         raise WrongTypeError(
             "A static program's Executor loop is not watched: call check(loss, inputs=feed) on the failing feed."
         )
-    if any(map(is_layer, seen)):
-        internals.require()
     if is_paddles(wrt):
         wrt_leaves(wrt)
 

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 
 from gradviz.backends.torch.forward.modules import is_module
-from gradviz.backends.torch.internals import require, unsupported
 from gradviz.backends.torch.parameters import wrt_leaves
 from gradviz.backends.torch.watching.guard import TorchGuard
 from gradviz.errors import WrongTypeError
 from gradviz.record.backend import Guard
-from gradviz.record.source.names import names_seen_by
 
 __all__ = ["batches_per_call", "make_guard", "on_batches", "refuse"]
 
@@ -24,8 +22,6 @@ def refuse(target: object, wrt: object) -> None:
             f"A {type(target).__name__} is a module, which has no loss: pass the function that runs one training "
             "step, from the forward pass to optimizer.step()."
         )
-    if unsupported() and any(map(is_module, names_seen_by(target).values())):
-        require()
     parts = wrt.values() if isinstance(wrt, Mapping) else wrt if isinstance(wrt, list | tuple) else [wrt]
     if any(issubclass(type(part), torch.Tensor | torch.nn.Module | torch.optim.Optimizer) for part in parts):
         wrt_leaves(wrt)
