@@ -6,6 +6,10 @@ A backend is a package that acts as a `Backend`. For a check, the core calls it 
 2. `Recorder.stop` gives the `Answers`, which `finish.py` questions in order to build the trace.
 3. `Answers.differentiator` gives a `Differentiator` for the backward passes. Each toggle asks for a new one.
 
+To keep a long run's memory small, the recorder makes a `Keeper` of its log and its `Holds`, calls it between ops, after
+each pass and before a write, and hands it to the `Answers`. The keeper decides what is let go. Whatever then reads the
+elements of values first has `keeper.recall` bring them back; the core does so for `pull`, and forgets them afterwards.
+
 For `watch`, the backend's package `watching` acts as a `Watching`, and gives a `Guard` that runs around each step.
 """
 
@@ -19,6 +23,8 @@ from typing import Any, NamedTuple, Protocol
 from gradviz.record.assemble import Measures, forward_steps
 from gradviz.record.edits import Edits
 from gradviz.record.ending import failure_after_toggles, first_failure, refuse_nothing_to_check
+from gradviz.record.keeping.holds import Holds
+from gradviz.record.keeping.keeper import Keeper
 from gradviz.record.log import Gradients, Holder, Log, PassRecord, Step, Value
 from gradviz.record.movement import Gauge
 from gradviz.record.passes import has_later_effects, outer_passes
@@ -76,9 +82,13 @@ class Answers(ABC):
     One with a body has a default that suits most frameworks.
     """
 
-    def __init__(self, run: Run, log: Log, result: object, error: BaseException | None) -> None:
+    def __init__(
+        self, run: Run, log: Log, result: object, error: BaseException | None, keeper: Keeper | None = None
+    ) -> None:
+        """Without a `keeper`, the log has kept every tensor."""
         self.run = run
         self.log = log
+        self.keeper = keeper or Keeper(log, Holds())
         self.result = result
         self.error = error
 

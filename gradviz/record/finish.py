@@ -16,6 +16,7 @@ from gradviz.record.passes import projection
 from gradviz.record.second_look import lacks_gradient
 from gradviz.record.waste import note_waste
 from gradviz.trace.model import Trace
+from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,9 @@ def finish(answers: Answers, edits: Edits) -> Finished:
     with answers.reading():
         trace, steps = answers.empty_trace(), answers.shown_steps(records)
         trace.unchecked, trace.toggles, trace.cut_off = run.unchecked, edits.toggles, run.cut_off
+        answers.keeper.recall.offer(
+            step.inputs[0] for step in steps if step.role in NEEDS_REGULAR_MATRIX and step.inputs
+        )
         assemble.add_nodes(trace, steps, answers.measures(trace))
         answers.complete_nodes(trace, steps, records)
         assemble.name_parameters(trace, parameters)
@@ -52,7 +56,7 @@ def finish(answers: Answers, edits: Edits) -> Finished:
         add_passes(finished, trace, edits, as_run=True)
         trace.failure, trace.stopped_early = answers.failure(trace), run.was_halted
         if trace.updates and records and trace.has_values and (gauge := answers.gauge()) is not None:
-            add_movement(trace, log, records, gauge)
+            add_movement(trace, log, records, gauge, answers.keeper.samples)
     return finished
 
 
@@ -63,6 +67,7 @@ def compare(finished: Finished) -> None:
         options.progress("Comparing derivatives with finite differences…")
         with answers.reading():
             answers.verify(trace, finished.steps)
+            answers.keeper.recall.forget()
     answers.compare_compiled(trace, finished.records)
 
 
@@ -74,15 +79,17 @@ def add_passes(finished: Finished, trace: Trace, edits: Edits, as_run: bool) -> 
     others = [holder for holder in log.holders if holder.needs_gradient and holder not in asked]
     for record in finished.records:
         seen = differentiator.gradients(record, others)
-        if record.roots and not seen.raised:
+        if record.roots and not seen.raised and not (as_run and answers.keeper.is_repeat(record)):
             differentiator.look_closer(record, seen, others, at_cuts=lacks_gradient(record, seen))
         differentiator.settle(record, seen)
         unwatched = differentiator.unwatched(record, seen)
+        answers.keeper.recall.offer(record.roots)
         backward = assemble.backward_pass(log, record, seen, unwatched, finished.steps, measures)
         if not trace.has_values:
             backward.loss = None
         trace.passes.append(backward)
         differentiator.complete_pass(trace, backward, record, seen)
+        answers.keeper.recall.forget()
 
 
 def _choose_passes(answers: Answers) -> tuple[list[PassRecord], Sequence[Holder]]:

@@ -34,6 +34,7 @@ class Value(Generic[L, C]):
     holder: Holder[L, C] | None = None
     on_host: bool = False  # NumPy's or Python's copy of `live`
     index: int = -1  # in the trace
+    is_gone: bool = False  # its elements were let go, and `live` has only its shape, dtype and statistics
 
 
 @dataclass(slots=True, eq=False)

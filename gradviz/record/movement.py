@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,8 +77,30 @@ class _Parameter:
         return self._versions[max(bisect_left(self._versions, record.end, key=lambda v: v.step.position) - 1, 0)]
 
 
-def add_movement(trace: Trace, log: Log, records: Sequence[PassRecord], gauge: Gauge) -> None:
-    """Give the trace each parameter's change, and each pass the moves that follow it."""
+class _Samples:
+    """Samples of the log's values. Each is taken once, however many passes read the value."""
+
+    def __init__(self, gauge: Gauge, of_gone: Mapping[Value, Array | None]) -> None:
+        self._gauge = gauge
+        self._of_gone = of_gone
+        self._last: dict[Value, Array | None] = {}
+
+    def of(self, values: Sequence[Value]) -> list[Array | None]:
+        known = {
+            v: self._of_gone.get(v) if v.is_gone else self._last[v] for v in values if v.is_gone or v in self._last
+        }
+        new = [value for value in values if value not in known]
+        self._last = known | dict(zip(new, self._gauge.sample(list(map(self._gauge.recorded, new))), strict=True))
+        return [self._last[value] for value in values]
+
+
+def add_movement(
+    trace: Trace, log: Log, records: Sequence[PassRecord], gauge: Gauge, of_gone: Mapping[Value, Array | None]
+) -> None:
+    """Give the trace each parameter's change, and each pass the moves that follow it.
+
+    `of_gone` has the samples of the values that were let go.
+    """
     holders: dict[str, list[Holder]] = defaultdict(list)
     for holder in log.holders:
         if holder.weight is not None and holder.versions:
@@ -86,7 +108,7 @@ def add_movement(trace: Trace, log: Log, records: Sequence[PassRecord], gauge: G
     parameters = {name: _Parameter(its_holders) for name, its_holders in holders.items()}
     last = {name: gauge.current(parameter.holders[-1]) for name, parameter in parameters.items()}
     _add_changes(trace, _first_values(trace, records, parameters), last, gauge)
-    _add_moves(trace, records, parameters, last, gauge)
+    _add_moves(trace, records, parameters, last, gauge, of_gone)
 
 
 def _first_values(trace: Trace, records: Sequence[PassRecord], parameters: dict[str, _Parameter]) -> dict[str, Value]:
@@ -98,7 +120,7 @@ def _first_values(trace: Trace, records: Sequence[PassRecord], parameters: dict[
         record = records[min(asked.get(name, 0), updated.get(name, len(records)))]
         value = parameter.read_by(record)
         is_lost = name in updated and value.step.stack is NO_STACK and value.step.position >= record.end
-        if not is_lost:  # else no op read it before the end
+        if not (is_lost or value.is_gone):  # a lost one was read by no op before the end
             first[name] = value
     return first
 
@@ -116,9 +138,15 @@ def _add_changes(trace: Trace, first: dict[str, Value], last: dict[str, Any], ga
 
 
 def _add_moves(
-    trace: Trace, records: Sequence[PassRecord], parameters: dict[str, _Parameter], last: dict[str, Any], gauge: Gauge
+    trace: Trace,
+    records: Sequence[PassRecord],
+    parameters: dict[str, _Parameter],
+    last: dict[str, Any],
+    gauge: Gauge,
+    of_gone: Mapping[Value, Array | None],
 ) -> None:
     """Go through the passes backwards, so that each finds the weights and the gradient at the end of its move."""
+    of_weights, of_results = _Samples(gauge, of_gone), _Samples(gauge, of_gone)
     updates_at = sorted(update.passes for update in trace.updates)
     landings: dict[str, tuple[int | None, Array | None, Array | None]] = {
         name: (None, sample, None) for name, sample in zip(last, gauge.sample(list(last.values())), strict=True)
@@ -126,8 +154,8 @@ def _add_moves(
     for number, record in reversed(list(enumerate(records))):
         backward = trace.passes[number]
         names = [name for name in backward.requested if name in parameters]
-        weights = gauge.sample([gauge.recorded(parameters[name].read_by(record)) for name in names])
-        gradients = _gradient_samples(record, backward.loss_scale or 1.0, gauge)
+        weights = of_weights.of([parameters[name].read_by(record) for name in names])
+        gradients = _gradient_samples(record, backward.loss_scale or 1.0, of_results)
         following = bisect_left(updates_at, number + 1)
         for name, before in zip(names, weights, strict=True):
             landing, after, later_gradient = landings[name]
@@ -138,11 +166,11 @@ def _add_moves(
             landings[name] = number, before, gradients.get(name)
 
 
-def _gradient_samples(record: PassRecord, loss_scale: float, gauge: Gauge) -> dict[str, Array]:
+def _gradient_samples(record: PassRecord, loss_scale: float, of_results: _Samples) -> dict[str, Array]:
     samples: dict[Holder, Array | None] = {}
     if not record.forward_mode and len(record.results) == len(record.sources):
-        results = [None if value is None else gauge.recorded(value) for value in record.results]
-        samples |= zip(record.sources, gauge.sample(results), strict=True)
+        results = {h: value for h, value in zip(record.sources, record.results, strict=True) if value is not None}
+        samples |= zip(results, of_results.of(list(results.values())), strict=True)
     samples |= record.samples
     return {h.weight.name: sample / loss_scale for h, sample in samples.items() if h.weight and sample is not None}
 

@@ -79,7 +79,7 @@ class Recording:
         answers, edits = finished.answers, Edits.of(toggles, self.trace)
         limits = answers.limits_of(toggles, finished.steps, finished.records)
         trace = None
-        if answers.needs_code(self.trace):
+        if answers.keeper.is_lean or answers.needs_code(self.trace):
             can_repeat = answers.rerecorder(edits) is not None
             trace = self._by_running_again(edits) if can_repeat else None
             if trace is None:

@@ -14,7 +14,7 @@ A healthy model costs one sweep. Only a fault pays for another, which finds the 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import islice
 from warnings import catch_warnings
@@ -37,7 +37,15 @@ def find_spread(finished: Finished) -> Spread | None:
     trace, probe = finished.trace, None
     # The framework may refuse to repeat an op. That must not cost the user the rest of the report.
     quiet = catch_warnings(action="ignore")  # the run has given each op's warnings once already
-    with suppress(Exception), exclusive(), finished.answers.replaying(), quiet, np.errstate(all="ignore"):
+    with (
+        suppress(Exception),
+        exclusive(),
+        finished.answers.replaying(),
+        quiet,
+        np.errstate(all="ignore"),
+        ExitStack() as undo,
+    ):
+        undo.callback(finished.answers.keeper.recall.forget)
         probes = [each for each in islice(_probes(finished), _MOST_LOSSES) if each.is_needed()]
         probe = max(probes, key=lambda each: each.has_sequences, default=None)
         if probe is None:
@@ -61,9 +69,13 @@ def moved_spread(first: Trace, second: Trace) -> Spread | None:
 
 
 def _probes(finished: Finished) -> Iterator[Probe]:
-    """Go through the losses of the last pass from each place. By then a layer that starts at zero has moved."""
-    trace = finished.trace
-    last = {backward.stack: number for number, backward in enumerate(trace.passes) if not backward.failures}
+    """Go through the losses of the last pass from each place. By then a layer that starts at zero has moved.
+
+    In a lean run it is the last one with a new outcome, such as the first in which that layer passes a gradient.
+    """
+    trace, is_repeat = finished.trace, finished.answers.keeper.is_repeat
+    passes = enumerate(zip(trace.passes, finished.records, strict=True))
+    last = {each.stack: number for number, (each, record) in passes if not (each.failures or is_repeat(record))}
     for number in last.values() if trace.has_values else ():
         for loss in losses_of(trace, trace.passes[number]):
             # A log-softmax that the code takes by itself may run over the wrong axis.

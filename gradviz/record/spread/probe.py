@@ -145,6 +145,7 @@ class Probe:
     def _read(self, tensor: int) -> Array:
         trace, node = self.graph.trace, self.graph.trace.producer(tensor)
         value = self._finished.steps[node.index].outputs[node.outputs.index(tensor)]
+        self._finished.answers.keeper.recall.bring_back_in_turn([value])
         array = self._finished.answers.measures(trace).elements(value)
         return np.zeros(self.graph.shape(tensor)) if array is None else array
 

@@ -130,7 +130,9 @@ class Sweep:
             if arriving[0] is not None and node.inputs[0] in operands:
                 yield node.inputs[0], arriving[0]
         else:
-            leaving = self._answers.pull(self._steps[node.index], floats, arriving)
+            step = self._steps[node.index]
+            self._answers.keeper.recall.bring_back_in_turn([*step.inputs, *step.outputs])
+            leaving = self._answers.pull(step, floats, arriving)
             for slot, gradient in zip(floats, leaving, strict=True):
                 if gradient is not None and not self._is_of_statistic(node, gradient):
                     yield node.inputs[slot], gradient

@@ -1,0 +1,108 @@
+"""Getting back values that were let go, by running their ops again on what was kept."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from gradviz.errors import WrongStateError
+from gradviz.record.keeping.holds import Holds
+from gradviz.record.log import Step, Value
+from gradviz.trace.roles import LEAVES, Role
+
+# A stop ends the way back, or a state that is carried from step to step would lead through the whole run.
+_NEVER_RECOMPUTED = LEAVES | {Role.STOP, Role.EXIT, Role.ASSIGN, Role.HOST_CALL, Role.EXCHANGE}
+_PARTS = 4  # a walk backwards through a pass holds one of so many parts of it at a time
+
+
+class Gone(WrongStateError):
+    """A value is needed that was let go and cannot be computed again."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The tensors that this needs were let go to save memory: check a smaller batch, or edit the code and "
+            "check again."
+        )
+
+
+class Recall:
+    """The values that are back for a while."""
+
+    def __init__(self, holds: Holds) -> None:
+        self._holds = holds
+        self._back: dict[Value, int] = {}  # each with its bytes
+        self._longest = 0  # the most bytes that one call has computed
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self._back.values())
+
+    def is_anchor(self, value: Value) -> bool:
+        """Say whether a value would be lost for good if it were let go."""
+        step = value.step
+        is_given = value.holder is not None or step.link is not None or not step.inputs
+        return is_given or step.role in _NEVER_RECOMPUTED or not self._holds.can_recompute(step)
+
+    def is_possible(self, values: Iterable[Value]) -> bool:
+        """Say whether all of these values are there, or can be computed again."""
+        return self._plan(values) is not None
+
+    def bring_back(self, values: Iterable[Value]) -> None:
+        """Give these values their elements until `forget`, or raise `Gone`."""
+        self._compute(set(values), spare=0)
+
+    def offer(self, values: Iterable[Value]) -> None:
+        """Bring back those of these values that can be, for a reader that can do without the others."""
+        self.bring_back([value for value in values if self.is_possible([value])])
+
+    def bring_back_in_turn(self, values: Iterable[Value]) -> None:
+        """Do the same for one op of a walk backwards: earlier ones are forgotten, and the next ones come along."""
+        wanted = set(values)
+        if any(value.is_gone for value in wanted):
+            self.forget()
+            self._compute(wanted, spare=None)
+
+    def forget(self) -> None:
+        """Let go again of all that was brought back."""
+        self._drop(list(self._back))
+
+    def _plan(self, values: Iterable[Value]) -> list[Step] | None:
+        """List the ops to run, in their order. None if an anchor is gone."""
+        steps: set[Step] = set()
+        todo = [value for value in values if value.is_gone]
+        for value in todo:  # which grows meanwhile
+            if self.is_anchor(value):
+                return None
+            if value.step not in steps:
+                steps.add(value.step)
+                todo += [each for each in value.step.inputs if each.is_gone]
+        return sorted(steps, key=lambda step: step.position)
+
+    def _compute(self, wanted: set[Value], spare: int | None) -> None:
+        """Run the ops, and keep the wanted values and the last `spare` bytes of the others: by default, one part."""
+        plan = self._plan(wanted)
+        if plan is None:
+            raise Gone
+        sizes = {value: self._holds.size_of(value) for step in plan for value in step.outputs if value.is_gone}
+        self._longest = max(self._longest, sum(sizes.values()))
+        spare = self._longest // _PARTS if spare is None else spare
+        for value in reversed(sizes):
+            if (spare := spare - sizes[value]) < 0:
+                break
+            wanted.add(value)
+        uses = Counter(value for step in plan for value in step.inputs)
+        for step in plan:
+            self._holds.recompute(step)
+            for value in filter(sizes.__contains__, step.outputs):
+                value.is_gone = False
+                self._back[value] = sizes[value]
+            uses.subtract(step.inputs)
+            met = dict.fromkeys((*step.inputs, *step.outputs))
+            self._drop([value for value in met if value in sizes and not uses[value] and value not in wanted])
+
+    def _drop(self, values: list[Value]) -> None:
+        if values:
+            self._holds.let_go(values)
+        for value in values:
+            value.is_gone = True
+            del self._back[value]
