@@ -10,7 +10,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
 os.environ["KERAS_BACKEND"] = "tensorflow"
 
-collect_ignore = ["casebook"]
+# The test device changes its whole process, so its tests run only when their folder is named.
+collect_ignore = ["casebook", "device"]
 
 
 def pytest_configure(config: pytest.Config) -> None:
