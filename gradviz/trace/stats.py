@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,8 @@ MOST_BAD_ROWS = 8
 # Inside this range a sum of squares in float32 has neither overflowed nor lost its small terms.
 _TRUSTED_SQUARES = (1e-24, 1e36)
 _CHEAP_TO_WIDEN = 4096  # elements
+_PIECE = 2**16  # elements that are worked on at a time, so that no temporary is as large as a tensor
+_LARGEST_FLOAT = float(np.finfo(np.float64).max)
 _EPSILONS = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 1.2e-7, "complex64": 1.2e-7}
 _DOUBLE_EPSILON = 2.2e-16
 SINGULAR_ERROR = 0.1  # condition number × epsilon: beyond it, not even the first digit of an inverse is sure
@@ -102,10 +105,19 @@ class Stats:
 
 def norm_of(array: Array) -> float:
     """Compute the Euclidean norm so that it is 0 only for all zeros, and finite whenever every element is."""
-    flat = _real(array).ravel()
+    if array.size <= _PIECE:
+        return _norm_of_piece(_real(array).ravel())
+    if array.dtype.char in "fd" and array.flags.forc:
+        flat = array.ravel("K")
+        if (norm := norm_from_squares(float(np.vdot(flat, flat)))) is not None:
+            return norm
+    return _norm_of_piece(np.array([_norm_of_piece(piece) for piece in _pieces(array)]))
+
+
+def _norm_of_piece(flat: Array) -> float:
     squares = float(np.vdot(flat, flat))  # unlike `dot`, it gives no warning on overflow
-    if _TRUSTED_SQUARES[0] < squares < _TRUSTED_SQUARES[1]:
-        return math.sqrt(squares)
+    if (norm := norm_from_squares(squares)) is not None:
+        return norm
     if flat.dtype == np.float32 and flat.size <= _CHEAP_TO_WIDEN:
         wide = flat.astype(np.float64)  # in which no square of a float32 under- or overflows
         return math.sqrt(np.vdot(wide, wide))
@@ -113,7 +125,21 @@ def norm_of(array: Array) -> float:
     if largest == 0.0 or not math.isfinite(largest):
         return largest
     scaled = flat.astype(np.float64) / largest
-    return min(largest * math.sqrt(np.vdot(scaled, scaled)), float(np.finfo(np.float64).max))
+    return norm_from_scaled(largest, float(np.vdot(scaled, scaled)))
+
+
+def norm_from_squares(squares: float) -> float | None:
+    """Give the norm for a sum of squares in float32 or wider. None if the sum may have under- or overflowed."""
+    is_trusted = _TRUSTED_SQUARES[0] < squares < _TRUSTED_SQUARES[1] or math.isnan(squares)
+    return math.sqrt(squares) if is_trusted else None
+
+
+def norm_from_scaled(scale: float, squares: float) -> float:
+    """Give the norm of elements that have this sum of squares once they are divided by `scale`.
+
+    A scale of 0 or Inf is the largest magnitude, and so is the norm.
+    """
+    return scale if scale == 0.0 or math.isinf(scale) else min(scale * math.sqrt(squares), _LARGEST_FLOAT)
 
 
 def widened(array: Array) -> Array:
@@ -129,45 +155,87 @@ def _real(array: Array) -> Array:
     return array.astype(np.float64 if array.dtype.kind in "iu" else np.float32)
 
 
+def _pieces(array: Array) -> Iterable[Array]:
+    """Go through the elements in their order, as real vectors. Each is valid until the next is asked for."""
+    if array.size <= _PIECE:
+        return [_real(array).ravel()]
+    pieces: Any = np.nditer(array, ["external_loop", "buffered"], order="C", buffersize=_PIECE)
+    return map(_real, pieces)
+
+
+class _Tally:
+    """Counts the elements of one sort, piece by piece, and notes where the first one is."""
+
+    __slots__ = ("count", "first")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.first: int | None = None
+
+    def add(self, mask: Array, start: int) -> None:
+        self.count += int(np.count_nonzero(mask))
+        if self.count and self.first is None:
+            self.first = start + int(np.argmax(mask))
+
+    def index_in(self, shape: Index) -> Index | None:
+        return None if self.first is None else tuple(int(i) for i in np.unravel_index(self.first, shape))
+
+
 def _describe(array: Array, locate: bool) -> Details:
-    values = _real(np.asarray(array))
-    good = np.isfinite(values)
-    finite = values[good].astype(np.float64)
-    nans = int(np.count_nonzero(np.isnan(values)))
-    zero, negative = values == 0, values < 0
-
-    def first(mask: Array) -> Index | None:
-        if not (locate and mask.any()):
-            return None
-        return tuple(int(i) for i in np.unravel_index(int(np.argmax(mask)), values.shape))
-
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (None, None)
-    has_bad_rows = locate and values.ndim > 0 and finite.size < values.size
-    bad_rows = np.flatnonzero(~good.reshape(len(good), -1).all(axis=1)).tolist() if has_bad_rows else []
+    """Count and bound the elements. Without `locate` they do not lie as in the tensor, so no position is given."""
+    array = np.asarray(array)
+    bad, zero, negative = _Tally(), _Tally(), _Tally()
+    bad_rows: list[int] = []
+    start, nans, bad_row_count, last_bad_row, low, high = 0, 0, 0, -1, math.inf, -math.inf
+    for piece in _pieces(array):
+        is_bad = ~np.isfinite(piece)
+        bad.add(is_bad, start)
+        zero.add(piece == 0, start)
+        negative.add(piece < 0, start)
+        finite = piece
+        if is_bad.any():
+            finite = piece[~is_bad]
+            nans += int(np.count_nonzero(np.isnan(piece)))
+            if locate and array.ndim:
+                rows = (start + np.flatnonzero(is_bad)) // (array.size // len(array))
+                new_rows = rows[np.diff(rows, prepend=last_bad_row) > 0]
+                bad_rows += new_rows[: MOST_BAD_ROWS - len(bad_rows)].tolist()
+                bad_row_count, last_bad_row = bad_row_count + len(new_rows), int(rows[-1])
+        if finite.size:
+            low, high = min(low, float(finite.min())), max(high, float(finite.max()))
+        start += piece.size
+    finite_count = array.size - bad.count
+    mean, histogram = _distribution(array, finite_count, low, high) if finite_count else (None, ())
     return Details(
-        examined=values.size,
+        examined=array.size,
         nans=nans,
-        infs=values.size - finite.size - nans,
-        zeros=int(np.count_nonzero(zero)),
-        negatives=int(np.count_nonzero(negative)),
-        minimum=low,
-        maximum=high,
-        mean=float((finite / finite.size).sum()) if finite.size else None,
-        first_bad=first(~good),
-        first_zero=first(zero),
-        first_negative=first(negative),
-        histogram=() if low is None or high is None else _histogram(finite, low, high),
-        bad_rows=tuple(bad_rows[:MOST_BAD_ROWS]),
-        bad_row_count=len(bad_rows),
+        infs=bad.count - nans,
+        zeros=zero.count,
+        negatives=negative.count,
+        minimum=low if finite_count else None,
+        maximum=high if finite_count else None,
+        mean=mean,
+        first_bad=bad.index_in(array.shape) if locate else None,
+        first_zero=zero.index_in(array.shape) if locate else None,
+        first_negative=negative.index_in(array.shape) if locate else None,
+        histogram=histogram,
+        bad_rows=tuple(bad_rows),
+        bad_row_count=bad_row_count,
     )
 
 
-def _histogram(finite: Array, low: float, high: float) -> tuple[int, ...]:
+def _distribution(array: Array, count: int, low: float, high: float) -> tuple[float, tuple[int, ...]]:
+    """Compute the mean and the histogram of the finite elements, given their number and their range."""
     half_width = high / 2 - low / 2  # halves cannot overflow
     if half_width == 0:
-        return (finite.size,)
-    bins = np.minimum(((finite / 2 - low / 2) / half_width * HISTOGRAM_BINS).astype(np.intp), HISTOGRAM_BINS - 1)
-    return tuple(int(count) for count in np.bincount(bins, minlength=HISTOGRAM_BINS))
+        return low, (count,)
+    mean, counts = 0.0, np.zeros(HISTOGRAM_BINS, np.int64)
+    for piece in _pieces(array):
+        finite = (piece if count == array.size else piece[np.isfinite(piece)]).astype(np.float64)
+        mean += float((finite / count).sum())
+        bins = ((finite / 2 - low / 2) / half_width * HISTOGRAM_BINS).astype(np.intp)
+        counts += np.bincount(np.minimum(bins, HISTOGRAM_BINS - 1), minlength=HISTOGRAM_BINS)
+    return mean, tuple(counts.tolist())
 
 
 def epsilon_of(dtype: str) -> float:

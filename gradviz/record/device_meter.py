@@ -1,0 +1,111 @@
+"""Statistics of tensors on an accelerator: reduced there, and fetched for many tensors with one wait."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gradviz.trace.stats import MOST_KEPT, Array, Details, Index, Stats, norm_from_scaled, norm_from_squares, norm_of
+
+_MOST_WAITING_BYTES = 2**26  # of tensors that stay alive only until their norms are fetched
+_MOST_WAITING = 4096  # tensors
+
+
+@dataclass(frozen=True, slots=True)
+class Reductions:
+    """How a backend reduces a tensor on its device. Only `fetch` waits for the device."""
+
+    squares: Callable[[Any], Any]  # a scalar: the sum of the squared magnitudes, in float32 or wider
+    scaled_squares: Callable[[Any], Any]  # a pair: about the largest magnitude, and `squares` after dividing by it
+    fetch: Callable[[Sequence[Any]], Sequence[Array]]  # copies tensors to the host
+
+
+class DeviceStats(Stats):
+    """Statistics whose norm is fetched when it is first read, with those of all other tensors that are waiting.
+
+    The elements of a large tensor are fetched only for `details`.
+    """
+
+    __slots__ = ("_is_shrunk", "_meter", "_norm", "_size", "_tensor")
+
+    def __init__(self, meter: DeviceMeter, tensor: Any, shape: Index, size: int) -> None:
+        self.shape, self._details, self._elements = shape, None, None
+        self._meter = meter
+        self._tensor = tensor
+        self._size = size  # of the tensor, which for a sparse one is less than that of the shape
+        self._norm: float | None = None
+        self._is_shrunk = False
+
+    @property
+    def norm(self) -> float:
+        if self._norm is None:
+            self._meter.flush()
+        assert self._norm is not None
+        return self._norm
+
+    @norm.setter
+    def norm(self, norm: float) -> None:
+        self._norm = norm
+        if self._is_shrunk:
+            self.shrink()
+
+    @property
+    def details(self) -> Details | None:
+        if self._norm is None:
+            self._meter.flush()
+        self._fetch_elements()
+        return super().details
+
+    def shrink(self) -> Stats:
+        """Let go of the tensor, as soon as its norm has been fetched."""
+        self._is_shrunk = True
+        if self._norm is None:
+            return self
+        if not self.is_finite:
+            self._fetch_elements()
+        self._tensor = None
+        return super().shrink()
+
+    def _fetch_elements(self) -> None:
+        if self._tensor is not None:
+            self._elements, self._tensor = self._meter.reductions.fetch([self._tensor])[0], None
+
+
+class DeviceMeter:
+    """Measures tensors that nobody will change. Call `flush` before the last of them should be let go."""
+
+    def __init__(self, reductions: Reductions) -> None:
+        self.reductions = reductions
+        self._waiting: list[tuple[DeviceStats, Any]] = []  # with what to fetch: a small tensor, or a sum of squares
+        self._waiting_bytes = 0
+
+    def measure(self, tensor: Any, itemsize: int, shape: Index | None = None) -> Stats:
+        """Start to measure a tensor. `shape` is that of the sparse tensor whose values it holds."""
+        if self._waiting_bytes > _MOST_WAITING_BYTES or len(self._waiting) >= _MOST_WAITING:
+            self.flush()
+        size = math.prod(tensor.shape)
+        stats = DeviceStats(self, tensor, tuple(tensor.shape) if shape is None else shape, size)
+        self._waiting.append((stats, tensor if size <= MOST_KEPT else self.reductions.squares(tensor)))
+        self._waiting_bytes += size * itemsize
+        return stats
+
+    def flush(self) -> None:
+        """Complete all norms with one wait, and with a second if any squares left the range that can be trusted."""
+        reductions, doubtful = self.reductions, []
+        arrays = reductions.fetch([wanted for _, wanted in self._waiting]) if self._waiting else ()
+        for (stats, _), array in zip(self._waiting, arrays, strict=True):
+            if stats._norm is not None:  # an earlier flush was interrupted
+                continue
+            if stats._size <= MOST_KEPT:
+                stats._elements, stats._tensor = array, None
+                stats.norm = norm_of(array)
+            elif (norm := norm_from_squares(float(array))) is not None:
+                stats.norm = norm
+            else:
+                doubtful.append(stats)
+        pairs = reductions.fetch([reductions.scaled_squares(stats._tensor) for stats in doubtful]) if doubtful else ()
+        for stats, (scale, squares) in zip(doubtful, pairs, strict=True):
+            stats.norm = norm_from_scaled(float(scale), float(squares))
+        self._waiting, self._waiting_bytes = [], 0
