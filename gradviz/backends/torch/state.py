@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from gradviz.backends.torch import internals
+from gradviz.backends.torch.copies import Parked
 from gradviz.backends.torch.forward.calls import tensors_in
 from gradviz.backends.torch.forward.memory import Memories
-from gradviz.backends.torch.randomness import Restore, devices_in_use, generator_state
+from gradviz.backends.torch.randomness import Restore, generator_state, streams_state
 from gradviz.record.rehearsal.objects.contents import keep_mapping, own_state
 
 
@@ -20,6 +21,7 @@ class State:
 
     def __init__(self) -> None:
         self.memories = Memories()
+        self.has_lost_gradients = False  # the device had no room to take them back
         self._kept: dict[tuple[object, object], tuple[Callable[[Any], Restore], Any, Restore]] = {}
         self._first_data: list[tuple[Any, Any]] = []  # each leaf with its `.data`, which `model.to(...)` replaces
 
@@ -33,8 +35,7 @@ class State:
         return True
 
     def keep_streams(self) -> None:
-        for device in devices_in_use():
-            self.keep_stream(device)
+        self.keep(streams_state, None)
 
     def keep_stream(self, source: Any) -> None:
         self.keep(generator_state, source, None if isinstance(source, torch.Generator) else str(source))
@@ -78,7 +79,10 @@ class State:
         with internals.unseen(), torch.no_grad():
             self.memories.restore()
             for _, _, restore in reversed(self._kept.values()):
-                restore()
+                try:
+                    restore()
+                except torch.OutOfMemoryError:  # only a parked gradient needs memory, and the rest must not suffer
+                    self.has_lost_gradients = True
 
     def go_back_to(self, earlier: State, old_objects: Container[object]) -> None:
         """Put everything as it was when the earlier run began, until `restore`."""
@@ -100,10 +104,9 @@ class State:
 def leaf_state(tensor: Tensor) -> Restore:
     """Return a function that puts back a leaf's `.data`, `.grad`, flag and version counter, but not its elements."""
     data = tensor.data
-    gradient = tensor.grad
+    gradient = _kept_gradient(tensor.grad)
     requires_grad = tensor.requires_grad
     version = internals.version_of(tensor)
-    gradient_data = None if gradient is None else gradient.data
 
     def restore() -> None:
         if tensor.grad_fn is not None and internals.base_of(tensor) is None:  # a buffer that the run gave a graph
@@ -112,15 +115,30 @@ def leaf_state(tensor: Tensor) -> Restore:
             return
         if internals.storage_key(tensor) and not tensor.is_meta and not tensor.is_set_to(data):
             tensor.data = data
+        internals.set_version(tensor, version)
         if tensor.is_leaf:
             if tensor.requires_grad != requires_grad:
                 tensor.requires_grad = requires_grad
-            if gradient is not None and _is_moved(gradient, gradient_data):
-                gradient.data = gradient_data
-            tensor.grad = gradient
-        internals.set_version(tensor, version)
+            tensor.grad = None  # which makes room for the old one
+            tensor.grad = gradient()
 
     return restore
+
+
+def _kept_gradient(gradient: Tensor | None) -> Callable[[], Tensor | None]:
+    """Return a function that gives this `.grad` back. On a device, it does not keep `zero_grad` from freeing it."""
+    if gradient is None:
+        return lambda: None
+    if Parked.is_possible(gradient):
+        return Parked(gradient).bring_back
+    data = gradient.data
+
+    def give_back() -> Tensor:
+        if _is_moved(gradient, data):
+            gradient.data = data
+        return gradient
+
+    return give_back
 
 
 def _is_moved(tensor: Tensor, data: Tensor) -> bool:

@@ -56,6 +56,10 @@ def metered():
         used.peak_bytes = meters.peak_bytes
 
 
+def _seed(seed):
+    torch.ops.fake.set_rng_state(torch.Generator().manual_seed(seed).get_state())
+
+
 def _register_module():
     """`torch.fake`, with what PyTorch asks of an accelerator's module."""
     module = types.ModuleType(f"torch.{DEVICE}")
@@ -69,7 +73,11 @@ def _register_module():
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         get_rng_state=lambda device=None: torch.ops.fake.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.ops.fake.set_rng_state(state),
-        manual_seed_all=lambda seed: torch.ops.fake.set_rng_state(torch.Generator().manual_seed(seed).get_state()),
+        manual_seed=_seed,
+        manual_seed_all=_seed,
+        initial_seed=lambda: torch.Generator().set_state(torch.ops.fake.get_rng_state()).initial_seed(),
+        mem_get_info=torch.accelerator.get_memory_info,
+        max_memory_reserved=torch.accelerator.max_memory_reserved,
     )
     torch.utils.rename_privateuse1_backend(DEVICE)
     torch._register_device_module(DEVICE, module)
