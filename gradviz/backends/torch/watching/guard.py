@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from gradviz.backends.torch.internals import unsupported
 from gradviz.backends.torch.watching.bindings import Binding, bindings_in_sight, bindings_state
 from gradviz.backends.torch.watching.hooks import listening
 from gradviz.backends.torch.watching.inventory import Inventory
@@ -34,9 +33,6 @@ class TorchGuard:
 
     @contextmanager
     def around(self, call: StepCall, reading: Reading) -> Iterator[None]:
-        if unsupported():  # which must not stand in the way of watching another framework's step
-            yield
-            return
         self._inventory.note_arguments(call.args)
         if reading.is_sampled or self._inventory.is_stale:
             self._inventory.refresh()
