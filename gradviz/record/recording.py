@@ -22,6 +22,7 @@ from gradviz.record.run import Run, exclusive
 from gradviz.record.source.changes import has_changed
 from gradviz.record.source.wiring import Library, noting
 from gradviz.record.spread import find_spread, moved_spread
+from gradviz.record.versions import note_if_newer
 from gradviz.trace.model import Comparison, Failure, FailureKind, Toggles, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.storage.journal import Journal
@@ -134,6 +135,8 @@ class Recording:
         interests = {name: recorder.interest(result) for name, recorder in recorders.items()}
         if any(map(any, interests.values())):
             self._framework = max(interests, key=interests.__getitem__)
+            if note := note_if_newer(self._framework):
+                self.run.note_unchecked(note)
             self._finished = finish(recorders[self._framework].stop(result, error), Edits())
             compare(self._finished)
             self.trace = self._finished.trace

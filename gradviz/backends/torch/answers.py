@@ -63,7 +63,7 @@ class TorchAnswers(Answers):
         return internals.unseen()
 
     def shape_of(self, value: TorchValue) -> tuple[int, ...]:
-        data = value.live.elements()
+        data = value.live.stored()
         return (data.numel(),) if data.is_nested else tuple(data.shape)
 
     def stats_of(self, value: TorchValue) -> Stats | None:
@@ -128,7 +128,7 @@ class TorchAnswers(Answers):
         return TorchDifferentiator(self._hooks, edits, as_run, self.explained)
 
     def gauge(self) -> Gauge:
-        return Gauge(lambda value: value.live.elements(), lambda holder: holder.live, sample_tensors, distances)
+        return Gauge(lambda value: value.live.stored(), lambda holder: holder.live, sample_tensors, distances)
 
     def is_about_missing_gradients(self, error: BaseException) -> bool:
         return errors.is_about_missing_gradients(error)
@@ -187,4 +187,4 @@ class TorchAnswers(Answers):
 
 
 def _size(value: TorchValue) -> int:
-    return int(value.live.elements().numel())
+    return int(value.live.stored().numel())

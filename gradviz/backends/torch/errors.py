@@ -102,7 +102,7 @@ def overwriting_edit(error: BaseException, victim: TorchStep, node: Node) -> tup
     values = [*victim.outputs, *victim.inputs] if outputs_first else [*victim.inputs, *victim.outputs]
     edited = [(value, *value.live.edit) for value in values if value.live.edit is not None]
     candidates = {
-        (value, edit): (value.live.elements().numel() == size, str(saved_version) == version)
+        (value, edit): (value.live.stored().numel() == size, str(saved_version) == version)
         for value, edit, saved_version in edited
         if edit.step is not victim
     }

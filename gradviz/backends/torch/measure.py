@@ -67,7 +67,7 @@ def distances(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[float | None]:
         elif Meter.reads_directly(before) and Meter.reads_directly(after):
             found.append(Stats((), distance_between(on_host(before), on_host(after))))
         else:
-            found.append(meter.measure(after.detach() - before.to(after.device)))
+            found.append(meter.measure(after.detach().to(before.device) - before))
     meter.flush()
     return [None if stats is None else stats.norm for stats in found]
 

@@ -31,7 +31,7 @@ class Reader:
     def stats(self, value: TorchValue) -> Stats | None:
         live = value.live
         if live.stats is None:
-            live.stats = self._meter.measure(live.elements())
+            live.stats = self._meter.measure(live.stored())
             self._meter.flush()
         return live.stats
 
@@ -63,7 +63,7 @@ class Reader:
             return
         behind = ancestry(root for record in records for root in record.roots)
         if unread := [value for value in behind if value.index >= 0 and value.live.stats is None]:
-            trace.has_values = not any(root.live.elements().is_meta for record in records for root in record.roots)
+            trace.has_values = not any(root.live.stored().is_meta for record in records for root in record.roots)
             trace.unchecked.append(
                 f"The numbers of {len(unread):,} tensors were not checked: they are meta, nested, quantised or wrapped."
             )
@@ -72,7 +72,7 @@ class Reader:
         live = value.live
         if live.array is not None and live.stats is not None:
             return Tensor(producer, live.stats.shape, "float32", True, live.stats)
-        data = live.elements()
+        data = live.stored()
         if (stats := live.stats) is None:
             stats = live.stats = self._meter.measure(data)
         name, is_float = self._dtypes.get(data.dtype) or self._dtype_of(data)
@@ -100,5 +100,5 @@ def _is_setting(item: object) -> bool:
 
 
 def _elements(value: TorchValue) -> Array | None:
-    data = value.live.elements()
+    data = value.live.stored()
     return None if data.is_meta else on_host(data)

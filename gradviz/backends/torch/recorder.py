@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 import torch
 
-from gradviz.backends.torch import internals
 from gradviz.backends.torch.answers import TorchAnswers
 from gradviz.backends.torch.forward.calls import grad_mode_kept
 from gradviz.backends.torch.forward.hooks import Hooks
@@ -26,8 +25,6 @@ class TorchRecorder:
         self._undo = ExitStack()
 
     def __enter__(self) -> None:
-        if internals.unsupported():  # which must not stand in the way of checking another framework's code
-            return
         self._hooks = Hooks(self._run, self._edits, self._earlier)
         self._capture = self._hooks.capture
         for action in (
@@ -48,13 +45,10 @@ class TorchRecorder:
 
     def interest(self, result: object) -> Interest:
         is_tensor = issubclass(type(pick_loss(result)), torch.Tensor)
-        if internals.unsupported():
-            return Interest(owns_result=is_tensor)
         log = self._capture.log
         return Interest(owns_result=is_tensor, took_gradient=bool(log.passes), ops=len(log.steps))
 
     def stop(self, result: object, error: BaseException | None) -> TorchAnswers:
-        internals.require()
         self._patches.close()
         return TorchAnswers(self._hooks, result, error, TorchRecorder)
 
@@ -62,3 +56,5 @@ class TorchRecorder:
         if self._capture.has_run_ops or self._earlier is not None:  # else another thread's draws would be rewound
             self._capture.state.move_back((self._earlier.capture.run if self._earlier else self._run).rehearsal.objects)
             self._capture.state.restore()
+        if self._capture.state.has_lost_gradients:
+            self._run.rehearsal.notes.append("The device had no room to put back every `.grad`: some are now None.")

@@ -21,7 +21,7 @@ def reach_of(roots: Iterable[TorchValue], log: TorchLog, edits: Edits) -> Reach:
     todo = list(roots)
     for value in todo:  # which grows meanwhile
         step, live = value.step, value.live
-        if step not in found and (live.array is not None or carries_gradient(live.elements())):
+        if step not in found and (live.array is not None or carries_gradient(live.stored())):
             found[step] = followed = _followed(step, log, edits) if step.inputs else []
             todo += followed
     return {step: found[step] for step in log.steps if step in found}

@@ -38,7 +38,7 @@ class Host:
         if value.derived:
             step = self._values.add(op, Role.EXIT, [value], stack)
             live = Live(tensor, value.live.memory)
-            live.data = value.live.data if value.live.data is not None else value.live.elements().clone()
+            live.data = value.live.elements() if value.live.data is not None else value.live.elements().clone()
             live.requires_grad = False
             step.outputs.append(Value(step, live, True, on_host=True))
             if self._values.older_than_exits is None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradviz.backends.torch import internals
+from gradviz.backends.torch.copies import host_copy, write_back
 from gradviz.backends.torch.forward.calls import Call
 from gradviz.record.log import Holder, Step, Value
 from gradviz.trace.model import Scope
@@ -43,12 +44,14 @@ class Live:
     """A tensor as it was when it became a value."""
 
     __slots__ = (
-        "array", "data", "edit", "epoch", "from_gradient", "hidden_by", "memory", "requires_grad", "stats", "tensor",
+        "array", "data", "device", "edit", "epoch", "from_gradient", "hidden_by", "memory", "requires_grad", "stats",
+        "tensor",
     )  # fmt: skip
 
     def __init__(self, tensor: Tensor, memory: Memory) -> None:
         self.tensor = tensor  # the user's object, with its graph; dropped when the run ends
         self.data: Tensor = None  # set once `tensor` may no longer hold these elements
+        self.device: Any = None  # where the tensor was, if `data` is a copy on the host
         self.array: Array | None = None  # a copy of the elements, which stands in for `data` until that is needed
         self.memory = memory
         self.epoch = memory.epoch
@@ -59,6 +62,11 @@ class Live:
         self.stats: Stats | None = None
 
     def elements(self) -> Tensor:
+        """Return the elements on the tensor's own device. Those that are kept on the host are sent there anew."""
+        return self.stored() if self.device is None else self.data.to(self.device)
+
+    def stored(self) -> Tensor:
+        """Return the elements wherever they are kept, to be read and not computed with."""
         if self.data is None and self.array is not None:
             self.data = torch.from_numpy(self.array)
         return self.tensor.detach() if self.data is None else self.data
@@ -92,15 +100,13 @@ class Memory:
 
     def save(self) -> None:
         if self.saved is None:
-            self.saved = self.storage.clone()
+            self.saved = self.storage.clone() if isinstance(self.storage, torch.Tensor) else host_copy(self.storage)
 
     def put_back(self, contents: Any) -> None:
         if isinstance(self.storage, torch.Tensor):
             self.storage.copy_(contents)
-        elif self.storage.nbytes() != contents.nbytes() or not torch.equal(_bytes(self.storage), _bytes(contents)):
-            if self.storage.nbytes() != contents.nbytes():
-                self.storage.resize_(contents.nbytes())
-            self.storage.copy_(contents)
+        else:
+            write_back(self.storage, contents)
 
     def detach_readers(self) -> None:
         """Give each value that lives here a copy of its own."""
@@ -111,20 +117,20 @@ class Memory:
         if isinstance(self.storage, torch.Tensor):
             copy = None
         elif copy is None and sum(old.nbytes for old in olds) >= self.size > 0:
-            copy = self.storage.clone()
+            copy = host_copy(self.storage) if self.is_kept else self.storage.clone()
         for value, old in zip(self.readers, olds, strict=True):
             is_plain = copy is not None and not (old.is_conj() or old.is_neg() or old.is_quantized)
             # No mode sees `set_`, by which `torch.load` gives a new tensor another storage.
             is_plain = is_plain and old.untyped_storage().data_ptr() == self.storage.data_ptr()
-            value.live.data = (
-                old.new_empty(0).set_(copy, old.storage_offset(), old.shape, old.stride()) if is_plain else old.clone()
-            )
+            data = value.live.data = _view_like(old, copy) if is_plain else old.clone()
+            value.live.device = None if data.device == old.device else old.device
         self.readers = []
 
 
-def _bytes(storage: Any) -> Any:
-    dtype = torch.uint8 if storage.nbytes() % 8 else torch.int64
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+def _view_like(tensor: Tensor, storage: Any) -> Tensor:
+    return tensor.new_empty(0, device=storage.device).set_(
+        storage, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 class Memories:

@@ -136,7 +136,7 @@ class Values:
 
     def mark_changed(self, tensor: Tensor) -> None:
         if (value := self.known(tensor)) is not None:
-            value.live.data = value.live.elements()
+            value.live.data = value.live.stored()
             value.live.epoch = -1  # no memory has this one, so the next read refreshes the value
 
     def whole_of(self, view: Tensor) -> Tensor:
