@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from gradviz.diagnose import diagnose
+from gradviz.diagnose.results import NONFINITE_KINDS
 from gradviz.record.backend import Team
+from gradviz.record.workers import OtherWorkerError
 from gradviz.render.export.json_report import from_json, to_json
 from gradviz.report import Report
 from gradviz.trace.roles import Role
@@ -39,9 +41,10 @@ def report_of_origin(team: Team, own: Report) -> Report:
 def _claim(report: Report) -> int:
     """Rank how sure this worker is that the fault began with it."""
     incident = report._trace.incident
-    if first_fault(report) is None:
+    if (finding := first_fault(report)) is None:
         return _SAW_IT if incident and incident.fault else _HEALTHY
-    return _RECEIVED_IT if begins_at(report, Role.EXCHANGE) else _SHOWS_ORIGIN
+    was_stopped = finding.kind not in NONFINITE_KINDS and (report.exception or "").startswith(OtherWorkerError.__name__)
+    return _RECEIVED_IT if was_stopped or begins_at(report, Role.EXCHANGE) else _SHOWS_ORIGIN
 
 
 def _name_workers(report: Report, origin: int, equals: list[int], claim: int) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from gradviz.backends.torch import internals
 from gradviz.errors import WrongStateError
+from gradviz.record.versions import refusal
 
 _REDUCER_METHODS = """
     _check_reducer_finalized _delay_all_reduce _remove_autograd_hooks _reset_state
@@ -19,10 +20,7 @@ _REDUCER_METHODS = """
 
 def require() -> None:
     if missing := [name for name in _REDUCER_METHODS.split() if not hasattr(torch.distributed.Reducer, name)]:
-        raise WrongStateError(
-            f"gradviz cannot follow DistributedDataParallel in PyTorch {torch.__version__}, whose reducer has no "
-            f"{missing[0]}: install PyTorch {internals.TESTED_VERSION}."
-        )
+        raise WrongStateError(refusal("torch", f"the reducer of DistributedDataParallel has no {missing[0]}"))
 
 
 def gathers() -> tuple[str, str]:

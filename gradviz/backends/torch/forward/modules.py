@@ -13,6 +13,7 @@ from gradviz.backends.torch import internals
 from gradviz.backends.torch.forward import keras_hooks
 from gradviz.backends.torch.forward.calls import tensors_in
 from gradviz.backends.torch.forward.capture import Capture
+from gradviz.backends.torch.shard_internals import WRAPPED_CHILD, shard_of
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.eager.modules import Place
 from gradviz.record.source.names import named_objects
@@ -28,14 +29,14 @@ def named_parameters(module: Any) -> Iterator[tuple[str, Any]]:
         return keras_hooks.named_weights(module)
     pairs = module.named_parameters()
     return (
-        (_plain(name), p)
+        (_plain(name), shard_of(p))
         for name, p in pairs
         if isinstance(p, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(p)
     )
 
 
 def _plain(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part != internals.COMPILED_CHILD)
+    return ".".join(part for part in path.split(".") if part not in (internals.COMPILED_CHILD, WRAPPED_CHILD))
 
 
 class Modules:

@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 from gradviz.backends.torch.errors import dtype_name
 from gradviz.backends.torch.internals import layers_of, leaf_of
 from gradviz.backends.torch.measure import on_host
+from gradviz.backends.torch.shard_internals import is_dtensor, shard_of
 from gradviz.backends.torch.watching import internals
 from gradviz.trace.stats import condition_number
 
@@ -59,11 +60,16 @@ def matrices_among(nodes: Iterable[Node]) -> Iterator[Matrix]:
         op, matrix, power = saved
         matrix = layers_of(matrix)[-1]
         with internals.unobserved():
-            condition = condition_number(on_host(matrix)) if matrix.numel() <= _LARGEST_MATRICES else None
+            condition = condition_number(on_host(matrix)) if _can_be_read(matrix) else None
         if condition is not None:
             weight, is_weight = _origin(node.next_functions[0][0])
             dtype = dtype_name(weight if is_weight else matrix)
             yield Matrix(op, condition * condition if power == 2 else condition, dtype, weight, is_weight)
+
+
+def _can_be_read(matrix: Tensor) -> bool:
+    """Say whether it is small enough and all here. FSDP frees a gathered weight until the pass needs it again."""
+    return matrix.numel() <= _LARGEST_MATRICES and not is_dtensor(matrix) and bool(matrix.untyped_storage().nbytes())
 
 
 def _origin(node: Node) -> tuple[Any, bool]:
@@ -71,4 +77,4 @@ def _origin(node: Node) -> tuple[Any, bool]:
     while type(node).__name__ == internals.CAST_NODE:
         node = node.next_functions[0][0]
     near = islice(nodes_behind([node]), _LOOK_BACK)
-    return next(iter(leaves_among(near)), None), leaf_of(node) is not None
+    return shard_of(next(iter(leaves_among(near)), None)), leaf_of(node) is not None

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradviz.backends.torch.internals import layers_of, sparse_values
 from gradviz.backends.torch.measure import on_host
+from gradviz.backends.torch.shard_internals import local_part
 from gradviz.backends.torch.watching import internals
 from gradviz.trace.stats import norm_of
 
@@ -44,7 +45,7 @@ class NormReader:
 
     def note_loss(self, loss: Any) -> None:
         with internals.unobserved():
-            self._losses.append(layers_of(loss)[-1].isfinite().all())
+            self._losses.append(local_part(layers_of(loss)[-1]).isfinite().all())
 
     def note_gradients(self, pairs: Pairs, scale: Any = None, is_recheck: bool = False) -> None:
         """Start computing the gradients' norms. `is_recheck` marks the second look, just before an update uses them."""
@@ -96,7 +97,7 @@ def _are_on_host(tensors: list[Tensor]) -> bool:
 
 
 def _elements(gradient: Tensor) -> Tensor:
-    gradient = layers_of(gradient)[-1]
+    gradient = local_part(layers_of(gradient)[-1])
     return gradient if gradient.layout is torch.strided else sparse_values(gradient)
 
 

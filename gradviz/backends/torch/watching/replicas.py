@@ -19,22 +19,26 @@ _MOST_NAMES = 10
 
 
 class Workers:
-    """The `Team` of processes in one DistributedDataParallel wrapper's group."""
+    """The `Team` of processes in a grid, with a process group for each axis. DistributedDataParallel has one."""
 
-    def __init__(self, wrapper: Any) -> None:
-        self._group = wrapper.process_group
-        self._device = wrapper.device
+    def __init__(self, groups: Sequence[Any], device: torch.device) -> None:
+        self.gathers = 0  # so far, which is the same number on all
+        self._groups = groups
+        self._device = device
 
     @property
     def rank(self) -> int:
-        return int(self._group.rank())
+        return int(np.ravel_multi_index([g.rank() for g in self._groups], [g.size() for g in self._groups]))
 
     def gather(self, numbers: Array) -> Array:
+        self.gathers += 1
         with internals.unobserved():
-            own = torch.from_numpy(numbers).to(self._device)
-            rows = [torch.empty_like(own) for _ in range(self._group.size())]
-            torch.distributed.all_gather(rows, own, self._group)
-            return np.asarray(torch.stack(rows).cpu())
+            rows = torch.from_numpy(numbers).to(self._device)[None]
+            for group in reversed(self._groups):
+                parts = [torch.empty_like(rows) for _ in range(group.size())]
+                torch.distributed.all_gather(parts, rows, group)
+                rows = torch.cat(parts)
+            return np.asarray(rows.cpu())
 
     def anyone(self, is_bad: bool) -> bool:
         """Hold a vote: say whether the training step went bad on any worker."""
