@@ -44,7 +44,7 @@ class TorchAnswers(Answers):
     def __init__(
         self, hooks: Hooks, result: object, error: BaseException | None, make_recorder: Callable[..., Recorder]
     ) -> None:
-        super().__init__(hooks.capture.run, hooks.capture.log, result, error)
+        super().__init__(hooks.capture.run, hooks.capture.log, result, error, hooks.capture.keeper)
         self._hooks = hooks
         self._values = hooks.capture.values
         self._make_recorder = make_recorder
@@ -54,6 +54,8 @@ class TorchAnswers(Answers):
         if hooks.update_hooks.has_unfinished_step and error is None and not self.run.was_halted:
             self.run.note_unchecked("An optimizer's `step()` raised, and the ops after it were not recorded.")
         with self.reading():
+            self.keeper.tidy()
+            hooks.capture.holds.flush()
             namespaces = [self.run.target.names(), *(record.names for record in self.log.passes if record.names)]
             self._naming = TorchNaming(self._values, hooks.modules, hooks.update_hooks, namespaces)
             self._returned = self._value_of_loss(pick_loss(result))
@@ -88,13 +90,17 @@ class TorchAnswers(Answers):
         return self.log.holders
 
     def seed_from(self, direction: Array, root: TorchValue) -> Any:
-        data = root.live.elements()
-        return torch.tensor(direction, device="cpu").to(data) if carries_gradient(data) else None
+        data = root.live.stored()
+        return (
+            torch.tensor(direction, device="cpu").to(root.live.device or data.device, data.dtype)
+            if carries_gradient(data)
+            else None
+        )
 
     def label_leaves(self, records: Sequence[TorchPass]) -> None:
         self._naming.label_leaves()
         if records:
-            self._naming.link_earlier(self.run.stacks, lambda value: carries_gradient(value.live.tensor))
+            self._naming.link_earlier(self.run.stacks, lambda value: carries_gradient(value.live.stored()))
 
     def reads_gradients(self) -> bool:
         has_hooks = any(self._values.hooks.values()) or any(step.role is Role.CUSTOM for step in self.log.steps)
@@ -107,6 +113,12 @@ class TorchAnswers(Answers):
         with self.reading():
             self._reader.copy_small_values(self.log.steps)
         self._hooks.let_go()
+        with self.reading():
+            self._hooks.capture.holds.flush()
+            self._hooks.capture.holds.move_to_host(self.log.steps)
+        self.result = None
+        for record in self.log.passes:
+            record.names = {}
 
     def empty_trace(self) -> Trace:
         update_hooks, distributed = self._hooks.update_hooks, self._hooks.distributed

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from gradviz.backends.torch import internals
+from gradviz.backends.torch.summaries import DeviceSummaries
 from gradviz.record.movement import distance_between, stride_for
-from gradviz.trace.stats import MOST_KEPT, Array, Stats, norm_of
+from gradviz.trace.stats import MOST_KEPT, Array, Details, Stats, norm_of
 
 _READ_DIRECTLY = frozenset({torch.float32, torch.float64})
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _TRUSTED_NORMS = (1e-12, 1e18)  # outside, a sum of squares in float32 may have under- or overflowed
-_MOST_WAITING_BYTES = 2**28  # of a device's gradients that are kept alive until their norms are fetched
+_MOST_WAITING_BYTES = 2**23  # of a device's gradients that are kept alive until their norms are fetched
 _SMALL = 4096  # elements: up to here, a call costs more than the arithmetic
 MOST_BATCHED = 512  # small tensors that are measured in one call
 
@@ -34,11 +36,15 @@ def on_host(tensor: Tensor) -> Array:
     return (tensor if tensor.layout is torch.strided else tensor.to_dense()).numpy(force=True)  # type: ignore[no-any-return]
 
 
-def _is_dense(tensor: Tensor | None) -> bool:
-    """Say whether it has ordinary floats, unlike a sparse or meta tensor, or a wrapper."""
-    if tensor is None or type(tensor) not in (Tensor, torch.nn.Parameter) or len(internals.layers_of(tensor)) > 1:
+def is_ordinary(tensor: Tensor) -> bool:
+    """Say whether its elements lie in a storage, unlike those of a sparse, quantised or meta tensor, or a wrapper."""
+    if type(tensor) not in _PLAIN_TYPES or tensor.layout is not torch.strided:
         return False
-    return tensor.layout is torch.strided and tensor.is_floating_point() and not (tensor.is_meta or tensor.is_nested)
+    return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized) and len(internals.layers_of(tensor)) == 1
+
+
+def _is_dense(tensor: Tensor | None) -> bool:
+    return tensor is not None and is_ordinary(tensor) and tensor.is_floating_point()
 
 
 def sample_tensors(tensors: Sequence[Tensor | None]) -> list[Array | None]:
@@ -72,17 +78,17 @@ def distances(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[float | None]:
     return [None if stats is None else stats.norm for stats in found]
 
 
-class _DeviceStats(Stats):
-    """Statistics of a tensor on a device. A flush fetches its norm, and `details` a large one's elements."""
+class _WidenedLater(Stats):
+    """Statistics of a tensor in a dtype that NumPy lacks. It is converted again for `details`, and not kept twice."""
 
     __slots__ = ("_tensor",)
 
     def __init__(self, shape: tuple[int, ...], tensor: Tensor) -> None:
-        super().__init__(shape, math.nan)
-        self._tensor = tensor
+        super().__init__(shape, norm_of(on_host(tensor)))
+        self._tensor: Tensor | None = tensor
 
     @property
-    def details(self) -> Any:
+    def details(self) -> Details | None:
         if self._tensor is not None:
             with internals.unseen():
                 self._elements, self._tensor = on_host(self._tensor), None
@@ -91,18 +97,6 @@ class _DeviceStats(Stats):
     def shrink(self) -> Stats:
         self._tensor = None
         return super().shrink()
-
-    def complete(self, norm: float, largest: float, elements: Array, is_lasting: bool) -> None:
-        """Take the fetched numbers.
-
-        If the norm may have under- or overflowed, fetch all elements and compute it here.
-        """
-        self.norm = norm if math.isfinite(largest) else largest
-        self._elements = elements.reshape(self._tensor.shape) if elements.size == self._tensor.numel() else None
-        is_settled = largest == 0 or (is_lasting and not math.isfinite(largest))
-        if not (_TRUSTED_NORMS[0] < norm < _TRUSTED_NORMS[1] or is_settled):
-            self._elements = on_host(self._tensor).copy()
-            self.norm = norm_of(self._elements)
 
 
 def is_small(tensor: Tensor) -> bool:
@@ -149,7 +143,7 @@ class Meter:
         self._is_lasting = is_lasting
         self._batches: dict[Any, _Batch] = {}  # by shape
         self._batched: dict[int, Stats] = {}  # by the tensor's id: a gradient comes by again at the edge's other end
-        self._waiting: dict[object, list[tuple[_DeviceStats, Any, Any]]] = defaultdict(list)
+        self._waiting: dict[object, list[tuple[Stats, Tensor, Tensor]]] = defaultdict(list)
         self._last: tuple[weakref.ref[Any], int | None, Stats | None] | None = None  # the same for a large one
         self._waiting_bytes = 0
         self._norms: dict[tuple[int, int], tuple[weakref.ref[Any], int | None, float]] = {}
@@ -161,7 +155,7 @@ class Meter:
             return self._batched[key]
         if internals.is_plain_float32(tensor):
             if len(self._batched) >= MOST_BATCHED:
-                self.flush_batches()
+                self._flush_batches()
             batch = self._batches.get(shape := tensor.shape)
             if batch is None and tensor.numel() <= _SMALL:
                 batch = self._batches[shape] = _Batch(tuple(shape))
@@ -190,26 +184,25 @@ class Meter:
         return None if gradient is None else self.measure(gradient) or Stats(tuple(gradient.shape), 1.0)
 
     def flush(self) -> None:
-        """Complete all statistics, with two transfers for each device and dtype."""
-        self.flush_batches()
-        waiting, self._waiting = self._waiting, defaultdict(list)
-        self._waiting_bytes = 0
-        with internals.unseen():
-            for entries in waiting.values():
-                norms = torch.stack([norm for _, norm, _ in entries]).tolist()
-                elements = on_host(torch.cat([kept for _, _, kept in entries]))
-                start = 0
-                for (stats, _, kept), (norm, largest) in zip(entries, norms, strict=True):
-                    stats.complete(norm, largest, elements[start : start + len(kept)].copy(), self._is_lasting)
-                    start += len(kept)
-                    if not self._is_lasting:
-                        stats.shrink()
-
-    def flush_batches(self) -> None:
-        """Measure the waiting small tensors.
+        """Complete all statistics, with one transfer for each device and dtype, and two more if any is in doubt.
 
         Call it before the user's code gets a gradient that it may edit in place.
         """
+        self._flush_batches()
+        if not self._waiting:
+            return
+        waiting, self._waiting = self._waiting, defaultdict(list)
+        self._waiting_bytes = 0
+        summaries = DeviceSummaries()
+        with internals.unseen():
+            for entries in waiting.values():
+                fetched, start = on_host(torch.cat([wanted for _, _, wanted in entries])), 0
+                for stats, tensor, wanted in entries:
+                    self._complete(stats, tensor, fetched[start : start + len(wanted)], summaries)
+                    start += len(wanted)
+            summaries.flush()
+
+    def _flush_batches(self) -> None:
         batches, self._batches = self._batches, {}
         self._batched = {}
         self._last = None
@@ -223,8 +216,10 @@ class Meter:
             tensor = internals.sparse_values(tensor.detach())
         if tensor.is_meta:
             return None
+        if self._is_lasting and tensor.is_cpu and not self.reads_directly(tensor):
+            return _WidenedLater(shape, tensor.detach())
         if not self.reads_directly(tensor):
-            return self._enqueue(shape, tensor.detach())
+            return self._enqueue(shape, tensor)
         array = tensor.numpy(force=True)
         if array.size <= MOST_KEPT:
             return Stats(shape, norm_of(array), elements=array.copy())
@@ -250,14 +245,27 @@ class Meter:
         return known[2]
 
     def _enqueue(self, shape: tuple[int, ...], tensor: Tensor) -> Stats:
+        """Start to measure a tensor that NumPy cannot read. While it is held, autograd adds to it only in a copy."""
         if self._waiting_bytes > _MOST_WAITING_BYTES:
             self.flush()
-        stats = _DeviceStats(shape, tensor)
-        flat = tensor.reshape(-1)
-        wide = flat if flat.dtype in _READ_DIRECTLY or flat.is_complex() else flat.float()
-        norm = torch.stack([torch.linalg.vector_norm(wide, order) for order in (2, math.inf if len(flat) else 2)])
-        kept = (flat if len(flat) <= MOST_KEPT else flat[:0]).clone()
-        self._waiting[tensor.device, tensor.dtype].append((stats, norm, kept))
-        if not self._is_lasting:
-            self._waiting_bytes += tensor.nbytes
+        stats, elements = Stats(shape, math.nan), tensor.detach()
+        if elements.numel() > MOST_KEPT:
+            wide = elements if elements.is_floating_point() or elements.is_complex() else elements.float()
+            dtype = None if wide.dtype in _READ_DIRECTLY or wide.is_complex() else torch.float32
+            elements = torch.stack([torch.linalg.vector_norm(wide, order, dtype=dtype) for order in (2, math.inf)])
+        self._waiting[elements.device, elements.dtype].append((stats, tensor, elements.reshape(-1)))
+        self._waiting_bytes += tensor.nbytes
         return stats
+
+    def _complete(self, stats: Stats, tensor: Tensor, fetched: Array, summaries: DeviceSummaries) -> None:
+        """Take what was fetched: a small tensor's elements, or a large one's norm and largest magnitude."""
+        if tensor.numel() <= MOST_KEPT:
+            stats.norm, stats._elements = norm_of(fetched), fetched.reshape(tensor.shape).copy()
+        elif fetched[1] == 0 or _TRUSTED_NORMS[0] < fetched[0] < _TRUSTED_NORMS[1]:
+            stats.norm = float(fetched[0])
+        elif tensor.is_cpu or tuple(tensor.shape) != stats.shape:
+            stats._elements = on_host(tensor.detach())
+            stats.norm = norm_of(stats._elements)
+            stats.shrink()
+        else:  # it has NaN or Inf, or its squares may have under- or overflowed
+            summaries.add(stats, tensor.detach())

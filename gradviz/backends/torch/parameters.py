@@ -79,7 +79,7 @@ class TorchNaming(Naming):
         roles = (Role.STATE, Role.INPUT)
         for step in self._log.steps:
             if not step.inputs and step.role in roles and step.origin is None:
-                key = id(step.outputs[0].live.tensor)
+                key = id(step.outputs[0].live.original())
                 step.label = self._name(key) or ""
                 if key in self._places:
                     step.role = Role.STATE

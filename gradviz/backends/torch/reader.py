@@ -63,7 +63,9 @@ class Reader:
             return
         behind = ancestry(root for record in records for root in record.roots)
         if unread := [value for value in behind if value.index >= 0 and value.live.stats is None]:
-            trace.has_values = not any(root.live.stored().is_meta for record in records for root in record.roots)
+            trace.has_values = not any(
+                root.live.stats is None and root.live.stored().is_meta for record in records for root in record.roots
+            )
             trace.unchecked.append(
                 f"The numbers of {len(unread):,} tensors were not checked: they are meta, nested, quantised or wrapped."
             )

@@ -6,6 +6,7 @@ one pass or update to the next.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Ledger:
         """`sample` reads the `.grad` of each holder, and gives None where there is none."""
         self._sample = sample
         self._contents: dict[Holder, _Contents] = {}
+        self._sampled: dict[Holder, list[PassRecord]] = defaultdict(list)  # since its last update
 
     @contextmanager
     def adding(self, record: PassRecord, holders: Sequence[Holder]) -> Iterator[None]:
@@ -47,13 +49,23 @@ class Ledger:
                 with np.errstate(all="ignore"):
                     record.samples[holder] = new if old is None else new - old
                 passes.append(record)
+                self._note_sampled(holder, record)
             if new is not None:
                 self._contents[holder] = _Contents(new, passes)
+
+    def _note_sampled(self, holder: Holder, record: PassRecord) -> None:
+        """Keep a gradient's sample only for the passes next to an update, which are those that a move is held against."""
+        sampled = self._sampled[holder]
+        if len(sampled) > 1:
+            del sampled.pop().samples[holder]
+        sampled.append(record)
 
     def applied(self, holders: Sequence[Holder]) -> dict[Holder, tuple[PassRecord, ...]]:
         """List the passes whose gradients each `.grad` holds at an update."""
         known = [holder for holder in holders if holder in self._contents]
         applied = {}
+        for holder in holders:
+            self._sampled.pop(holder, None)
         for holder, sample in zip(known, self._sample(known), strict=True):
             contents = self._contents.pop(holder)
             if sample is not None and _are_parallel(contents.sample, sample):

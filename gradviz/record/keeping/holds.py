@@ -38,6 +38,10 @@ class Holds:
         """
         raise NotImplementedError
 
+    def take_back(self, value: Value) -> bool:
+        """Give a value its elements again if the code still holds them unchanged, and say whether it does."""
+        return False
+
     def can_recompute(self, step: Step) -> bool:
         """Say whether running the op again on its inputs gives the same outputs, random draws included."""
         return False

@@ -26,9 +26,9 @@ class Keeper:
         self.is_lean = False
         self.recall = Recall(holds)
         self.samples: dict[Value, Array | None] = {}  # of the weights and gradients that were let go
-        self._log = log
+        self.log = log
         self._holds = holds
-        self._repeats_passes = repeats_passes
+        self.repeats_passes = repeats_passes
         self._counted = self._sorted = 0  # how many steps
         self._bytes = self._device_bytes = 0  # of the large values that are held
         self._unsorted: dict[Value, int] = {}  # each with its bytes, like the next three
@@ -85,7 +85,7 @@ class Keeper:
         return before - self.held_bytes
 
     def _count(self) -> None:
-        steps, holds = self._log.steps, self._holds
+        steps, holds = self.log.steps, self._holds
         for step in steps[self._counted :]:
             for value in step.outputs:
                 # A weight's first value is the model itself, and later the copy that puts it back.
@@ -98,7 +98,7 @@ class Keeper:
     def _sort(self) -> None:
         """Go through the new values: let go of those that can be computed again, and have the anchors wait."""
         self.is_lean = True
-        steps, self._sorted = self._log.steps[self._sorted : self._counted], self._counted
+        steps, self._sorted = self.log.steps[self._sorted : self._counted], self._counted
         self._holds.loosen(steps)
         passing = []
         for value, size in list(self._unsorted.items()):
@@ -113,7 +113,7 @@ class Keeper:
         self._let_go(passing)
         while self._to_pin:
             self._pin(self._to_pin.pop())
-        if not self._repeats_passes:
+        if not self.repeats_passes:
             self._trim_waiting()
 
     def _pin(self, record: PassRecord) -> None:
@@ -140,7 +140,7 @@ class Keeper:
     def _let_go(self, values: list[Value]) -> None:
         if not values:
             return
-        results = self._log.passes[-1].results if self._log.passes else ()
+        results = self.log.passes[-1].results if self.log.passes else ()
         if sampled := [v for v in values if v.holder is not None or (v.step.during is not None and v in results)]:
             self.samples.update(zip(sampled, self._holds.sample(sampled), strict=True))
         self._holds.let_go(values)

@@ -39,9 +39,7 @@ class Recall:
 
     def is_anchor(self, value: Value) -> bool:
         """Say whether a value would be lost for good if it were let go."""
-        step = value.step
-        is_given = value.holder is not None or step.link is not None or not step.inputs
-        return is_given or step.role in _NEVER_RECOMPUTED or not self._holds.can_recompute(step)
+        return value.holder is not None or not self._can_run(value.step)
 
     def is_possible(self, values: Iterable[Value]) -> bool:
         """Say whether all of these values are there, or can be computed again."""
@@ -66,14 +64,22 @@ class Recall:
         """Let go again of all that was brought back."""
         self._drop(list(self._back))
 
+    def _can_run(self, step: Step) -> bool:
+        is_given = step.link is not None or not step.inputs or step.role in _NEVER_RECOMPUTED
+        return not is_given and self._holds.can_recompute(step)
+
     def _plan(self, values: Iterable[Value]) -> list[Step] | None:
         """List the ops to run, in their order. None if an anchor is gone."""
         steps: set[Step] = set()
         todo = [value for value in values if value.is_gone]
         for value in todo:  # which grows meanwhile
-            if self.is_anchor(value):
+            if not value.is_gone or value.step in steps:
+                continue
+            if self._holds.take_back(value):
+                value.is_gone, self._back[value] = False, self._holds.size_of(value)
+            elif not self._can_run(value.step):
                 return None
-            if value.step not in steps:
+            else:
                 steps.add(value.step)
                 todo += [each for each in value.step.inputs if each.is_gone]
         return sorted(steps, key=lambda step: step.position)

@@ -39,13 +39,31 @@ def edges_of(inputs: Iterable[tuple[int, Any]]) -> Edges:
     return edges
 
 
+class _ByNode(dict[Any, Any]):
+    """A table by autograd's nodes. Once loosened, its entries live in the nodes and so keep no graph alive."""
+
+    __slots__ = ("_key",)
+
+    def __init__(self) -> None:
+        self._key: object = None
+
+    def __missing__(self, node: Node) -> Any:
+        return None if self._key is None else node.metadata.get(self._key)
+
+    def loosen(self) -> None:
+        self._key = self._key or object()
+        while self:
+            node, entry = self.popitem()
+            node.metadata[self._key] = entry
+
+
 class Observer:
     def __init__(self, journal: Journal | None = None) -> None:
         self.meter = Meter()
         self.running: tuple[TorchStep, Any] | None = None  # the step whose derivative began last, and its node
         self._journal = journal
-        self._results: dict[Any, _Results] = {}  # by node; a direct one's is its step's only output
-        self._direct: dict[Any, tuple[TorchStep, tuple[int, ...]]] = {}  # by node: its step, and its edges' slots
+        self._results = _ByNode()  # `_Results`; a direct one's is its step's only output
+        self._direct = _ByNode()  # its step, and its edges' slots
         self._handles: list[Any] = []
         self._on_entry = internals.SharedHook(self._enter)
         self._seen: TorchGradients | None = None
@@ -114,8 +132,8 @@ class Observer:
 
     def result_at(self, edge: tuple[Any, int]) -> TorchValue | None:
         node, wanted = edge
-        own = self._direct[node][0].outputs[0] if node in self._direct else None
-        return next((value for number, value in self._results.get(node, ()) if number == wanted), own)
+        own = direct[0].outputs[0] if (direct := self._direct[node]) else None
+        return next((value for number, value in self._results[node] or () if number == wanted), own)
 
     def watch_unchanged(self, step: TorchStep, tensor: Tensor) -> None:
         """Hook a step that autograd does not know of: what arrives at its result goes on to its first input."""
@@ -123,11 +141,15 @@ class Observer:
         if node is not None:
             self._handles.append(node.register_prehook(lambda arriving: self._note(step, arriving[number])))
 
+    def before(self, node: Node, look: Callable[[TorchGradients, Sequence[Tensor | None]], None]) -> None:
+        """Have each watched pass call `look` with what it has seen, and with what arrives at the node."""
+        self._handles.append(node.register_prehook(lambda arriving: self._seen and look(self._seen, arriving)))
+
     def watched_hook(self, step: TorchStep, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def watched(gradient: Tensor) -> Any:
             self.running = step, None
             self._note(step, gradient)
-            self.meter.flush_batches()
+            self.meter.flush()
             changed = hook(gradient)
             if self._seen is not None and gradient is not None:
                 self._note_left(self._seen, (step, 0), gradient if changed is None else changed)
@@ -157,13 +179,18 @@ class Observer:
             if self._journal is not None:
                 self._journal.returned()
 
+    def loosen(self) -> None:
+        """Stop holding the nodes so far, so that a graph goes when the code drops it."""
+        self._direct.loosen()
+        self._results.loosen()
+
     def close(self) -> None:
         """Take the hooks off. The user's tensors may outlive the check, and their graphs must not hold on to it."""
         for handle in self._handles:
             handle.remove()
         self._on_entry.remove()
         self._handles = []
-        self._direct = {}
+        self._direct.clear()
         self.running = None
         # Newest first, so that freeing one node never frees a long chain, which would recurse.
         while self._results:
@@ -175,12 +202,12 @@ class Observer:
             if (node := tensor.grad_fn) is not None:
                 by_node.setdefault(node, []).append((tensor.output_nr, value))
         for node, results in by_node.items():
-            self._results[node] = [*results, *self._results[node]] if node in self._results else results
+            self._results[node] = [*results, *earlier] if (earlier := self._results[node]) else results
         return by_node
 
     def _watch_arrivals(self, step: TorchStep, results: Mapping[Any, _Results]) -> None:
         for node, its_results in results.items():
-            self._handles.append(node.register_prehook(partial(self._arrive, step, node, its_results)))
+            self._handles.append(node.register_prehook(partial(self._arrive, step, its_results)))
 
     def _watch_exits(
         self, step: TorchStep, results: Mapping[Any, _Results], taps: Sequence[Tap], is_whole: bool
@@ -201,18 +228,18 @@ class Observer:
         if self._seen is None:
             return
         node = internals.running_node()
-        step = self._direct[node][0] if node in self._direct else self._results[node][0][1].step
+        step = direct[0] if (direct := self._direct[node]) else self._results[node][0][1].step
         self.running = step, node
         if self._journal is not None:
             self._journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
 
-    def _arrive(self, step: TorchStep, node: Node, results: _Results, arriving: Sequence[Tensor]) -> None:
+    def _arrive(self, step: TorchStep, results: _Results, arriving: Sequence[Tensor]) -> None:
         if self._seen is None:
             return
         self._leave(step, results, (), False, (), arriving)
-        self.running = step, node
+        self.running = step, internals.running_node()
         if step.role is Role.CUSTOM:
-            self.meter.flush_batches()
+            self.meter.flush()
         if self._journal is not None:
             self._journal.about_to_run(FRAMEWORK, step.op, step.stack, True)
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradviz.backends.torch import errors, internals
+from gradviz.backends.torch.backward.checkpoints import Checkpoints
 from gradviz.backends.torch.backward.observer import Observer
 from gradviz.backends.torch.backward.replay import Replay
-from gradviz.backends.torch.forward.calls import Call, Slot
+from gradviz.backends.torch.forward.calls import Call, Slot, tensors_in
 from gradviz.backends.torch.forward.capture import Capture
 from gradviz.backends.torch.forward.memory import Edit
 from gradviz.backends.torch.forward.updates import UpdateHooks
@@ -40,9 +41,10 @@ class PassHooks:
         self.overwritten: dict[
             TorchStep, tuple[TorchValue, TorchStep]
         ] = {}  # by the step that missed it: a value, and its edit
-        self.has_reentrant_checkpoint = False
+        self.checkpoints = Checkpoints(capture)
         self.has_nested_transforms = False
         self._forward: TorchPass | None = None
+        capture.keeper.repeats_passes = bool(edits.toggles)
 
     def install(self, patches: Patches) -> None:
         patches.wrap(*internals.ENGINE, self._engine, self._capture.run.rehearsal.on_pass_elsewhere)
@@ -50,15 +52,15 @@ class PassHooks:
 
     def run_own(self, record: TorchPass) -> None:
         """Take gradviz's own pass, on the graph that the code built."""
-        root = record.roots[0].live.tensor
+        root = record.roots[0].live.original()
         seeds = record.seeds
         holders = [holder for holder in record.sources if holder.live.requires_grad]
-        if not root.requires_grad or not holders:
+        if root is None or not root.requires_grad or not holders:
             self.finished.add(record)
             return
         keeps_graph = self._values.has_old_graph
         try:
-            if self.has_reentrant_checkpoint:  # which refuses a pass that names its sources
+            if self.checkpoints.are_used:  # which refuse a pass that names its sources
                 self._accumulate(record, partial(torch.autograd.backward, root, seeds, keeps_graph), is_partial=False)
             else:
                 sources = [holder.live for holder in holders]
@@ -77,7 +79,7 @@ class PassHooks:
             if record is None or record.roots:
                 record = self._forward = PassRecord([], [], step.stack, OWN_TAPE, 0, forward_mode=True)
             primal = step.inputs[0]
-            record.sources.append(self._source(primal.live.tensor, primal))
+            record.sources.append(self._source(cast(Tensor, primal.live.original()), primal))
         elif record is not None:
             if not record.roots:
                 self._capture.log.passes.append(record)
@@ -158,7 +160,7 @@ class PassHooks:
 
     def _replayed(self, record: TorchPass, seeds: Any, sources: list[TorchValue], inputs: Any) -> tuple[Any, Any, Any]:
         """Rebuild the graph with the toggles, and return its roots, seeds and sources."""
-        replay = Replay(self._capture.log, self._observer, self._edits, self._values.hooks)
+        replay = Replay(self._capture.keeper, self._observer, self._edits, self._values.hooks)
         with internals.unseen(), internals.outside_transforms():
             roots = replay.build(record.roots, sources)
             # PyTorch made no seed for a loss that required no gradient.
@@ -179,7 +181,7 @@ class PassHooks:
     def _accumulate(self, record: TorchPass, run: Callable[[], Any], is_partial: bool) -> Any:
         """Run a pass that fills `.grad`. Its gradients are read on their way there, without those of earlier passes."""
         state = self._capture.state
-        totals: dict[TorchHolder, Tensor] = {}
+        totals: dict[TorchHolder, Tensor | None] = dict.fromkeys(self.checkpoints.read_twice(record))
         leaves = [h for h in self._capture.log.holders if h.live.requires_grad and h.versions and h.live.is_leaf]
         entering = self._update_hooks.ledger.adding(record, leaves if record.by_user else ())
         with entering, self._observed(record, is_partial), ExitStack() as hooks:
@@ -201,8 +203,8 @@ class PassHooks:
         gradient = arriving[0]
         if gradient is None:
             return
-        if self.has_reentrant_checkpoint:  # each checkpoint takes a pass of its own
-            gradient = totals[holder] = gradient + totals[holder] if holder in totals else gradient
+        if holder in totals:
+            gradient = totals[holder] = gradient if totals[holder] is None else gradient + totals[holder]
         record.gradients.of_sources[holder] = self._observer.meter.of_source(gradient)
 
     @contextmanager
@@ -216,7 +218,18 @@ class PassHooks:
                 self.finished.add(record)
             elif self._is_in_users_rule() or not errors.is_about_missing_gradients(error):
                 self._note_raised(record, error)
+            self._after(record)
             raise
+        self._after(record)
+
+    def _after(self, record: TorchPass) -> None:
+        """Have the keeper judge a pass that has ended. In a lean run, its names then hold no activations."""
+        keeper = self._capture.keeper
+        with internals.unseen():
+            keeper.recall.forget()
+            keeper.after_pass(record)
+            if keeper.is_lean:
+                record.names = {name: item for name, item in record.names.items() if not _has_activations(item)}
 
     def _is_in_users_rule(self) -> bool:
         return self._observer.running is not None and self._observer.running[0].role is Role.CUSTOM
@@ -262,6 +275,10 @@ class PassHooks:
 
 def raised_in(observer: Observer, error: Exception) -> Raised:
     return Raised(errors.classify_backward(error), error, observer.running[0] if observer.running else None)
+
+
+def _has_activations(item: object) -> bool:
+    return any(tensor.grad_fn is not None and tensor.numel() > 1 for tensor in tensors_in(item))
 
 
 def _remove(node: Node, handle: Any) -> None:

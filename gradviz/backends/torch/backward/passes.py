@@ -25,7 +25,7 @@ class TorchDifferentiator(Differentiator):
         self._edits = edits
         self._as_run = as_run
         self._explained = explained
-        self._second = SecondPass(self._log, hooks.capture.values.hooks, edits)
+        self._second = SecondPass(hooks.capture.keeper, hooks.capture.values.hooks, edits)
 
     def gradients(self, record: TorchPass, others: Sequence[TorchHolder]) -> TorchGradients:
         if record.forward_mode:
@@ -73,8 +73,9 @@ class TorchDifferentiator(Differentiator):
             and record in self._hooks.update_hooks.accumulating
             and not any(h.is_source for h in record.sources)
         )
+        is_full |= self._hooks.capture.keeper.is_repeat(record)
         missing = [] if is_full else [holder for holder in others if holder.versions and holder not in seen.of_sources]
-        if not is_finished or missing or pass_hooks.has_reentrant_checkpoint:
+        if not is_finished or missing or record.gradients in pass_hooks.checkpoints.incomplete:
             repeat = partial(self._second.run, record, [*record.sources, *missing])
             second_look.complete(self._hooks.capture.run, record, seen, is_finished, repeat)
         return seen

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from gradviz.backends.torch.log_types import InnerPass, TorchLog, TorchStep, TorchValue
 from gradviz.backends.torch.measure import carries_gradient
@@ -15,16 +16,16 @@ Reach = dict[
 _CUTS = frozenset({Role.EXIT, Role.ASSIGN})
 
 
-def reach_of(roots: Iterable[TorchValue], log: TorchLog, edits: Edits) -> Reach:
-    """Find the steps that a gradient from these roots can reach under the edits."""
+def reach_of(roots: Iterable[TorchValue], log: TorchLog, edits: Edits, since: int = 0) -> Reach:
+    """Find the steps that a gradient from these roots can reach under the edits. It ends at those before `since`."""
     found: Reach = {}
     todo = list(roots)
     for value in todo:  # which grows meanwhile
         step, live = value.step, value.live
         if step not in found and (live.array is not None or carries_gradient(live.stored())):
-            found[step] = followed = _followed(step, log, edits) if step.inputs else []
+            found[step] = followed = _followed(step, log, edits) if step.inputs and step.position >= since else []
             todo += followed
-    return {step: found[step] for step in log.steps if step in found}
+    return {step: found[step] for step in sorted(found, key=attrgetter("position"))}
 
 
 def _followed(step: TorchStep, log: TorchLog, edits: Edits) -> list[TorchValue]:

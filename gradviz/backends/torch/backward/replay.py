@@ -12,10 +12,11 @@ from gradviz.backends.torch import internals
 from gradviz.backends.torch.backward import shortcut
 from gradviz.backends.torch.backward.observer import Observer, edges_of
 from gradviz.backends.torch.backward.reach import reach_of
-from gradviz.backends.torch.log_types import InnerPass, TorchHolder, TorchLog, TorchStep, TorchValue
+from gradviz.backends.torch.log_types import InnerPass, TorchHolder, TorchStep, TorchValue
 from gradviz.backends.torch.measure import carries_gradient
 from gradviz.errors import WrongStateError
 from gradviz.record.edits import Edits
+from gradviz.record.keeping.keeper import Keeper
 from gradviz.trace.roles import Role
 from gradviz.trace.source import short_place
 
@@ -48,21 +49,25 @@ class Replay:
     """One rebuilt graph. The `failed` steps pass zeros, which lets a pass go on to further faults.
 
     With `cuts_as_sources`, the result of each cut requires a gradient, to show what would arrive there.
+    With `since`, it is the part from that position of the log on, and shares no leaf with the code's own graph.
     """
 
     def __init__(
         self,
-        log: TorchLog,
+        keeper: Keeper,
         observer: Observer,
         edits: Edits,
         hooks: Mapping[TorchHolder, list[Any]],
         *,
         failed: Collection[TorchStep | None] = (),
         cuts_as_sources: bool = False,
+        since: int = 0,
     ) -> None:
         self._tensors: dict[TorchValue, Tensor] = {}
         self.cut_results: list[TorchValue] = []
-        self._log = log
+        self._keeper = keeper
+        self._log = keeper.log
+        self._since = since
         self._observer = observer
         self._edits = edits
         self._hooks = hooks
@@ -72,7 +77,10 @@ class Replay:
         self._leaves: dict[TorchValue, Tensor] = {}
 
     def build(self, roots: Sequence[TorchValue], watched: Iterable[TorchValue] = ()) -> list[Tensor]:
-        reach = reach_of(roots, self._log, self._edits)
+        reach = reach_of(roots, self._log, self._edits, self._since)
+        if self._keeper.is_lean:
+            used = (value for step, followed in reach.items() for value in (*step.outputs, *(followed and step.inputs)))
+            self._keeper.recall.bring_back([*roots, *used])
         inner = (step.call.function for step, followed in reach.items() if followed and step.call is not None)
         self._watched.update(watched, *(each.sources for each in inner if isinstance(each, InnerPass)))
         with torch.enable_grad():
@@ -152,13 +160,9 @@ class Replay:
         While the run goes on that is the user's own tensor, so that its `.grad` is filled.
         """
         live = value.live
-        if (
-            live.tensor is not None
-            and live.epoch == live.memory.epoch
-            and live.tensor.is_leaf
-            and live.tensor.requires_grad
-        ):
-            return live.tensor
+        own = None if self._since else live.original()
+        if own is not None and live.epoch == live.memory.epoch and own.is_leaf and own.requires_grad:
+            return own
         leaf = tensor.detach().requires_grad_()
         if value.holder is not None:
             for hook in self._hooks.get(value.holder, ()):

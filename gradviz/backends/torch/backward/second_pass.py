@@ -13,15 +13,16 @@ from gradviz.backends.torch.backward.observer import Observer
 from gradviz.backends.torch.backward.own_graph import raised_in
 from gradviz.backends.torch.backward.reach import reach_of
 from gradviz.backends.torch.backward.replay import CannotReplay, Replay
-from gradviz.backends.torch.log_types import TorchGradients, TorchHolder, TorchLog, TorchPass, TorchStep, TorchValue
+from gradviz.backends.torch.log_types import TorchGradients, TorchHolder, TorchPass, TorchStep, TorchValue
 from gradviz.record.edits import Edits
+from gradviz.record.keeping.keeper import Keeper
 from gradviz.record.log import Gradients
 from gradviz.record.second_look import past_failures
 
 
 class SecondPass:
-    def __init__(self, log: TorchLog, hooks: Mapping[TorchHolder, list[Any]], edits: Edits) -> None:
-        self._log = log
+    def __init__(self, keeper: Keeper, hooks: Mapping[TorchHolder, list[Any]], edits: Edits) -> None:
+        self._keeper = keeper
         self._hooks = hooks
         self._edits = edits
 
@@ -36,7 +37,7 @@ class SecondPass:
         return past_failures(lambda passed: self._try(record, holders, passed, cuts_as_sources), failed)
 
     def cuts_off_a_parameter(self, record: TorchPass) -> bool:
-        reach = reach_of(record.roots, self._log, self._edits)
+        reach = reach_of(record.roots, self._keeper.log, self._edits)
         weighted = (holder for holder in record.sources if holder.weight is not None)
         return not all(any(value.step in reach for value in holder.versions) for holder in weighted)
 
@@ -50,7 +51,7 @@ class SecondPass:
         seen = Gradients()
         with closing(Observer()) as observer:
             replay = Replay(
-                self._log, observer, self._edits, self._hooks, failed=failed, cuts_as_sources=cuts_as_sources
+                self._keeper, observer, self._edits, self._hooks, failed=failed, cuts_as_sources=cuts_as_sources
             )
             roots = replay.build(record.roots, _watched(record))
             seeds = map(_fitted, record.seeds or [None] * len(roots), record.roots)

@@ -22,11 +22,13 @@ from gradviz.backends.torch.forward.memory import Edit, Region
 from gradviz.backends.torch.forward.regions import Regions
 from gradviz.backends.torch.forward.values import RECORDED, Values
 from gradviz.backends.torch.forward.writes import Writes
+from gradviz.backends.torch.holds import TorchHolds
 from gradviz.backends.torch.log_types import TorchStep, TorchValue
 from gradviz.backends.torch.measure import carries_gradient
 from gradviz.backends.torch.randomness import Draw
 from gradviz.backends.torch.state import State
 from gradviz.backends.torch.vocabulary import TRAINING_MODES, OpKind
+from gradviz.record.keeping.keeper import Keeper
 from gradviz.record.log import Raised
 from gradviz.record.run import Run
 from gradviz.trace.roles import Role
@@ -42,6 +44,9 @@ class Capture:
         self.observer = Observer(run.journal)
         self.values = Values(run, self.state, self.observer)
         self.log = self.values.log
+        self.holds = TorchHolds(self.values, self.observer)
+        self.keeper = Keeper(self.log, self.holds)
+        self.state.memories.before_overwriting = self.keeper.before_overwriting
         self.regions = Regions(run, self.log)
         self.writes = Writes(self.values, self.state)
         self._host = Host(run, self.values, self.state.memories)
@@ -85,6 +90,7 @@ class Capture:
         self.run.count_op()
         self.quiet = _UNRECORDED
         try:
+            self.keeper.tidy()
             if kind.role is Role.EXIT:
                 return self._exit(function, kind, args, kwargs, stack)
             is_ordinary = kind.is_ordinary and self.run.journal is None and arguments.is_ordinary_call(kwargs)
@@ -123,7 +129,7 @@ class Capture:
                     value.live.hidden_by = region
 
     def _note_raised(self, step: TorchStep, error: Exception) -> None:
-        kind, hint = classify_forward(error, [value.live.tensor for value in step.inputs])
+        kind, hint = classify_forward(error, [own for v in step.inputs if (own := v.live.original()) is not None])
         self.log.raised.append(Raised(kind, error, step, hint))
 
     def _note_unseen_function(self, kind: OpKind, args: Sequence[Any], stack: Stack) -> bool:

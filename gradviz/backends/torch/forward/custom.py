@@ -53,14 +53,17 @@ class CustomFunctions:
             has_input = any(isinstance(item, torch.Tensor) and item.requires_grad for item in args)
         if region is None and not has_input:
             region = Region("checkpoint", stack, capture.log.scope)
-        self._pass_hooks.has_reentrant_checkpoint |= region is None
-        signs = self._values.unseen_calls.signs
+        checkpoints = self._pass_hooks.checkpoints
+        checkpoints.are_used |= region is None
+        signs, start = self._values.unseen_calls.signs, len(capture.log.steps)
         with capture.regions.inside(region):
             result = original(function, *args)
-        if self._values.unseen_calls.signs > signs:  # its ops cannot be run again, so only its own node shows gradients
-            with internals.unseen():
-                if outputs := [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]:
-                    self._values.adopt("checkpoint", outputs, stack)
+        with internals.unseen():
+            outputs = [tensor for tensor in tensors_in(result) if tensor.grad_fn is not None]
+            if self._values.unseen_calls.signs == signs:
+                checkpoints.watch(start, outputs)
+            elif outputs:  # its ops cannot be run again, so only its own node shows gradients
+                self._values.adopt("checkpoint", outputs, stack)
         return result
 
     def _rule(self, original: Any, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], stack: Stack) -> Any:

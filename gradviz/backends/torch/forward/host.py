@@ -38,7 +38,8 @@ class Host:
         if value.derived:
             step = self._values.add(op, Role.EXIT, [value], stack)
             live = Live(tensor, value.live.memory)
-            live.data = value.live.elements() if value.live.data is not None else value.live.elements().clone()
+            is_copied = op in _SHARES_MEMORY and not value.is_gone
+            live.data = value.live.elements() if is_copied else tensor.detach().clone()
             live.requires_grad = False
             step.outputs.append(Value(step, live, True, on_host=True))
             if self._values.older_than_exits is None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -35,7 +37,7 @@ _UNKNOWN_ARRAY = object()
 
 class Values:
     def __init__(self, run: Run, state: State, observer: Observer) -> None:
-        self.log: TorchLog = Log(run.stacks, lambda live: live.tensor)
+        self.log: TorchLog = Log(run.stacks, Live.original)
         self.holders: dict[int, TorchHolder] = {}  # by the tensor's id
         self.hooks: dict[TorchHolder, list[Any]] = {}  # the user's, on a leaf
         self.made_by: dict[TorchHolder, TorchStep] = {}  # for those that the run made
@@ -47,6 +49,7 @@ class Values:
         self._memories = state.memories
         self._observer = observer
         self._by_id: dict[int, TorchValue] = {}
+        self._bases: list[weakref.ref[Tensor]] = []  # of tensors that `_by_id` has and no value holds
         self._released = 0  # how many steps
         self._first_node = internals.next_node_number()
 
@@ -131,7 +134,7 @@ class Values:
     def add_edit(self, edit: Edit, value: TorchValue) -> TorchStep:
         """Add a step for a write that was not recorded, such as an optimizer's, so that a finding can point at it."""
         step = self.add(edit.name, Role.OTHER, [value], edit.stack)
-        self.produce(step, value.live.tensor, is_bound=False)
+        self.produce(step, value.live.elements() if (own := value.live.original()) is None else own, is_bound=False)
         return step
 
     def mark_changed(self, tensor: Tensor) -> None:
@@ -147,9 +150,10 @@ class Values:
         if id(base) not in self._by_id and base.grad_fn is not None and base.is_contiguous():
             # An op such as `linear` returns a view of a tensor that nobody else sees. Autograd now skips that view.
             for value in self._memories.of(base).readers[:1]:
-                shown = value.live.tensor
+                shown = value.live.stored() if (own := value.live.original()) is None else own
                 if shown.numel() == base.numel() and shown.is_contiguous():
                     self._by_id[id(base)] = value
+                    self._bases.append(self._watch(base))
                     self._observer.watch_results(value.step, [(value, base)])
         return base
 
@@ -175,18 +179,37 @@ class Values:
             step.call = Call(None, (), {}, blocked=tuple(range(len(step.inputs))))
         return step
 
+    def loosen(self, value: TorchValue) -> None:
+        """Keep a value's elements without its graph, and know its tensor only for as long as the code holds it."""
+        live, tensor = value.live, value.live.tensor
+        with internals.unseen():
+            if live.data is None:
+                live.data = tensor.detach()
+                is_part = not live.memory.is_kept and tensor.untyped_storage().nbytes() > 2 * tensor.nbytes
+                live.data = live.data.clone() if is_part else live.data
+            self._memories.loosen(tensor)
+        live.tensor, live.weak = None, self._watch(tensor)
+
+    def _watch(self, tensor: Tensor) -> weakref.ref[Tensor]:
+        return weakref.ref(tensor, partial(self._forget, id(tensor)))
+
+    def _forget(self, key: int, _: object) -> None:
+        """Drop a tensor that is being freed, since the next one may get its id."""
+        self._by_id.pop(key, None)
+        if self.older_than_exits is not None:
+            self.older_than_exits.discard(key)
+
     def release(self) -> None:
         """Let go of the user's tensors and their graphs, newest first, and keep the elements."""
-        self._by_id = {}
+        self._by_id, self._bases = {}, []
         steps, self._released = self.log.steps[self._released :], len(self.log.steps)
         for step in reversed(steps):
             for value in step.outputs:
                 live = value.live
-                if live.tensor is not None:
-                    if live.data is None and live.array is None:
-                        live.data = live.tensor.detach()
-                    live.tensor = None
-                    del live.memory
+                if live.data is None and live.array is None:
+                    live.data = live.tensor.detach()
+                live.tensor = live.weak = None
+                del live.memory
 
     def _value_at(self, edge: tuple[Any, int], stack: Stack) -> TorchValue | None:
         leaf = internals.leaf_of(edge[0])
@@ -257,7 +280,7 @@ class Values:
 
 
 def _alias_in(tensor: Tensor, readers: list[TorchValue]) -> TorchValue | None:
-    return next((value for value in reversed(readers) if value.live.tensor.numel() == tensor.numel()), None)
+    return next((value for value in reversed(readers) if value.live.stored().numel() == tensor.numel()), None)
 
 
 def holders_near(value: TorchValue) -> Iterator[TorchHolder]:
