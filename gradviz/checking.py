@@ -9,18 +9,23 @@ from functools import partial
 from typing import Any
 
 from gradviz.backends import backend_of, imported_backends
+from gradviz.backends.allocators import imported_allocators
 from gradviz.backends.wiring import LIBRARIES
+from gradviz.diagnose import diagnose
 from gradviz.diagnose.policy import Policy, matches
 from gradviz.diagnose.results import Kind
 from gradviz.errors import WrongTypeError, WrongValueError
 from gradviz.gc_pause import rare_collections
 from gradviz.listing import first_few
 from gradviz.record.cpython import interrupts
+from gradviz.record.cpython.garbage import collect_now
 from gradviz.record.recording import Recording
 from gradviz.record.request import USER_OPTIONS, Change, Options, Target
 from gradviz.record.run import Run
 from gradviz.record.source.names import listed, names_seen_by
 from gradviz.report import Report
+from gradviz.trace.model import Incident, Work
+from gradviz.widget.progress import progress_line
 
 _MOST_LISTED = 6
 
@@ -71,7 +76,8 @@ def check(
         )
     options = Options(listed(wrt), ignore, allow, frozen, steps, verify, compiled, inputs, session, journal, max_ops)
     policy = _policy(options)
-    return _report(_target(target, args, options), options, policy)
+    with progress_line() as show:
+        return _report(_target(target, args, options), replace(options, progress=show), policy)
 
 
 def _target(target: object, args: tuple[object, ...], options: Options) -> Target:
@@ -100,9 +106,23 @@ def check_target(target: Target, **keywords: Any) -> Report:
 
 def _report(target: Target, options: Options, policy: Policy) -> Report:
     with interrupts.Careful(), rare_collections():
-        recording = Recording(Run(target, options), backend_of, LIBRARIES)
+        return report_of(Run(target, replace(options, allocators=imported_allocators)), policy)
+
+
+def report_of(run: Run, policy: Policy, incident: Incident | None = None) -> Report:
+    """Record and diagnose a run. If memory runs out, the report says so and keeps no tensors, so training can go on."""
+    with run.shortages.surviving(Work.BUILDING):
+        recording = Recording(run, backend_of, LIBRARIES)
+        recording.trace.incident = incident
         _require_frozen_to_match(recording, policy)
-        return Report._of(recording, policy)
+        run.progress.begin("Looking for faults")
+        report = Report._of(recording, policy)
+        if recording.trace.shortage is not None:
+            report.close()
+        return report
+    collect_now()  # the log of the abandoned run is full of cycles
+    trace = replace(run.shortages.without_graph(), incident=incident)
+    return Report(trace, diagnose(trace, policy), policy)
 
 
 def _require_frozen_to_match(recording: Recording, policy: Policy) -> None:

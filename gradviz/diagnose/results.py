@@ -34,10 +34,13 @@ class Kind(StrEnum):
     FUTURE_LEAK = auto()
     LOSS_INPUT = auto()
     BROADCAST = auto()
+    OUT_OF_MEMORY = auto()
     CRASH = auto()
 
 
-RAISING_KINDS = frozenset({Kind.CRASH, Kind.FORWARD_ERROR, Kind.BACKWARD_ERROR, Kind.NO_GRADIENT_DEFINED})
+RAISING_KINDS = frozenset(
+    {Kind.CRASH, Kind.OUT_OF_MEMORY, Kind.FORWARD_ERROR, Kind.BACKWARD_ERROR, Kind.NO_GRADIENT_DEFINED}
+)
 NONFINITE_KINDS = frozenset({Kind.NONFINITE_FORWARD, Kind.NONFINITE_BACKWARD})
 
 

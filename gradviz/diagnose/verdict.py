@@ -81,6 +81,8 @@ def _objection(trace: Trace, parameters: Mapping[str, Parameter]) -> str | None:
         return "The weights end as NaN"
     if any(found.nonfinite and not found.harmless for found in _compiled_runs(trace)):
         return "The compiled code gives NaN or Inf"
+    if trace.shortage is not None:
+        return "Memory ran out before the check was complete"
     if trace.cut_off:
         return "Cut off at max_ops, with no fault so far"
     if not trace.passes or not parameters:

@@ -58,6 +58,7 @@ def judge(
             parameters=tuple(names),
             harmless=harmless,
             exception=compiled.exception,
+            op_by_op_exception=opened.exception,
             nonfinite=nonfinite,
             gradients={parameter: compiled.gradients[parameter] for parameter in names},
         )

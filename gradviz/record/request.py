@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields
 from types import CodeType
 from typing import Any, Protocol, TypeVar
 
 from gradviz.errors import UsageError, WrongTypeError, WrongValueError
+from gradviz.record.allocator import PYTHON_ALLOCATOR, Allocator
 from gradviz.record.source.names import listed
 from gradviz.record.source.revisions import Revision
 
@@ -118,8 +119,9 @@ class Options:
     )
     max_ops: int = field(default=1_000_000, metadata=_flag("N", "stop after N ops"))
 
-    # Not the user's option: a front end is told through it of slow phases, such as compiling.
+    # Not the user's options. A front end is told through the first how far a long check has come, and of slow phases.
     progress: Callable[[str], None] = field(default=lambda message: None)
+    allocators: Callable[[], Sequence[Allocator]] = field(default=lambda: [PYTHON_ALLOCATOR])
 
     def __post_init__(self) -> None:
         for option in USER_OPTIONS:

@@ -12,9 +12,11 @@ from typing import NoReturn
 from gradviz.errors import UsageError, WrongStateError
 from gradviz.record.cpython import interrupts
 from gradviz.record.cpython.halt import Halt, LoopBreaker, is_unwinding
+from gradviz.record.progress import Progress
 from gradviz.record.rehearsal.loops import LoopLimit
 from gradviz.record.rehearsal.state import Rehearsal
 from gradviz.record.request import Options, Target
+from gradviz.record.shortages import Shortages
 from gradviz.record.source.files import top_level_of
 from gradviz.record.source.frames import Stacks
 from gradviz.trace.source import Stack
@@ -55,6 +57,8 @@ class Run:
         self.stacks = Stacks(caller or sys._getframe(1), target.revisions)
         self.asked_at = top_level_of(caller or sys._getframe(1))
         self.loops = LoopLimit(options.steps, self.stacks, self.halt)
+        self.progress = Progress(options.progress)
+        self.shortages = Shortages(options.allocators, self.stacks)
         self.journal: Journal | None = None
         self.unchecked: list[str] = []
         self.cut_off = False
@@ -85,6 +89,7 @@ class Run:
         if self.stacks.base is not None and self.was_halted and not is_unwinding():
             self.halt("")
         self.loops.before_op()
+        self.progress.count_op()
         self._ops_left -= 1
         if self._ops_left < 0:
             self.halt_at_max_ops()
@@ -95,10 +100,12 @@ class Run:
             self.halt("")
         self.rehearsal.files.note_training()
         self.loops.note_pass()
+        self.progress.count_pass()
 
     def note_update(self, parameters: Sequence[object] = (None,), optimizer: object = None) -> None:
         """Count an update that has just run, with the optimizer that made it, if any."""
         self.loops.note_update(parameters, optimizer)
+        self.progress.count_update()
 
     def halt_at_max_ops(self) -> NoReturn:
         self.cut_off |= not self.was_halted
@@ -117,9 +124,11 @@ class Run:
             threads.is_ending = True
             if isinstance(error, UsageError) or not isinstance(error, Exception):
                 raise
+            self.shortages.note_error_of_code(error)
             return None, error
         finally:
             self.rehearsal.wait_for_threads()
+            self.progress.begin("Following the gradients")
 
     @contextmanager
     def _running(self, base: FrameType) -> Iterator[None]:

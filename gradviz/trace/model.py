@@ -122,6 +122,7 @@ class FailureKind(StrEnum):
     NO_KERNEL = auto()  # the op cannot run with this dtype on this device
     CODE = auto()  # Python code raised, between ops
     CRASH = auto()  # the process died
+    OUT_OF_MEMORY = auto()  # an op, a derivative or the code between them was refused memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +135,29 @@ class Failure:
     about_missing_gradients: bool = False  # the kind of exception that absent gradients cause
     advice: str = ""  # the fix, where the backend knows this very exception
     behind: int | None = None  # a stop that the op lies wholly behind, and that does not shield it
+
+
+class Work(StrEnum):
+    """What was running when memory ran out. All but the first are gradviz's own."""
+
+    CODE = auto()
+    MEASURING = auto()  # statistics, while the code ran
+    BUILDING = auto()  # the trace or its diagnosis
+    COMPARING = auto()  # with compiled code or finite differences
+    PROBING = auto()  # for a `Spread`
+
+
+@dataclass(frozen=True, slots=True)
+class Shortage:
+    """The first time that memory ran out. Sizes are in bytes, and a peak of 0 is not known."""
+
+    exception: str
+    work: Work
+    stack: Stack = NO_STACK
+    requested: int | None = None
+    device_peak: int = 0
+    process_peak: int = 0
+    held: int = 0  # in tensors that gradviz kept when the code ended
 
 
 @dataclass(frozen=True, slots=True)
@@ -242,6 +266,7 @@ class Disagreement:
     slot: int | None = None  # the input whose derivative is wrong
     gradients: dict[str, Stats | None] = field(default_factory=dict)  # the compiled run's, where their state differs
     advice: str = ""  # the fix, where the backend knows the cause
+    op_by_op_exception: str | None = None  # what only the op-by-op run raised
 
 
 class Across(StrEnum):
@@ -358,6 +383,7 @@ class Trace:
     switched_off: tuple[tuple[int, TrainingMode], ...] = ()  # a layer's result, and what the layer left out
     fixes: tuple[str, ...] = ()  # where the code was patched for this run: "model.py, line 12"
     fix_caveats: tuple[str, ...] = ()  # sentences on what else was not as in the run without the patches
+    shortage: Shortage | None = None
 
     @property
     def is_what_if(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gradviz.backends.allocators import is_out_of_memory
 from gradviz.record.readings import Reading
 
 # A healthy loss scaler skips training steps while it halves its scale. Once the scale is down to 1, it no longer
@@ -20,7 +21,8 @@ class Faults:
     def of(self, reading: Reading) -> str | None:
         """Say in a clause what went wrong in a training step. None if nothing did."""
         if reading.backward_error is not None:
-            return "the backward pass raised"
+            is_short = is_out_of_memory(reading.backward_error)
+            return "the backward pass ran out of memory" if is_short else "the backward pass raised"
         if reading.bad_loss:
             return "the loss was NaN or Inf"
         if not reading.bad_gradient:

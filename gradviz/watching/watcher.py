@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from gradviz.backends import imported_watching
+from gradviz.backends.allocators import is_out_of_memory
 from gradviz.errors import UsageError, WrongTypeError, WrongValueError
 from gradviz.paths import as_path, check_writable
 from gradviz.record.backend import Guard, Team
@@ -149,6 +150,7 @@ class Watcher:
         readings = self._readings(partial(self._names, function))
         try:
             with ExitStack() as guarded:
+                guarded.callback(_excuse_lack_of_memory, readings)
                 for guard, reading in readings.items():
                     guarded.enter_context(guard.around(call, reading))
                 interrupts.raise_if_waiting()
@@ -215,3 +217,13 @@ class Watcher:
             except Exception as error:  # a full disk must not hide the step
                 bad_step.add_note(Redactor()(f"The report could not be saved: {error}"))
         show_in_notebook(bad_step.report)
+
+
+def _excuse_lack_of_memory(readings: dict[Guard, Reading]) -> None:
+    """Leave a backward pass that ran out of memory to the code, which may catch that and try a smaller batch.
+
+    Among several workers it stays a bad step, since they must all stop together.
+    """
+    for guard, reading in readings.items():
+        if reading.backward_error is not None and is_out_of_memory(reading.backward_error) and guard.team() is None:
+            reading.backward_error = None

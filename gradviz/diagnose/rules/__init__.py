@@ -21,6 +21,7 @@ from gradviz.diagnose.rules import (
     nonfinite,
     not_trained,
     notes,
+    out_of_memory,
     spread,
     stale_gradient,
     standstill,
@@ -29,6 +30,7 @@ from gradviz.diagnose.rules import (
 
 # Each rule sees the findings of those before it, and leaves out what they explain.
 RULES = (
+    out_of_memory.findings,
     no_gradient.findings,  # with those of `unused`
     nonfinite.findings,
     exceptions.findings,

@@ -22,6 +22,7 @@ _KINDS = {
     FailureKind.FREED: Kind.BACKWARD_ERROR,
     FailureKind.NO_RULE: Kind.NO_GRADIENT_DEFINED,
     FailureKind.NO_FORWARD_RULE: Kind.NO_GRADIENT_DEFINED,
+    FailureKind.OUT_OF_MEMORY: Kind.OUT_OF_MEMORY,
     FailureKind.CRASH: Kind.CRASH,
 }
 # For these the backend knows no cause, so a singular matrix may be it.
