@@ -8,6 +8,7 @@ import warnings
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 import gradviz
 from gradviz.backends.torch.watching import shards, undo
 from gradviz.errors import UsageError
+from gradviz.record.keeping import keeper
 
 RANK, FOLDER, CHOSEN = int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
 STEPS = 4
@@ -271,7 +273,13 @@ def first_fsdp():
     training = Training()
     training.model = FullyShardedDataParallel(training.model, device_id=torch.device("cpu"))
     training.optimizer = torch.optim.Adam(training.model.parameters())
-    return [refusal(lambda: gradviz.check(training.step, 0)), refusal(lambda: gradviz.watch(training.step)(0))]
+    watcher = gradviz.watch(training.step)
+    watcher(0)
+    before = training.state()
+    with pytest.raises(gradviz.BadStep) as bad:
+        watcher(1, "backward" if RANK else None)
+    seen = {"text": str(bad.value), "check": refusal(lambda: gradviz.check(training.step, 0))}
+    return seen | {"is sound": training.state() == before}
 
 
 def raising_alone():
@@ -295,6 +303,9 @@ def scenarios():
             yield f"{fault} {form} all", partial(faulty, form, fault, [0, 1], at=0)
             yield f"{fault} {form} one", partial(faulty, form, fault, [1])
         yield f"questions {form}", partial(questions, form)
+        yield f"lean healthy {form}", partial(lean, healthy, form)
+        yield f"lean backward {form}", partial(lean, faulty, form, "backward", [1])
+        yield f"lean questions {form}", partial(lean, questions, form)
         yield f"watch {form} forward", partial(watched, form, "forward", [1], at=0)
         yield f"watch {form} first worker", partial(watched, form, "forward", [0])
         yield f"watch {form} raise", partial(watched, form, "raise", [0, 1])
@@ -302,6 +313,12 @@ def scenarios():
         yield f"history {form}", partial(history, form)
     yield from {"in the middle": in_the_middle, "freed": freed, "first fsdp": first_fsdp}.items()
     yield "raising alone", raising_alone
+
+
+def lean(scenario, *args):
+    """Run a scenario as if the model were large, so that the log lets its tensors go."""
+    with patch.multiple(keeper, BUDGET=0, SMALL=8):
+        return scenario(*args)
 
 
 def main():

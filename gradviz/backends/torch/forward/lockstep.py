@@ -7,6 +7,7 @@ says so in the same way. If they differ, all of them learn it at the same vote, 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -53,6 +54,7 @@ class Lockstep:
     def install(self, patches: Patches) -> None:
         for owner, attribute, name in shard_internals.collectives():
             patches.wrap(owner, attribute, partial(self._collective, name))
+        patches.wrap(dist.ProcessGroup, "shutdown", self._shut_down)
 
     def join(self, mesh: Any) -> None:
         """Vote in a mesh's groups from now on. Call it at a point that all of its workers pass."""
@@ -65,8 +67,15 @@ class Lockstep:
             self._has_ended = True
             names = [name for name in self._groups if self._parted is None or name != self._parted[0]]
             # All are started before the first is awaited, since the others may be waiting in any of the groups.
-            for work, _ in [self._start_vote(name, _ENDED, False) for name in names]:
-                work.wait()
+            with suppress(RuntimeError):  # a worker has died, which must not cost this one its report
+                for work, _ in [self._start_vote(name, _ENDED, False) for name in names]:
+                    work.wait()
+
+    def _shut_down(self, original: Any, group: Any) -> Any:
+        """End while the group still works, as a script that calls `destroy_process_group` needs."""
+        if shard_internals.group_name_in((group,)) in self._groups:
+            self.end()
+        return original(group)
 
     def _collective(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._groups and not self._is_voting:

@@ -68,8 +68,9 @@ class Sharding:
     def end(self) -> None:
         """Part from the other workers, and take the log's values out of FSDP's memory."""
         self._lockstep.end()
+        memories = self._capture.state.memories
         for copy in self._copies.values():  # FSDP will free them
-            self._capture.state.memories.before_write(copy, Edit("fully_shard", self._capture.run.stacks.capture()))
+            memories.before_unseen_writes(memories.of(copy))
         self._copies = {}
 
     @contextmanager
@@ -90,6 +91,11 @@ class Sharding:
         """List the leaves into which a pass accumulates a parameter's gradient."""
         copy = self._copies.get(holder)
         return [holder.live] if copy is None or not copy.requires_grad else [holder.live, copy]
+
+    def seedable(self, root: Any) -> Any:
+        """Give the root of gradviz's own pass in a form that takes a plain seed, which has the shape of its share."""
+        with self._plumbing(), torch.enable_grad():
+            return root.to_local() if is_dtensor(root) and root.ndim else root
 
     def whole(self, gradient: Any) -> Any:
         """Gather a parameter's gradient, inside its pass. A share may be empty, all zero or one term of a sum.

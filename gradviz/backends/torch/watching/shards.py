@@ -15,12 +15,16 @@ from torch import Tensor
 
 from gradviz.backends.torch import shard_internals
 from gradviz.backends.torch.forward.modules import named_parameters
+from gradviz.backends.torch.measure import on_host
 from gradviz.backends.torch.shard_internals import is_dtensor
+from gradviz.backends.torch.watching.internals import unobserved
 from gradviz.backends.torch.watching.norms import NormReader, Pairs
 from gradviz.backends.torch.watching.replicas import Workers
 from gradviz.backends.torch.watching.undo import Backup
+from gradviz.trace.stats import Array, norm_of
 
 PATIENCE = timedelta(seconds=30)  # for the other workers' passes to raise too
+_NO_SHARE = -1.0  # in place of a norm
 _RAISED_ALONE = (
     "The other workers' backward passes did not raise, and may be waiting for this worker's shards, so gradviz could "
     "not undo the step. Run `gradviz.check` on all workers to locate the error."
@@ -82,21 +86,26 @@ class MeshWorkers(Workers):
         error.add_note(_RAISED_ALONE)
         return False
 
-    def make_whole(self, reader: NormReader, models: Iterable[Any]) -> None:
-        """Turn the norms of this worker's shares into those of whole gradients. All workers must call it."""
+    def make_whole(self, reader: NormReader, pairs: Pairs, models: Iterable[Any], scale: Any) -> None:
+        """Turn the norms of this worker's shares into those of whole gradients. All workers must call it.
+
+        `pairs` are what the reader has just measured, and `scale` is the loss scale, if there is one.
+        """
         reader.read()
-        norms = reader.norms
-        sharded = [weight for model in models for _, weight in named_parameters(model) if is_dtensor(weight)]
-        own = np.array([norms.get(id(weight), (None, 0.0))[1] for weight in sharded], np.float64)
-        rows = self.gather(own.view(np.int32)).view(np.float64)
-        for weight, shares in zip(sharded, rows.T, strict=True):
-            if id(weight) in norms:
-                norms[id(weight)] = weight, math.hypot(*shares) / math.sqrt(self._size / _different_shares(weight.grad))
+        gradients = {id(weight): each for weight, each in pairs if is_dtensor(each) and id(weight) in reader.norms}
+        weights = [weight for model in models for _, weight in named_parameters(model) if is_dtensor(weight)]
+        own = [reader.norms[id(weight)][1] if id(weight) in gradients else _NO_SHARE for weight in weights]
+        rows = self.gather(np.array(own, np.float64).view(np.int32)).view(np.float64)
+        for weight, shares in zip(weights, rows.T, strict=True):
+            if _NO_SHARE not in shares:
+                reader.norms[id(weight)] = weight, _whole_norm(gradients[id(weight)], shares, scale)
 
 
-def _different_shares(gradient: Any) -> int:
-    """Count the different shares of a gradient. Several workers may hold the same one."""
-    if not is_dtensor(gradient):
-        return 1
+def _whole_norm(gradient: Any, shares: Array, scale: Any) -> float:
+    """Compute a gradient's norm from those of all workers' shares, unless these are terms of a sum."""
+    if any(placement.is_partial() for placement in gradient.placements):
+        with unobserved():
+            return norm_of(on_host(gradient.full_tensor())) / float(1.0 if scale is None else scale)
     sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
-    return math.prod(size for size, placement in sizes if not placement.is_replicate())
+    different = math.prod(size for size, placement in sizes if not placement.is_replicate())
+    return math.hypot(*shares) * math.sqrt(different / len(shares))
