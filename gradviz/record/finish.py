@@ -14,9 +14,12 @@ from gradviz.record.log import OWN_TAPE, Holder, PassRecord, Step
 from gradviz.record.movement import add_movement
 from gradviz.record.passes import projection
 from gradviz.record.second_look import lacks_gradient
+from gradviz.record.verify import nodes_to_verify
 from gradviz.record.waste import note_waste
 from gradviz.trace.model import Trace
 from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
+
+_NOT_VERIFIED = "The operands of some ops were let go to save memory, so their derivatives were not verified."
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +69,19 @@ def compare(finished: Finished) -> None:
     if options.verify and trace.has_values:
         options.progress("Comparing derivatives with finite differences…")
         with answers.reading():
+            _recall_to_verify(finished)
             answers.verify(trace, finished.steps)
             answers.keeper.recall.forget()
     answers.compare_compiled(trace, finished.records)
+
+
+def _recall_to_verify(finished: Finished) -> None:
+    """Bring back the operands and results of the ops that `verify` tries, which are a few from each place."""
+    steps = (finished.steps[node.index] for node, _ in nodes_to_verify(finished.trace))
+    values = [value for step in steps for value in (*step.inputs, *step.outputs)]
+    finished.answers.keeper.recall.offer(values)
+    if any(value.is_gone for value in values):
+        finished.answers.run.note_unchecked(_NOT_VERIFIED)
 
 
 def add_passes(finished: Finished, trace: Trace, edits: Edits, as_run: bool) -> None:

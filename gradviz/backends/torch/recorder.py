@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 
 from gradviz.backends.torch.answers import TorchAnswers
-from gradviz.backends.torch.forward.calls import grad_mode_kept
+from gradviz.backends.torch.forward.calls import Modes, grad_mode_kept
 from gradviz.backends.torch.forward.hooks import Hooks
 from gradviz.record.backend import Interest
 from gradviz.record.cpython.patches import Patches
@@ -37,6 +37,7 @@ class TorchRecorder:
         self._undo.enter_context(grad_mode_kept())
         self._capture.state.keep_streams()
         if self._earlier is not None:
+            self._enter_modes(self._earlier.capture.modes)
             self._capture.state.go_back_to(self._earlier.capture.state, self._earlier.capture.run.rehearsal.objects)
         self._hooks.install(self._patches)
 
@@ -51,6 +52,11 @@ class TorchRecorder:
     def stop(self, result: object, error: BaseException | None) -> TorchAnswers:
         self._patches.close()
         return TorchAnswers(self._hooks, result, error, TorchRecorder)
+
+    def _enter_modes(self, modes: Modes) -> None:
+        """Run the code as the first run did, whichever modes are on around the rerun."""
+        self._undo.enter_context(torch.inference_mode(modes.is_inference))
+        torch.set_grad_enabled(modes.has_grad)
 
     def _restore(self) -> None:
         if self._capture.has_run_ops or self._earlier is not None:  # else another thread's draws would be rewound

@@ -54,7 +54,7 @@ class Ledger:
                 self._contents[holder] = _Contents(new, passes)
 
     def _note_sampled(self, holder: Holder, record: PassRecord) -> None:
-        """Keep a gradient's sample only for the passes next to an update, which are those that a move is held against."""
+        """Keep a gradient's sample only for the passes next to an update, since no move is held against others."""
         sampled = self._sampled[holder]
         if len(sampled) > 1:
             del sampled.pop().samples[holder]

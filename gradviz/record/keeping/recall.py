@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from gradviz.errors import WrongStateError
 from gradviz.record.keeping.holds import Holds
-from gradviz.record.log import Step, Value
+from gradviz.record.log import Step, Value, ancestry
 from gradviz.trace.roles import LEAVES, Role
 
 # A stop ends the way back, or a state that is carried from step to step would lead through the whole run.
-_NEVER_RECOMPUTED = LEAVES | {Role.STOP, Role.EXIT, Role.ASSIGN, Role.HOST_CALL, Role.EXCHANGE}
+_NEVER_RECOMPUTED = LEAVES | {Role.STOP, Role.SHAPE, Role.EXIT, Role.ASSIGN, Role.HOST_CALL, Role.EXCHANGE}
 _PARTS = 4  # a walk backwards through a pass holds one of so many parts of it at a time
 
 
@@ -51,7 +51,13 @@ class Recall:
 
     def offer(self, values: Iterable[Value]) -> None:
         """Bring back those of these values that can be, for a reader that can do without the others."""
-        self.bring_back([value for value in values if self.is_possible([value])])
+        wanted = [value for value in values if value.is_gone]
+        lost: set[Value] = set()
+        behind = ancestry(wanted, ends_at=lambda step: not any(value.is_gone for value in step.outputs))
+        for value in sorted(behind, key=lambda each: each.step.position):
+            if value.is_gone and not (self._can_run(value.step) and lost.isdisjoint(value.step.inputs)):
+                lost.add(value)
+        self.bring_back(value for value in wanted if value not in lost)
 
     def bring_back_in_turn(self, values: Iterable[Value]) -> None:
         """Do the same for one op of a walk backwards: earlier ones are forgotten, and the next ones come along."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -113,6 +113,14 @@ class Call:
             if self.draw is not None:
                 stack.enter_context(self.draw.again())
             yield
+
+
+@dataclass(frozen=True, slots=True)
+class Modes:
+    """The modes of autograd at the time when this is made."""
+
+    has_grad: bool = field(default_factory=torch.is_grad_enabled)
+    is_inference: bool = field(default_factory=torch.is_inference_mode_enabled)
 
 
 def autocast_for(tensors: Sequence[Tensor]) -> tuple[str, Any] | None:

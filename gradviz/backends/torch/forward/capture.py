@@ -15,7 +15,7 @@ from gradviz.backends.torch.backward.observer import FRAMEWORK, Edges, Observer,
 from gradviz.backends.torch.errors import classify_forward
 from gradviz.backends.torch.forward import arguments
 from gradviz.backends.torch.forward.arguments import Kwargs
-from gradviz.backends.torch.forward.calls import Call, autocast_for, tensors_in
+from gradviz.backends.torch.forward.calls import Call, Modes, autocast_for, tensors_in
 from gradviz.backends.torch.forward.host import Host
 from gradviz.backends.torch.forward.housekeeping import is_housekeeping
 from gradviz.backends.torch.forward.memory import Edit, Region
@@ -40,6 +40,7 @@ _UNRECORDED = Edit("An in-place op", NO_STACK)
 class Capture:
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.modes = Modes()  # around the run
         self.state = State()
         self.observer = Observer(run.journal)
         self.values = Values(run, self.state, self.observer)

@@ -275,6 +275,6 @@ class Memories:
         self._born = set()
 
     def clear(self) -> None:
-        for memory in self._known.values():
+        known, self._known = self._known, {}
+        for memory in known.values():
             memory.saved = memory.storage = None
-        self._known = {}
