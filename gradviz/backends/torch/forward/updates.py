@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -17,6 +18,7 @@ from gradviz.backends.torch.forward.capture import Capture
 from gradviz.backends.torch.forward.memory import Edit
 from gradviz.backends.torch.log_types import TorchHolder, TorchPass, TorchValue
 from gradviz.backends.torch.measure import Meter, sample_tensors
+from gradviz.backends.torch.subclasses import definers_of
 from gradviz.backends.torch.vocabulary import AFTER_REBINDING
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.eager.ledger import Ledger
@@ -55,6 +57,7 @@ class UpdateHooks(Training):
         self.has_missed_gradient = False  # it read the `.grad` of a tensor that is no leaf
         self._zeroed: dict[int, Any] = {}  # since the last update
         self._zeroed_at: dict[int, int] = {}  # by optimizer: the log's length
+        self._hooked: set[tuple[type, str]] = set()  # the scalers' methods
         self._stepping: list[tuple[Edit | None, Stack, list[Any]]] = []
         capture.writes.on_update = self.note_written
 
@@ -62,11 +65,10 @@ class UpdateHooks(Training):
         patches.callback(register_optimizer_step_pre_hook(self._before_step).remove)
         patches.callback(register_optimizer_step_post_hook(self._after_step).remove)
         patches.wrap(torch.optim.Optimizer, "zero_grad", self._zero_grad)
-        for scheduler in _with_subclasses(torch.optim.lr_scheduler.LRScheduler):
-            if "step" in vars(scheduler):
-                patches.wrap(scheduler, "step", self._schedule)
-        for name, hook in (("scale", self._scale), ("step", self._scaler_step), ("update", self._scaler_update)):
-            patches.wrap(torch.amp.GradScaler, name, hook)
+        for scheduler in definers_of(torch.optim.lr_scheduler.LRScheduler, "step"):
+            patches.wrap(scheduler, "step", self._schedule)
+        self._hook_scalers(patches)
+        patches.wrap(torch.amp.GradScaler, "__init__", partial(self._make_scaler, patches))
 
     @property
     def has_unfinished_step(self) -> bool:
@@ -250,11 +252,23 @@ class UpdateHooks(Training):
         with self._capture.quietly():
             return original(scheduler, *args, **kwargs)
 
-    def _scale(self, original: Any, scaler: Any, outputs: Any) -> Any:
+    def _hook_scalers(self, patches: Patches) -> None:
+        for name, hook in (("scale", self._scale), ("step", self._scaler_step), ("update", self._scaler_update)):
+            for scaler in definers_of(torch.amp.GradScaler, name):
+                if (scaler, name) not in self._hooked:
+                    self._hooked.add((scaler, name))
+                    patches.wrap(scaler, name, hook)
+
+    def _make_scaler(self, patches: Patches, original: Any, *args: Any, **kwargs: Any) -> None:
+        """Hook the scaler's class, which the code may just have defined or imported."""
+        self._hook_scalers(patches)
+        original(*args, **kwargs)
+
+    def _scale(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         with internals.unseen():
             self._capture.state.keep_object(scaler)
-        scaled = original(scaler, outputs)
-        loss = self._values.known(outputs)
+        scaled = original(scaler, *args, **kwargs)
+        loss = self._values.known(next(iter((*args, *kwargs.values()))))
         result = self._values.known(scaled)
         if loss is not None and result is not None and loss is not result:
             with self._capture.quietly():
@@ -286,13 +300,6 @@ def _pace_of(optimizer: Any) -> Pace:
     rates = [group.get("lr") for group in optimizer.param_groups]
     rate = max(map(float, rates), default=None) if all(isinstance(each, Real | Tensor) for each in rates) else None
     return Pace(rate, any("initial_lr" in group for group in optimizer.param_groups))
-
-
-def _with_subclasses(base: type) -> list[type]:
-    classes: list[Any] = [base]
-    for each in classes:
-        classes += [derived for derived in each.__subclasses__() if derived not in classes]
-    return classes
 
 
 def _with_gradients(optimizer: Any) -> list[Tensor]:

@@ -15,7 +15,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradviz.backends.torch.internals import ENGINE, keras_optimizer_base
+from gradviz.backends.torch.internals import ENGINE, keras_optimizer_base, running_node
+from gradviz.backends.torch.subclasses import definers_of
 from gradviz.backends.torch.watching import internals
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.run import is_checking
@@ -27,6 +28,8 @@ class Listener(Protocol):
     """What the hooks call while a training step runs."""
 
     def run_pass(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any: ...
+
+    def is_differentiating(self, optimizer: Any) -> bool: ...
 
     def before_step(self, optimizer: Any, has_closure: bool) -> None: ...
 
@@ -71,7 +74,9 @@ def _install() -> None:
     _patches.replace(*ENGINE, _engine(getattr(*ENGINE)))
     _patches.callback(internals.UPDATE_HOOKS.pop, _HOOK_KEY, None)
     internals.UPDATE_HOOKS[_HOOK_KEY] = _before_step
-    preceded: list[tuple[Any, str, Callable[..., None]]] = [(torch.amp.GradScaler, "scale", _before_scale)]
+    preceded: list[tuple[Any, str, Callable[..., None]]] = [
+        (scaler, "scale", _before_scale) for scaler in definers_of(torch.amp.GradScaler, "scale")
+    ]
     if (keras := keras_on_torch()) is not None:
         scaler = keras.optimizers.LossScaleOptimizer
         preceded += [(owner, "apply", _before_apply) for owner in (keras_optimizer_base(), scaler)]
@@ -83,6 +88,13 @@ def _install() -> None:
 def _listener() -> Listener | None:
     listener = _listeners.get(threading.get_ident())
     return None if listener is None or is_checking() or internals.is_compiling() else listener
+
+
+def _listener_of_pass(optimizer: Any) -> Listener | None:
+    """Find the step inside whose backward pass the optimizer runs. On a device, autograd has a thread of its own."""
+    if running_node() is None or internals.is_compiling():
+        return None
+    return next((listener for listener in list(_listeners.values()) if listener.is_differentiating(optimizer)), None)
 
 
 @cache
@@ -108,7 +120,7 @@ def _preceded(original: Callable[..., Any], hook: Callable[..., None]) -> Callab
 
 @internals.never_compiled
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if (listener := _listener()) is not None:
+    if (listener := _listener() or _listener_of_pass(optimizer)) is not None:
         listener.before_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
 
@@ -119,6 +131,6 @@ def _before_apply(optimizer: Any, grads: Sequence[Any], trainable_variables: Any
 
 
 @internals.never_compiled
-def _before_scale(scaler: Any, outputs: Any = None, loss: Any = None) -> None:
+def _before_scale(scaler: Any, *args: Any, **kwargs: Any) -> None:
     if (listener := _listener()) is not None:
-        listener.before_scaling(scaler, loss if outputs is None else outputs)
+        listener.before_scaling(scaler, next(iter((*args, *kwargs.values())), None))

@@ -12,6 +12,7 @@ from gradviz.backends.torch import internals
 from gradviz.backends.torch.forward import keras_hooks
 from gradviz.backends.torch.forward.modules import is_module
 from gradviz.backends.torch.forward.updates import parameters_of
+from gradviz.backends.torch.subclasses import with_subclasses
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.internals import keras_global_seeds
 from gradviz.record.cpython.heap import all_objects
@@ -157,13 +158,7 @@ class Inventory:
 
 def _all_alive(bases: tuple[type, ...]) -> list[Any]:
     """Search the heap for the instances of these classes."""
-    kinds = set(bases)
-    todo = list(bases)
-    while todo:
-        subclasses: set[type] = set(type.__subclasses__(todo.pop())) - kinds
-        kinds |= subclasses
-        todo += subclasses
-    wanted = set(map(id, kinds))
+    wanted = set(map(id, with_subclasses(*bases)))
     return [each for each in all_objects() if id(type(each)) in wanted]
 
 

@@ -42,6 +42,7 @@ class TrainingStep:
         self._reductions = Reductions(inventory.modules)
         self._scale: Any = None
         self._is_in_pass = False
+        self._leaves: set[int] = set()  # the ids of those of the last pass
         self._has_update = False
         self._accumulated: dict[int, Any] = {}
         self._inner: list[tuple[Sequence[Any], Pairs]] = []  # the last pass, if it was not for weights
@@ -59,6 +60,7 @@ class TrainingStep:
         leaves = [source for source in sources if source.is_leaf]
         weights = self._weights.among(leaves)
         self._backup.before_pass(weights, accumulates, any(each.gradient_as_bucket_view for each in wrappers))
+        self._leaves = set(map(id, leaves))
         self._is_in_pass = True
         try:
             with self._reductions.following(wrappers if accumulates else []):
@@ -79,6 +81,10 @@ class TrainingStep:
         else:
             self._measure_results(roots, list(zip(sources, results, strict=True)), weights)
         return results
+
+    def is_differentiating(self, optimizer: Any) -> bool:
+        """Say whether a pass is running that gives one of the optimizer's weights a gradient."""
+        return self._is_in_pass and not self._leaves.isdisjoint(map(id, parameters_of(optimizer)))
 
     def before_step(self, optimizer: Any, has_closure: bool) -> None:
         if self._inventory.note_optimizer(optimizer):
