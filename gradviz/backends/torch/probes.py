@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradviz.backends.torch.forward.calls import Call
+from gradviz.backends.torch.invariants import WITHOUT_INVARIANTS, invariants
 from gradviz.backends.torch.log_types import InnerPass, TorchStep
 from gradviz.backends.torch.measure import carries_gradient, on_host
 from gradviz.record.run import Run
@@ -80,6 +82,18 @@ def _as_stored(tensor: Tensor) -> Array:
     return on_host(tensor).astype(np.float16) if tensor.dtype in (torch.float16, torch.bfloat16) else on_host(tensor)
 
 
+def _laid_out_as(tensor: Tensor, elements: Array) -> Tensor:
+    """Make a tensor with the other's strides, on which a dropout kernel's mask may depend."""
+    return torch.empty_like(tensor).copy_(torch.tensor(elements, device="cpu"))
+
+
+def _leading_vectors(call: Call, factors: list[Tensor]) -> list[Tensor]:
+    """Leave out the singular vectors that only complete a basis. They are arbitrary, and have no derivative."""
+    left, values, right = factors
+    rank = values.shape[-1]
+    return [left[..., :rank], values, right[..., :rank, :] if call.function is torch.linalg.svd else right[..., :rank]]
+
+
 def _probe(step: TorchStep, call: Call, convert: Callable[[Any], Any]) -> Probe:
     inputs = [convert(value.live.elements()).clone() for value in step.inputs if value.step.rule is not step]
     real = [slot for slot, tensor in enumerate(inputs) if _is_real(tensor)]
@@ -88,12 +102,13 @@ def _probe(step: TorchStep, call: Call, convert: Callable[[Any], Any]) -> Probe:
     def run(tensors: list[Tensor]) -> list[Tensor]:
         if step.op in _TAKES_SYMMETRIC:
             tensors = [(tensors[0] + tensors[0].mH) / 2, *tensors[1:]]
-        return [output for output in call.run(tensors) if _is_real(output)]
+        outputs = [output for output in call.run(tensors) if _is_real(output)]
+        return _leading_vectors(call, outputs) if step.op == "svd" and len(outputs) == 3 else outputs
 
     def forward(arrays: dict[int, Array]) -> list[Array]:
         with torch.no_grad():
             return _arrays(
-                run([torch.tensor(arrays[slot]).to(t) if slot in arrays else t for slot, t in enumerate(inputs)])
+                run([_laid_out_as(t, arrays[slot]) if slot in arrays else t for slot, t in enumerate(inputs)])
             )
 
     def backward(weights: list[Array]) -> dict[int, Array | None]:
@@ -116,11 +131,21 @@ def compare_with_cpu(steps: Sequence[TorchStep], trace: Trace, is_elsewhere: Cal
         there = [value.live.elements() for value in step.outputs]
         if not is_elsewhere(there[0]) or step.role in (Role.CAST, Role.MOVE) or call.autocast is not None:
             continue
+        if step.op in WITHOUT_INVARIANTS:
+            sentence = f"`{step.op}` has several right results, so that on the device was not compared with the CPU's."
+            trace.unchecked += [] if sentence in trace.unchecked else [sentence]
+            continue
+        stream = torch.get_rng_state()
         try:
-            on_cpu = call.run([value.live.elements().cpu() for value in step.inputs])
+            inputs = [value.live.elements().cpu() for value in step.inputs]
+            on_cpu = call.run(inputs)
         except Exception:
             note_no_cpu_kernel(trace, step.op)
             continue
-        if found := compare_devices(trace.nodes[step.index], str(there[0].device), _arrays(there), _arrays(on_cpu)):
+        if not torch.equal(stream, torch.get_rng_state()):  # it draws, and each device has numbers of its own
+            continue
+        fixed = partial(invariants, step.op, call.function, partial(on_host, inputs[0]))
+        node, device = trace.nodes[step.index], str(there[0].device)
+        if found := compare_devices(node, device, fixed(_arrays(there)), fixed(_arrays(on_cpu))):
             trace.disagreements.append(found)
             return

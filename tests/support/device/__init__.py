@@ -108,7 +108,9 @@ def _batch_norm(x, weight, bias, mean, variance, *options):
 
 
 _register_module()
-_kernels = torch.library.Library("aten", "IMPL", "PrivateUse1")
-_kernels.impl("convolution_overrideable", through_cpu(torch.ops.aten.convolution))
-_kernels.impl("convolution_backward_overrideable", through_cpu(_convolution_backward))
-_kernels.impl("native_batch_norm", _batch_norm)
+_kernels = torch.library.Library("aten", "IMPL")
+_kernels.impl("convolution_overrideable", through_cpu(torch.ops.aten.convolution), "PrivateUse1")
+_kernels.impl("convolution_backward_overrideable", through_cpu(_convolution_backward), "PrivateUse1")
+_kernels.impl("native_batch_norm", _batch_norm, "PrivateUse1")
+for _key in ("Conjugate", "Negative"):  # Their fallbacks would resolve a view by copying it, without end.
+    _kernels.impl("_copy_from", torch.library.fallthrough_kernel, _key)
