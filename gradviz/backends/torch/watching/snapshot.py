@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gradviz.backends.torch.copies import Parked, can_leave_device, host_copy, is_unchanged
 from gradviz.backends.torch.internals import MODULE_TABLES, version_of
 from gradviz.backends.torch.randomness import Restore
 from gradviz.backends.torch.state import leaf_state
 from gradviz.backends.torch.watching import internals
+from gradviz.backends.torch.watching.room import Room
 
 _PLAIN = (torch.Tensor, int, float, tuple, type(None))
+_HOST = torch.device("cpu")
 _PROBES = 256  # how many elements are sampled from a tensor that is not copied
 
 
@@ -26,9 +30,11 @@ def has_elements(tensor: Tensor) -> bool:
 class Snapshot:
     """The saved state of one training step. Call its methods inside `internals.unobserved`."""
 
-    def __init__(self, earlier: Snapshot | None) -> None:
+    def __init__(self, earlier: Snapshot | None, room: Room) -> None:
         self.copies: dict[int, tuple[Any, Any]] = {}  # by a tensor's id: its data, and the copy
         self._leaves: dict[int, tuple[Any, Callable[[], Any]]] = {}  # by id: the leaf, and the `.grad` that it had
+        self._room = room
+        self._parked: dict[int, tuple[Any, Parked]] = {}  # by id: the leaf, and its `.grad`
         self._restores: dict[object, Restore] = {}
         self._held: list[object] = []  # so that no id in a key is used again
         # Writing into the last step's copies is many times faster than getting new memory.
@@ -59,30 +65,50 @@ class Snapshot:
         return ((leaf, gradient) for leaf, get in self._leaves.values() if (gradient := get()) is not None)
 
     def copy(self, tensors: Iterable[Tensor]) -> None:
-        """Save the elements of the tensors that have no copy yet."""
+        """Save the elements of the tensors that have no copy yet: on their device if it has room, else on the host."""
         targets, sources = [], []
         for tensor in tensors:
             if id(tensor) in self.copies:
                 continue
             data = tensor.data if tensor.layout is torch.strided else tensor
             spare = self._spare.pop(id(tensor), None)
-            if spare is not None and _form(spare) == _form(data) and data.layout is torch.strided:
+            place = _HOST if can_leave_device(data) and not self._room.take(data) else data.device
+            if spare is None or data.layout is not torch.strided or _form(spare, spare.device) != _form(data, place):
+                spare = data.clone() if place == data.device else host_copy(data)
+            elif place == data.device:
                 targets.append(spare)
                 sources.append(data)
             else:
-                spare = data.clone()
+                spare.copy_(data)
             self.copies[id(tensor)] = data, spare
             self._held.append(tensor)
         internals.copy_all(targets, sources)
 
+    def copy_gradients(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+        """Save these leaves' gradients. Where the device has no room, `zero_grad` can still free them."""
+        copied = []
+        for leaf, gradient in pairs:
+            if id(leaf) in self._parked or id(gradient) in self.copies:
+                continue
+            if Parked.is_possible(gradient) and not self._room.has_space_for(gradient):
+                self._parked[id(leaf)] = leaf, Parked(gradient)
+            else:
+                copied.append(gradient)
+        self.copy(copied)
+
     def restore(self) -> None:
         for data, copy in self.copies.values():
-            if data.layout is not torch.strided or not torch.equal(data, copy):
+            if data.layout is not torch.strided or not is_unchanged(data, copy):
                 with torch.inference_mode(data.is_inference()), torch.no_grad():
                     data.copy_(copy)
         for restore in reversed(self._restores.values()):
             restore()
-        for leaf, gradient in self.gradients():
+        gradients = list(self.gradients())
+        for leaf, parked in self._parked.values():
+            with suppress(torch.OutOfMemoryError):  # it is then None, as if it had not been copied
+                gradients.append((leaf, parked.bring_back()))
+                gradients[-1][1].data.copy_(parked.copy)
+        for leaf, gradient in gradients:
             if (leaf.shape, leaf.dtype, leaf.device) == (gradient.shape, gradient.dtype, gradient.device):
                 leaf.grad = gradient
 
@@ -90,6 +116,7 @@ class Snapshot:
         """Drop all references to the user's objects. The next snapshot reuses the memory of the copies."""
         self.copies = {key: (None, copy) for key, (_, copy) in self.copies.items()}
         self._leaves = {}
+        self._parked = {}
         self._restores = {}
         self._spare = {}
         self._held = []
@@ -142,8 +169,8 @@ def _is_pytorchs(module: Any) -> bool:
     return type(module).__module__.startswith("torch.") or isinstance(module, torch.nn.parallel.DistributedDataParallel)
 
 
-def _form(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.dtype, tensor.device, tensor.layout
+def _form(tensor: Tensor, place: Any) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.layout, place
 
 
 def _probe(tensor: Tensor) -> Tensor:

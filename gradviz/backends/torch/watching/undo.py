@@ -14,12 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradviz.backends.torch.copies import is_unchanged
 from gradviz.backends.torch.forward.calls import tensors_in
 from gradviz.backends.torch.forward.keras_hooks import global_seed_state
-from gradviz.backends.torch.randomness import Restore, devices_in_use, generator_state
+from gradviz.backends.torch.randomness import Restore, generator_state, streams_state
 from gradviz.backends.torch.watching import internals
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.inventory import Inventory
+from gradviz.backends.torch.watching.room import Room
 from gradviz.backends.torch.watching.snapshot import Snapshot, WriteDetector, has_elements, module_state
 from gradviz.record.rehearsal.objects.contents import own_state
 
@@ -35,7 +37,8 @@ class Backup:
     def __init__(self, inventory: Inventory) -> None:
         self.can_undo_all = True  # all that the step has changed so far can be put back
         self._inventory = inventory
-        self._snapshot = Snapshot(None)
+        self._room = Room()
+        self._snapshot = Snapshot(None, self._room)
         self._detectors: dict[int, WriteDetector] = {}
         self._edited: set[int] = set()  # the ids of tensors that a step has written to by hand
         self._is_first = True
@@ -48,7 +51,7 @@ class Backup:
         """Save the state before a step. Tensors that are too large to copy get a `WriteDetector`."""
         inventory = self._inventory
         with internals.unobserved():
-            self._snapshot = Snapshot(self._snapshot)
+            self._snapshot = Snapshot(self._snapshot, self._room)
             self._keep_objects()
             self.can_undo_all = True
             self._has_updated = False
@@ -69,7 +72,7 @@ class Backup:
             self._snapshot.keep_leaves([*everything, *buffers])
             self._snapshot.copy(copied)
             if is_small or self._is_irregular:
-                self._snapshot.copy(grad for _, grad in self._snapshot.gradients())
+                self._snapshot.copy_gradients(self._snapshot.gradients())
             marked = (each for each in everything if self._is_first or id(each) not in self._snapshot.copies)
             self._detectors = {id(each): WriteDetector(each, is_sampled) for each in marked}
 
@@ -85,7 +88,8 @@ class Backup:
             if self._copies_weights:
                 self._copy(leaves)
             if accumulates:
-                snapshot.copy(grad for leaf, grad in snapshot.gradients() if shares_buckets or leaf.grad is grad)
+                pairs = snapshot.gradients()
+                snapshot.copy_gradients((leaf, grad) for leaf, grad in pairs if shares_buckets or leaf.grad is grad)
 
     def before_update(self, weights: Sequence[Tensor], slots: Callable[[], Iterable[Any]], is_regular: bool) -> None:
         """Save the weights and the optimizer's state (`slots`), or note that the step can no longer be undone."""
@@ -127,12 +131,14 @@ class Backup:
         """List the ids of the tensors that differ from their copies."""
         with internals.unobserved():
             pairs = {id(each): pair for each in tensors if (pair := self._snapshot.copies.get(id(each)))}
-            return [key for key, (data, copy) in pairs.items() if data.layout is torch.strided and not data.equal(copy)]
+            dense = ((key, pair) for key, pair in pairs.items() if pair[0].layout is torch.strided)
+            return [key for key, pair in dense if not is_unchanged(*pair)]
 
     def end(self, has_pass: bool) -> None:
         with internals.unobserved():
             self._note_edits(list(self._detectors))
         self._is_first &= not has_pass
+        self._room.end_step(self._has_updated or (has_pass and not self._inventory.optimizers))
 
     def undo(self) -> None:
         with internals.unobserved():
@@ -148,8 +154,9 @@ class Backup:
 
     def _keep_objects(self) -> None:
         inventory, snapshot = self._inventory, self._snapshot
-        for source in (*devices_in_use(), *inventory.generators):
-            snapshot.keep(generator_state, source)
+        snapshot.keep(streams_state, None)
+        for generator in inventory.generators:
+            snapshot.keep(generator_state, generator)
         if (keras := keras_on_torch()) is not None:
             snapshot.keep(global_seed_state, keras)
         for module in inventory.modules:
