@@ -1,4 +1,5 @@
 import importlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,9 +8,18 @@ from contract.programs import Words
 FRAMEWORKS = sorted(path.stem.removesuffix("_dialect") for path in Path(__file__).parent.glob("*_dialect.py"))
 
 
-@pytest.fixture(scope="session", params=FRAMEWORKS)
+def pytest_generate_tests(metafunc):
+    """Run each test in every dialect, or, in `pytest tests/device tests/contract`, on the test device alone."""
+    if "dialect" in metafunc.fixturenames:
+        modules = {name: f"contract.{name}_dialect" for name in FRAMEWORKS}
+        if "support.device" in sys.modules:
+            modules = {"device": "device.torch_dialect"}
+        metafunc.parametrize("dialect", modules.values(), ids=modules, indirect=True, scope="session")
+
+
+@pytest.fixture(scope="session")
 def dialect(request):
-    return importlib.import_module(f"contract.{request.param}_dialect")
+    return importlib.import_module(request.param)
 
 
 @pytest.fixture(scope="session")
@@ -19,7 +29,7 @@ def w(dialect):
 
 @pytest.fixture
 def framework(dialect):
-    return dialect.__name__.removeprefix("contract.").removesuffix("_dialect")
+    return dialect.__name__.rpartition(".")[2].removesuffix("_dialect")
 
 
 @pytest.fixture

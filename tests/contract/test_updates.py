@@ -35,7 +35,8 @@ class Training:
 
     def weights(self):
         return {
-            name: np.array(p.detach() if hasattr(p, "detach") else p) for name, p in self.program.parameters.items()
+            name: np.array(p.detach().cpu().numpy() if hasattr(p, "detach") else p)
+            for name, p in self.program.parameters.items()
         }
 
 

@@ -3,6 +3,7 @@
 import math
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,7 +93,7 @@ def test_a_poisoned_batch_stops_the_run_is_undone_and_training_goes_on(dialect, 
     assert f"step {POISONED}" in str(bad)
     [finding] = alarms(bad.report)
     assert finding.kind == "nonfinite_forward"
-    assert finding.source.file == dialect.__file__
+    assert Path(finding.source.file).name == Path(dialect.__file__).name
     assert finding.source.code.endswith(MARKER)
     assert "[2, 1]" in finding.message
     assert_same(read_state(), states[POISONED - 1])

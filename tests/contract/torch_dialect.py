@@ -87,28 +87,28 @@ def gradients(loss, parameters, x):
     if not result.requires_grad:
         return dict.fromkeys(parameters)
     found = torch.autograd.grad(result, list(parameters.values()), allow_unused=True)
-    return {name: None if g is None else g.numpy() for name, g in zip(parameters, found, strict=True)}
+    return {name: None if g is None else g.numpy(force=True) for name, g in zip(parameters, found, strict=True)}
 
 
-def training():
+def training(device="cpu"):
     """A seeded step with Adam, dropout and batch normalisation, and a function that reads all of its state."""
     torch.manual_seed(0)
     np.random.seed(0)
-    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1)).to(device)
     optimizer, generator = torch.optim.Adam(model.parameters(), 0.01), torch.Generator().manual_seed(1)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
     def step():
         x = torch.randn(6, 4) + torch.from_numpy(np.random.randn(6, 4)).float() + torch.rand(6, 4, generator=generator)
         optimizer.zero_grad(set_to_none=False)
-        (model(x[torch.randperm(6)]) - 1).square().mean().backward()
+        (model(x.to(device)[torch.randperm(6, device=device)]) - 1).square().mean().backward()
         optimizer.step()
         schedule.step()
 
     def read_state():
         slots = [tensor for state in optimizer.state.values() for tensor in state.values()]
         tensors = [*model.state_dict().values(), *(p.grad for p in model.parameters()), *slots]
-        return [*(tensor.numpy() for tensor in tensors), np.array(schedule.get_last_lr())]
+        return [*(tensor.numpy(force=True) for tensor in tensors), np.array(schedule.get_last_lr())]
 
     return step, read_state
 
@@ -127,10 +127,10 @@ def descent(loss, parameters, rate):
     return step
 
 
-def training_on_logarithms():
+def training_on_logarithms(device="cpu"):
     """A seeded step on a batch, with Adam, dropout and batch normalisation, and a function that reads its state."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1))
+    model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 1)).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
     def step(x):
@@ -143,6 +143,6 @@ def training_on_logarithms():
 
     def read_state():
         slots = [tensor for state in optimizer.state.values() for tensor in state.values()]
-        return [tensor.numpy().copy() for tensor in (*model.state_dict().values(), *slots)]
+        return [tensor.numpy(force=True).copy() for tensor in (*model.state_dict().values(), *slots)]
 
     return step, read_state

@@ -9,6 +9,7 @@ from typing import Any
 from gradviz.backends.keras.vocabulary import KERAS_FUNCTIONS, KERAS_PLUMBING, KERAS_SPELLING
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.idioms import IDIOMS, SAME_MODULES
+from gradviz.backends.torch.randomness import RECURRENT_OPS
 from gradviz.trace.model import Conventions, FusedLoss
 from gradviz.trace.roles import Purpose, Role, Scale, Sort, TrainingMode
 
@@ -92,10 +93,7 @@ _IGNORED = """
 _IGNORED_NAMES = frozenset(_IGNORED.split())
 # Python functions of several ops, each of which may be the faulty one.
 _OPENED = frozenset({"multi_head_attention_forward", "gumbel_softmax"})
-_DRAWS_INSIDE = frozenset(
-    {"scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu"}
-    | {"fractional_max_pool2d", "fractional_max_pool3d"}
-)
+_DRAWS_INSIDE = RECURRENT_OPS | {"scaled_dot_product_attention", "fractional_max_pool2d", "fractional_max_pool3d"}
 _ONLY_FIRST_COUNTS = frozenset({"to", "type_as", "view_as", "expand_as", "reshape_as"})
 _TAKES_NUMBERS = frozenset(
     {Role.ADD, Role.SUBTRACT, Role.MULTIPLY, Role.DIVIDE, Role.POWER, Role.SELECT, Role.CLIP, Role.MOVE}
@@ -298,7 +296,7 @@ SPELLING = {
     "variance": "torch.var({x})",
     "safe_divide": "{a} / torch.where({b} == 0, 1.0, {b})",
     "to_float32": "{x}.float()",
-    "identity_matrix": "torch.eye({x})",
+    "identity_matrix": "torch.eye({x}).to(m)",
     "add_weight": "nn.Parameter(...), in an nn.ParameterList or nn.ModuleList if there are several",
     "loss_scaler": "torch.amp.GradScaler()",
     "clip_gradients": "torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
