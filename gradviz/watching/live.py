@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # Drawing waits this many times as long as it last took, so that it costs the training next to nothing.
 _PAUSE_FACTOR = 100
 _LEAST_SECONDS = 1.0
+_ABOUT = "Gradient norms by layer and step"
 
 
 def _notebook() -> Any:
@@ -42,6 +43,11 @@ class LivePlot:
             self._publish(update=False)
             self._is_shown = True
 
+    def html(self) -> str:
+        """Draw the plot as an image element."""
+        source = "data:image/svg+xml;base64," + base64.b64encode(self._draw().encode()).decode()
+        return f'<img src="{source}" alt="{_ABOUT}" style="max-width: 100%">'
+
     def refresh(self, at_once: bool = True) -> None:
         """Redraw the plot if it is on show. Unless `at_once`, that may wait for a later step or the cell's end."""
         if not self._is_shown:
@@ -59,9 +65,6 @@ class LivePlot:
 
     def _publish(self, update: bool) -> None:
         start = time.monotonic()
-        picture = self._draw()
-        source = "data:image/svg+xml;base64," + base64.b64encode(picture.encode()).decode()
-        about = "Gradient norms by layer and step"
-        data = {"text/html": f'<img src="{source}" alt="{about}" style="max-width: 100%">', "text/plain": about}
+        data = {"text/html": self.html(), "text/plain": _ABOUT}
         _notebook().display_pub.publish(data, transient={"display_id": self._display_id}, update=update)
         self._next_time = start + max(_PAUSE_FACTOR * (time.monotonic() - start), _LEAST_SECONDS)

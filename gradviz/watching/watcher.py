@@ -126,6 +126,10 @@ class Watcher:
     def _ipython_display_(self, **_: Any) -> None:
         self._plot.show(repr(self))
 
+    def _repr_html_(self) -> str:
+        """Give the plot as it is now, for notebooks that do not run IPython, such as marimo."""
+        return self._plot.html()
+
     def _svg(self) -> str:
         return history_svg(self._samples.history())
 
