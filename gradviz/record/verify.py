@@ -2,10 +2,14 @@
 
 Every op is tried by itself, at the values that it had. So the cost does not grow with the number of weights, a
 mismatch is already narrowed down to its op, and a stop elsewhere in the graph cannot disturb the comparison.
+
+A dtype does not say how exactly an op computes: accelerators multiply float32 with 10 bits, or with 7. So where the
+two slopes differ, the error of the differences is measured, and a longer step is taken if that makes it smaller.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,12 +22,16 @@ from gradviz.trace.roles import Role
 from gradviz.trace.source import short_place
 from gradviz.trace.stats import Array, norm_of, widened
 
-DIRECTIONS = 3
+_MOST_DIRECTIONS = 8
+_VOTES = 2  # directions that settle it, either way
 TRIES_PER_PLACE = 2  # an op in a loop is the same code each time
 _STEPS = {8: 1e-6, 4: 2e-3, 2: 5e-2}  # by the width in bytes of the narrowest float
 _ROUNDING = {8: 2.3e-16, 4: 1.2e-7, 2: 8e-3}
 _TOLERANCE = {8: 2e-3, 4: 2e-2, 2: 0.2}
 _DEVICE_TOLERANCE = {8: 1e-6, 4: 1e-2, 2: 0.1}  # accelerators may multiply float32 with 10 bits
+_BETWEEN = np.array([-0.71, -0.33, 0.0, 0.41, 0.62])  # shares of a step; uneven, so that no staircase looks straight
+_PARABOLA = 1 - _BETWEEN**2
+_PARTS = 64  # of an output, whose errors are independent samples
 _MASK_SIZE = 1e8
 _NEAR_OVERFLOW = 1e30
 
@@ -41,8 +49,8 @@ class Probe:
 class _Trial:
     claimed: float
     measured: float
-    is_decided: bool
-    agrees: bool
+    agrees: bool | None  # None if the differences are too unsure to tell
+    roughness: float = 0.0  # their possible error as a share of the slope; infinite if the op did not respond
 
 
 def nodes_to_verify(trace: Trace) -> Iterator[tuple[Node, list[int]]]:
@@ -91,22 +99,21 @@ def _judge(node: Node, probe: Probe, slot: int) -> Disagreement | bool | None:
     value = probe.inputs[slot]
     if not value.size or not all(np.isfinite(array).all() for array in (*here, value)):
         return True  # NaN and Inf have findings of their own
-    trials = []
-    for _ in range(DIRECTIONS):
+    trials: list[_Trial] = []
+    votes: Counter[bool | None] = Counter()
+    while len(trials) < _MOST_DIRECTIONS and max(votes[True], votes[False]) < _VOTES:
         weights = [_normal(random, output) for output in here]
         gradient = probe.backward(weights).get(slot)
         if gradient is None or gradient.shape != value.shape:
             return True  # so has a gradient of the wrong shape
-        trials.append(_trial(probe, slot, here, weights, gradient, random))
-        if trials[-1].agrees and len(trials) > 1 and trials[0].agrees:
-            return True
-    if sum(trial.agrees for trial in trials) > 1:
+        trials.append(_Line(probe, slot, here, weights, gradient, _normal(random, value) * _scale(value)).best_trial())
+        votes[trials[-1].agrees] += 1
+    if votes[True] == _VOTES:
         return True
-    wrong = [trial for trial in trials if trial.is_decided and not trial.agrees]
     is_step = node.role is Role.CUSTOM and _is_step_function(probe, slot, here, random)
-    if len(wrong) < 2 and not is_step:
+    if votes[False] < _VOTES and not is_step:
         return None
-    trial = (wrong or trials)[0]
+    trial = next((trial for trial in trials if trial.agrees is False), trials[0])
     evidence = (
         f"Along a random direction the rule gives {trial.claimed:.4g} and finite differences {trial.measured:.4g}."
     )
@@ -117,35 +124,76 @@ def _judge(node: Node, probe: Probe, slot: int) -> Disagreement | bool | None:
     )
 
 
-def _trial(
-    probe: Probe, slot: int, here: list[Array], weights: list[Array], gradient: Array, random: np.random.Generator
-) -> _Trial:
-    value = probe.inputs[slot]
-    width = min(_width(array) for array in (value, *here))
-    scale = _scale(value)
-    direction = _normal(random, value) * scale
+@dataclass(frozen=True, slots=True)
+class _Line:
+    """An op's weighted outputs, as one of its inputs moves along a direction."""
 
-    def slopes(step: float) -> tuple[float, float, float]:
-        """The claimed slope, and the measured one on each side."""
-        ahead, behind = ((value + sign * step * direction).astype(value.dtype) for sign in (1, -1))
-        sides = [probe.forward({**probe.inputs, slot: moved}) for moved in (ahead, behind)]
-        rises = [
-            sum(_dot(w, widened(y) - widened(h)) for w, y, h in zip(weights, side, here, strict=True)) for side in sides
-        ]
-        return _dot(gradient, widened(ahead) - widened(behind)) / (2 * step), rises[0] / step, -rises[1] / step
+    probe: Probe
+    slot: int
+    here: list[Array]  # the outputs before the move
+    weights: list[Array]
+    gradient: Array  # of the weighted outputs, by the rule
+    direction: Array
 
-    step = _STEPS[width]
-    claimed, right, left = slopes(step)
-    measured = (right + left) / 2
-    size = max(abs(claimed), abs(measured))
-    weighted = sum(norm_of(widened(w) * widened(h)) for w, h in zip(weights, here, strict=True))
-    noise = 8 * _ROUNDING[width] * weighted / step
-    gap = abs(claimed - measured)
-    if gap <= _TOLERANCE[width] * size + noise:
-        return _Trial(claimed, measured, True, noise <= size or gap <= noise)
-    _, *halved = slopes(step / 2)
-    is_smooth = abs(right - left) < gap / 4 and abs(sum(halved) / 2 - measured) < gap / 4
-    return _Trial(claimed, measured, bool(is_smooth), False)
+    def best_trial(self) -> _Trial:
+        """Compare the slopes at the dtype's own step, then at those of narrower floats while the result is unsure."""
+        width = min(_width(array) for array in (self.probe.inputs[self.slot], *self.here))
+        trials = []
+        for step in (step for narrower, step in _STEPS.items() if narrower <= width):
+            trials.append(trial := self._trial(step, width))
+            if trial.roughness <= _TOLERANCE[width]:
+                break
+        best, longest = min(reversed(trials), key=lambda trial: trial.roughness), trials[-1]
+        # A wrong rule is wrong at every step. Rounding may swallow a short one, and leave no roughness to show it.
+        return (
+            longest if best.agrees is False and math.isclose(longest.claimed, longest.measured, rel_tol=0.25) else best
+        )
+
+    def _trial(self, step: float, width: int) -> _Trial:
+        ahead, behind = self._moved(step), self._moved(-step)
+        high, low = self._rises(ahead), self._rises(behind)
+        claimed = _dot(self.gradient, widened(ahead) - widened(behind)) / (2 * step)
+        measured = float((high - low).sum()) / (2 * step)
+        size, gap = max(abs(claimed), abs(measured)), abs(claimed - measured)
+        weighted = sum(norm_of(widened(w) * widened(h)) for w, h in zip(self.weights, self.here, strict=True))
+        noise = 8 * _ROUNDING[width] * weighted / step
+        if gap <= _TOLERANCE[width] * size + noise:
+            return _Trial(claimed, measured, True)
+        # Rounding, kinks, jumps and curvature all show as a distance from the chord.
+        off = np.array([self._rises(self._moved(at * step)) if at else np.zeros(_PARTS) for at in _BETWEEN])
+        off = (off - np.outer(1 + _BETWEEN, high / 2) - np.outer(1 - _BETWEEN, low / 2)) / step
+        # Curvature alone is a parabola. It does not disturb a central difference, so it excuses no gap.
+        scatter = _rms(off - np.outer(_PARABOLA, _PARABOLA @ off) / (_PARABOLA @ _PARABOLA))
+        # The rule rounds too, by a share of its terms, and these may cancel along one direction.
+        terms = norm_of(widened(self.gradient) * self.direction)
+        agrees = None
+        if gap > _TOLERANCE[width] * max(size, terms) + noise + 4 * _rms(off):
+            agrees = False
+        elif gap <= _TOLERANCE[width] * size + 1.5 * scatter and scatter <= size / 8:
+            agrees = True
+        slope = norm_of(high - low) / (2 * step)
+        has_responded = slope > 0 and np.isfinite(off).all()
+        return _Trial(claimed, measured, agrees, _rms(off) / slope if has_responded else math.inf)
+
+    def _moved(self, distance: float) -> Array:
+        """Move the input. It keeps its layout in memory, by which an op such as dropout may deal out its draws."""
+        moved = np.array(self.probe.inputs[self.slot])
+        moved[...] = moved + distance * self.direction
+        return moved
+
+    def _rises(self, moved: Array) -> Array:
+        """Compute how far the weighted outputs rise at this input, as a few partial sums."""
+        rises = np.zeros(_PARTS)
+        outputs = self.probe.forward({**self.probe.inputs, self.slot: moved})
+        for weight, output, before in zip(self.weights, outputs, self.here, strict=True):
+            terms = np.real(np.conj(widened(weight)) * (widened(output) - widened(before))).ravel()
+            rises += np.pad(terms, (0, -terms.size % _PARTS)).reshape(-1, _PARTS).sum(axis=0)
+        return rises
+
+
+def _rms(rows: Array) -> float:
+    """Compute the root mean square of the rows' norms."""
+    return norm_of(rows) / math.sqrt(len(rows))
 
 
 def _scale(value: Array) -> Array:
