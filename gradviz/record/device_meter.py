@@ -76,8 +76,10 @@ class DeviceStats(Stats):
 class DeviceMeter:
     """Measures tensors that nobody will change. Call `flush` before the last of them should be let go."""
 
-    def __init__(self, reductions: Reductions) -> None:
+    def __init__(self, reductions: Reductions, fetches_small: bool = True) -> None:
+        """With `fetches_small` a small tensor comes to the host whole, so that its details outlast it."""
         self.reductions = reductions
+        self._most_fetched = MOST_KEPT if fetches_small else 0
         self._waiting: list[tuple[DeviceStats, Any]] = []  # with what to fetch: a small tensor, or a sum of squares
         self._waiting_bytes = 0
 
@@ -87,7 +89,7 @@ class DeviceMeter:
             self.flush()
         size = math.prod(tensor.shape)
         stats = DeviceStats(self, tensor, tuple(tensor.shape) if shape is None else shape, size)
-        self._waiting.append((stats, tensor if size <= MOST_KEPT else self.reductions.squares(tensor)))
+        self._waiting.append((stats, tensor if size <= self._most_fetched else self.reductions.squares(tensor)))
         self._waiting_bytes += size * itemsize
         return stats
 
@@ -98,7 +100,7 @@ class DeviceMeter:
         for (stats, _), array in zip(self._waiting, arrays, strict=True):
             if stats._norm is not None:  # an earlier flush was interrupted
                 continue
-            if stats._size <= MOST_KEPT:
+            if stats._size <= self._most_fetched:
                 stats._elements, stats._tensor = array, None
                 stats.norm = norm_of(array)
             elif (norm := norm_from_squares(float(array))) is not None:

@@ -25,7 +25,7 @@ from gradviz.backends.tensorflow.log_types import (
     TfStep,
     TfValue,
 )
-from gradviz.backends.tensorflow.measure import array_of, is_numeric, measures_for, value_stats
+from gradviz.backends.tensorflow.measure import distances, is_numeric, measures_for, sample_tensors, value_stats
 from gradviz.backends.tensorflow.parameters import Naming, wrt_leaves
 from gradviz.backends.tensorflow.probes import verify_ops
 from gradviz.backends.tensorflow.state import Moment, read
@@ -139,8 +139,10 @@ class TensorFlowAnswers(Answers):
         if self._hooks.sessions.has_work:  # a graph's updates are not run
             return None
         return Gauge(
-            lambda value: array_of(value.live),
-            lambda holder: array_of(read(holder.live) if holder.is_variable else holder.live),
+            lambda value: value.live,
+            lambda holder: read(holder.live) if holder.is_variable else holder.live,
+            sample_tensors,
+            distances,
         )
 
     def failure(self, trace: Trace) -> Failure | None:

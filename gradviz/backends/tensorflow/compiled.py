@@ -91,7 +91,7 @@ class _Comparison:
         self._call = call
         self._steps = steps
         self._trace = trace
-        self._is_random = any(step.role is Role.RANDOM for step in steps)
+        self._is_random = any(step.role is Role.RANDOM or kind_of(step.op).has_seed for step in steps)
         # Prefer the user's own trace, which is what they run. But do not make it for them, or move its random streams.
         is_ready = call.function.experimental_get_tracing_count() and not any(kind_of(s.op).has_seed for s in steps)
         is_ready = is_ready and not hooks.numerics.were_on  # their checks are part of that trace

@@ -103,6 +103,7 @@ _NEEDED: list[Hook] = [
     (pywrap_tfe, "TFE_Py_TapeSetIsStopped"),
     (core, "_FallbackException"),
     (ops, "_gradient_registry"),
+    (ops.EagerTensor, "_copy_to_device"),
     (Function, "_clone"),
     (Function, "_initialize_uninitialized_variables"),
 ]
@@ -160,6 +161,11 @@ def run_seen_op(op: str, outputs: int, inputs: list[TfTensor], attrs: Attrs) -> 
 def untaped_copy(tensor: TfTensor) -> Any:
     """Make a tensor with the same elements that no tape follows."""
     return run_op("Identity", 1, [tensor], ("T", tensor.dtype.as_datatype_enum))[0]
+
+
+def copy_to(tensor: TfTensor, device: str) -> Any:
+    """Copy a tensor to a device, unseen by hooks and tapes."""
+    return tensor._copy_to_device(device)
 
 
 def run_gradient_rule(

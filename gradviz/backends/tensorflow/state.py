@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow import devices, internals
 from gradviz.backends.tensorflow.log_types import (
     Attrs,
     TfTensor,
@@ -46,11 +46,12 @@ def has_value(variable: TfVariable) -> bool:
 
 
 def write(variable: TfVariable, value: Any) -> None:
-    internals.run_op("AssignVariableOp", 0, [variable.handle, value], ("dtype", variable.dtype.as_datatype_enum))
+    inputs = [variable.handle, devices.beside(variable.handle, value)]
+    internals.run_op("AssignVariableOp", 0, inputs, ("dtype", variable.dtype.as_datatype_enum))
 
 
 class Variables:
-    """Each variable's value from before its first write."""
+    """Each variable's value from before its first write, in main memory."""
 
     def __init__(self) -> None:
         self.saved: Moment = {}
@@ -58,7 +59,7 @@ class Variables:
     def before_write(self, variable: TfVariable) -> None:
         key = internals.tensor_id(variable.handle)
         if key not in self.saved and (value := read(variable)) is not None:
-            self.saved[key] = (variable, value)
+            self.saved[key] = (variable, devices.to_host(value))
 
     def accept(self, variable: TfVariable) -> None:
         """Let the current value be the one that the variable keeps."""
@@ -66,7 +67,7 @@ class Variables:
 
     def now(self) -> Moment:
         """Read the current values of all variables that were written."""
-        return {key: (variable, read(variable)) for key, (variable, _) in self.saved.items()}
+        return {key: (variable, devices.to_host(read(variable))) for key, (variable, _) in self.saved.items()}
 
     def go_back_to(self, moment: Moment) -> None:
         for variable, _ in moment.values():

@@ -57,6 +57,7 @@ _ROLES = {op: role for role, ops in _OPS.items() for op in ops.split()}
 _ONLY_READ = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
 BATCH = "Batch"  # stands in the trace for a tensor from any of the ops that fetch one
 _BATCHES = {BATCH, "IteratorGetNext", "IteratorGetNextSync", "OptionalGetValue", "DatasetToSingleElement"}
+_NO_DRAWS = ("CudnnRNN", "PartitionedCall", "StatelessIf", "StatelessCase", "StatelessWhile")
 _PLUMBING = ("Dataset", "Iterator", "Optional", "VarHandleOp", "VarIsInitializedOp", "DestroyResourceOp", "Dummy")
 
 CONVENTIONS = Conventions(
@@ -166,7 +167,10 @@ def kind_of(op: str) -> OpKind:
     is_stateful = definition is None or definition.is_stateful
     is_plumbing = any(word in op for word in _PLUMBING)
     has_seed = is_stateful and not is_plumbing and any(attr.name == "seed2" for attr in getattr(definition, "attr", ()))
-    is_random = has_seed or (op.startswith(("Stateless", "Stateful")) and definition is not None)
+    # A fused recurrent layer has a seed for its dropout, and control flow is "stateless" without being random.
+    is_random = (has_seed or (op.startswith(("Stateless", "Stateful")) and definition is not None)) and not any(
+        word in op for word in _NO_DRAWS
+    )
     role = Role.RANDOM if is_random else _ROLES.get(op, Role.OTHER)
     may_write = is_stateful and op not in _ONLY_READ and not is_plumbing
     return OpKind(role, is_stateful, may_write, has_seed, op in _BATCHES, is_plumbing)

@@ -20,7 +20,7 @@ from gradviz.backends.tensorflow.log_types import (
     TfStep,
     TfTensor,
 )
-from gradviz.backends.tensorflow.measure import carries_gradient, gradient_stats
+from gradviz.backends.tensorflow.measure import Meter, carries_gradient
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.log import Gradients, Raised
 from gradviz.trace.model import FailureKind
@@ -32,7 +32,8 @@ class Observer:
         self._capture = capture
         self._seen: TfGradients | None = None
         self._is_probe = False
-        self._measured: dict[int, Stats | None] = {}  # one gradient often passes several edges unchanged
+        self._measured: dict[int | None, Stats | None] = {}  # one gradient often passes several edges unchanged
+        self._meter = Meter()
         self.depth = 0
 
     def install(self, patches: Patches) -> None:
@@ -53,6 +54,7 @@ class Observer:
                 seen.raised.append(Raised(FailureKind.BACKWARD, error, None))
             for holder, result in zip(sources, results, strict=False):
                 seen.of_sources[holder] = None if result is None else self.stats(result)
+        self._meter.flush()
         seen.credit_sources(value for holder in sources if not holder.is_variable for value in holder.versions)
         return seen, results
 
@@ -128,9 +130,8 @@ class Observer:
         return stand_ins + [None] * (count - len(stand_ins))
 
     def stats(self, gradient: TfTensor) -> Stats | None:
-        if type(gradient) is not internals.EagerTensor:
-            return gradient_stats(gradient)
-        key = internals.tensor_id(gradient)
-        if key not in self._measured:
-            self._measured[key] = gradient_stats(gradient)
+        key = internals.tensor_id(gradient) if type(gradient) is internals.EagerTensor else None
+        if key is None or key not in self._measured:
+            stats = self._meter.of_gradient(gradient)
+            self._measured[key] = stats and stats.shrink()
         return self._measured[key]

@@ -22,11 +22,10 @@ from gradviz.backends.tensorflow.log_types import (
     TfTensor,
     TfValue,
 )
-from gradviz.backends.tensorflow.measure import array_of
+from gradviz.backends.tensorflow.measure import sample_tensors
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.edits import Edits
 from gradviz.record.log import OWN_TAPE, PassRecord, Raised
-from gradviz.record.movement import sample_arrays
 from gradviz.record.source.files import is_user_file
 from gradviz.trace.model import FailureKind
 from gradviz.trace.roles import Role
@@ -154,7 +153,7 @@ class Tapes:
                 step.derivative_of = record.roots[0].step
 
     def note_results(self, record: TfPass, results: Sequence[Any]) -> None:
-        capture = self._capture
+        capture, unlogged = self._capture, {}
         for source, result in zip(record.sources, results, strict=False):
             if type(result) is not internals.EagerTensor:
                 record.results.append(None)
@@ -163,7 +162,8 @@ class Tapes:
             record.results.append(capture.values.get(key))
             if key not in capture.values:
                 capture.origins[key] = Origin(Role.GRADIENT, record.stack)
-                record.samples[source] = sample_arrays([array_of(result)])[0]
+                unlogged[source] = result
+        record.samples.update(zip(unlogged, sample_tensors(list(unlogged.values())), strict=True))
         if not any(holder.is_variable and holder.live.trainable for holder in capture.log.holders):
             capture.loops.note_update()  # with no variable in sight, only rebinding a tensor can be the update
 

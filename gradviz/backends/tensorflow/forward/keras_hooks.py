@@ -20,7 +20,7 @@ from gradviz.backends.tensorflow.log_types import (
     TfTensor,
     TfValue,
 )
-from gradviz.backends.tensorflow.measure import array_of, gradient_stats, is_numeric
+from gradviz.backends.tensorflow.measure import Meter, array_of, is_numeric
 from gradviz.record.cpython.imports import once_imported
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.log import OWN_TAPE, PassRecord
@@ -201,8 +201,9 @@ def _slots_of(optimizer: Any) -> list[Slot]:
     """Measure an optimizer's variables. The older optimizers list them by a method."""
     listed = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
     named = ((getattr(each, "path", None) or each.name.removesuffix(":0"), as_variable(each)) for each in listed)
+    meter = Meter()
     return [
-        Slot(name, gradient_stats(state.read(variable)))
+        Slot(name, meter.of_tensor(state.read(variable)))
         for name, variable in named
         if variable is not None and variable.dtype.is_floating and not lacks_first_value(variable)
     ]

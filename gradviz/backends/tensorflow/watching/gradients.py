@@ -18,7 +18,7 @@ from gradviz.backends.tensorflow.log_types import (
     TfTensor,
     TfVariable,
 )
-from gradviz.backends.tensorflow.measure import array_of, gradient_stats
+from gradviz.backends.tensorflow.measure import Meter, array_of
 from gradviz.backends.tensorflow.watching.naming import VariableNames
 from gradviz.backends.tensorflow.watching.tapped_functions import TappedFunctions, output_variable
 from gradviz.record.cpython.patches import Patches
@@ -183,13 +183,17 @@ def _graph_of(tensor: TfTensor) -> Any:
 
 
 def _measured(losses: Sequence[TfTensor], scale: Any, gradients: Sequence[TfTensor]) -> Array:
-    def norm(tensor: TfTensor) -> float:
-        stats = gradient_stats(tensor if isinstance(tensor, tf.IndexedSlices) else tf.convert_to_tensor(tensor))
-        return stats.norm if stats else 0.0
-
-    norms = [norm(gradient) for gradient in gradients]
-    flags = [not all(map(math.isfinite, each)) for each in (map(norm, losses), norms)]
-    return np.array([1, *flags, 0.0 if scale is None else norm(scale), *norms], np.float64)
+    """Compute a tap's numbers at once. Of tensors on an accelerator only the norms are fetched, all together."""
+    meter = Meter(fetches_small=False)
+    tensors = (0.0 if scale is None else scale, *losses, *gradients)
+    measured = [
+        meter.of_gradient(each if isinstance(each, tf.IndexedSlices) else tf.convert_to_tensor(each))
+        for each in tensors
+    ]
+    factor, *norms = [stats.norm if stats else 0.0 for stats in measured]
+    of_losses, of_gradients = norms[: len(losses)], norms[len(losses) :]
+    flags = [not all(map(math.isfinite, each)) for each in (of_losses, of_gradients)]
+    return np.array([1, *flags, factor, *of_gradients], np.float64)
 
 
 def _traced(losses: Sequence[TfTensor], scale: Any, gradients: Sequence[TfTensor], with_norms: bool) -> Any:

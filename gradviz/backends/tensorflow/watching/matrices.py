@@ -90,5 +90,5 @@ class MatrixTaps:
 
 
 def _has_elements(value: Any, matrix: Array) -> bool:
-    array = array_of(value)
-    return array is not None and array.size == matrix.size and np.array_equal(array.ravel(), matrix.ravel())
+    array = array_of(value) if value.shape.num_elements() == matrix.size else None
+    return array is not None and np.array_equal(array.ravel(), matrix.ravel())
