@@ -22,6 +22,7 @@ from gradviz.record.run import Run, exclusive
 from gradviz.record.source.changes import has_changed
 from gradviz.record.source.wiring import Library, noting
 from gradviz.record.spread import find_spread, moved_spread
+from gradviz.record.versions import note_if_newer
 from gradviz.trace.model import Comparison, Failure, FailureKind, Toggles, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.storage.journal import Journal
@@ -79,7 +80,7 @@ class Recording:
         answers, edits = finished.answers, Edits.of(toggles, self.trace)
         limits = answers.limits_of(toggles, finished.steps, finished.records)
         trace = None
-        if answers.needs_code(self.trace):
+        if answers.keeper.is_lean or answers.needs_code(self.trace):
             can_repeat = answers.rerecorder(edits) is not None
             trace = self._by_running_again(edits) if can_repeat else None
             if trace is None:
@@ -134,6 +135,8 @@ class Recording:
         interests = {name: recorder.interest(result) for name, recorder in recorders.items()}
         if any(map(any, interests.values())):
             self._framework = max(interests, key=interests.__getitem__)
+            if note := note_if_newer(self._framework):
+                self.run.note_unchecked(note)
             self._finished = finish(recorders[self._framework].stop(result, error), Edits())
             compare(self._finished)
             self.trace = self._finished.trace
