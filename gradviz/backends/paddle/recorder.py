@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
-from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.answers import DynamicAnswers
 from gradviz.backends.paddle.forward.hooks import Hooks
 from gradviz.backends.paddle.measure import is_symbolic, is_tensor
@@ -26,8 +25,6 @@ class PaddleRecorder:
         self._undo = ExitStack()
 
     def __enter__(self) -> None:
-        if internals.unsupported():  # which must not stand in the way of checking another framework's code
-            return
         self._hooks = Hooks(self._run, self._edits)
         self._capture = self._hooks.capture
         self._runs = Runs(self._run, self._capture.state)
@@ -44,14 +41,11 @@ class PaddleRecorder:
 
     def interest(self, result: object) -> Interest:
         is_ours = is_tensor(pick_loss(result)) or is_symbolic(pick_loss(result))
-        if internals.unsupported():
-            return Interest(owns_result=is_ours)
         log, runs = self._capture.log, self._runs
         took_gradient = bool(log.passes) or runs.took_gradient
         return Interest(owns_result=is_ours, took_gradient=took_gradient, ops=len(log.steps) + runs.count)
 
     def stop(self, result: object, error: BaseException | None) -> Answers:
-        internals.require()
         self._capture.settle()
         self._patches.close()
         loss = pick_loss(result)

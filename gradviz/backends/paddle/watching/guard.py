@@ -42,7 +42,7 @@ class PaddleGuard:
 
     @contextmanager
     def around(self, call: StepCall, reading: Reading) -> Iterator[None]:
-        if internals.unsupported() or not paddle.in_dynamic_mode():
+        if not paddle.in_dynamic_mode():
             yield
             return
         self._reading = reading
