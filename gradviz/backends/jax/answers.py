@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 import jax
-import jax.numpy as jnp
 
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.backward.differentiation import descent
@@ -20,9 +19,11 @@ from gradviz.backends.jax.forward.inner_loops import InnerLoops
 from gradviz.backends.jax.guessing import Candidate, guess_parameters
 from gradviz.backends.jax.log_types import JaxHolder, JaxLog, JaxPass, JaxStep, JaxValue, op_of
 from gradviz.backends.jax.loss import ReturnedValue
-from gradviz.backends.jax.measure import MEASURES, array_of, carries_gradient, is_array, value_stats
+from gradviz.backends.jax.measure import gradient_like, has_numbers, is_array, measures_by
+from gradviz.backends.jax.meter import samples_of
 from gradviz.backends.jax.parameters import Naming
 from gradviz.backends.jax.probes import verify_ops
+from gradviz.backends.jax.remains import as_held
 from gradviz.backends.jax.state import FirstValues, State
 from gradviz.backends.jax.targets import WithParameters, wrt_leaves
 from gradviz.backends.jax.trees import Leaves
@@ -62,7 +63,7 @@ class JaxAnswers(Answers):
         error: BaseException | None,
         make_recorder: Callable[..., Recorder],
     ) -> None:
-        super().__init__(capture.run, capture.log, result, error)
+        super().__init__(capture.run, capture.log, result, error, capture.keeper)
         self._capture = capture
         self._calls, self._transforms, self._state, self._inner_loops = hooks
         self._make_recorder = make_recorder
@@ -80,11 +81,14 @@ class JaxAnswers(Answers):
         self._result = ReturnedValue(capture, result, self._transforms.jacobians, bool(self._first_values))
         self._wrt = self._read_wrt()
 
+    def reading(self) -> AbstractContextManager[object]:
+        return internals.under_mesh(self._capture.mesh)
+
     def shape_of(self, value: JaxValue) -> tuple[int, ...]:
         return tuple(value.live.shape)
 
     def stats_of(self, value: JaxValue) -> Stats | None:
-        return value_stats(value)
+        return self._capture.meter.of_value(value)
 
     def loss_to_differentiate(self) -> JaxValue | None:
         returned = self._result.value
@@ -124,7 +128,7 @@ class JaxAnswers(Answers):
         return self.log.holders
 
     def seed_from(self, direction: Array, root: JaxValue) -> jax.Array | None:
-        return jnp.asarray(direction, root.live.dtype) if carries_gradient(root.live) else None
+        return gradient_like(direction, root.live)
 
     def refuse_misuse(self, records: Sequence[JaxPass]) -> None:
         if not records and self._capture.has_unseen_gradients:
@@ -156,7 +160,7 @@ class JaxAnswers(Answers):
         return _shown_steps(self.log, records)
 
     def measures(self, trace: Trace) -> Measures:
-        return MEASURES
+        return measures_by(self.stats_of)
 
     def differentiator(self, edits: Edits, as_run: bool) -> JaxDifferentiator:
         self._differentiator = JaxDifferentiator(self._capture, self._transforms, edits, as_run)
@@ -166,21 +170,30 @@ class JaxAnswers(Answers):
         dropped = {holder for record in self._records if record.dropped for holder in record.sources}
         kept = (each for each in self._capture.lineage.parameters if each.holders and dropped.isdisjoint(each.holders))
         newest = {holder: value for each in kept for value in [each.newest] for holder in each.holders}
-        return Gauge(
-            lambda value: array_of(value.live), lambda holder: array_of(newest.get(holder, holder.versions[0]).live)
-        )
+        recall = self.keeper.recall
+        recall.offer(each.holders[0].versions[0] for each in self._capture.lineage.parameters if each.holders)
+
+        def recorded(value: JaxValue) -> jax.Array | None:
+            return value.live if has_numbers(value.live) and not value.is_gone else None
+
+        def current(holder: JaxHolder) -> jax.Array | None:
+            recall.offer([value := newest.get(holder, holder.versions[0])])
+            return recorded(value)
+
+        return Gauge(recorded, current, samples_of, self._capture.meter.distances)
 
     def failure(self, trace: Trace) -> Failure | None:
         return self._failure(trace, self.error)
 
     def verify(self, trace: Trace, steps: Sequence[JaxStep]) -> None:
-        verify_ops(steps, trace, self.run)
+        verify_ops(steps, trace, self.run, self.keeper.recall)
 
     def compare_compiled(self, trace: Trace, records: Sequence[JaxPass]) -> None:
         differentiator = JaxDifferentiator(self._capture, self._transforms, Edits(), as_run=False)
-        compare_compiled_calls(
-            Comparison(self.run, self._capture, differentiator, trace, records), self._calls.compiled
-        )
+        with self.reading():
+            compare_compiled_calls(
+                Comparison(self.run, self._capture, differentiator, trace, records), self._calls.compiled
+            )
 
     def pull(self, step: JaxStep, slots: Sequence[int], arriving: Sequence[jax.Array | None]) -> list[jax.Array | None]:
         return op_of(step).pull([value.live for value in step.inputs], tuple(slots), list(arriving))
@@ -189,7 +202,7 @@ class JaxAnswers(Answers):
         return bool(self._calls.compiled)
 
     def limits_of(self, toggles: Toggles, steps: Sequence[JaxStep], records: Sequence[JaxPass]) -> list[str]:
-        arrays = (value.live for step in steps for value in step.outputs if step.role is Role.INPUT)
+        arrays = (as_held(value.live) for step in steps for value in step.outputs if step.role is Role.INPUT)
         if any(isinstance(array, internals.ConcreteArray) and array.is_deleted() for array in arrays):
             raise WrongStateError("An array of this check has since been donated or deleted: run the check again.")
         reported_jacobians = set(self._transforms.jacobians).intersection(records)
@@ -198,8 +211,10 @@ class JaxAnswers(Answers):
     def rerecorder(self, edits: Edits) -> Callable[[Run], Recorder] | None:
         return lambda run: self._make_recorder(run, edits, self._first_values)
 
-    def replaying(self) -> AbstractContextManager[object]:
-        return internals.unrecorded()
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        with self.reading(), internals.unrecorded():
+            yield
 
     def toggled_failure(self, first: Trace, toggled: Trace) -> Failure | None:
         """Drop the code's exception if a pass raised it, since the toggled passes say whether it still would."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,10 +15,11 @@ from gradviz.backends.jax.forward.calls import CompiledCall
 from gradviz.backends.jax.forward.capture import Capture
 from gradviz.backends.jax.forward.ops import Op, Slots
 from gradviz.backends.jax.log_types import JaxGradients, JaxPass, JaxStep, JaxValue
-from gradviz.backends.jax.measure import array_of, carries_gradient, stats_of
+from gradviz.backends.jax.measure import array_of, carries_gradient
 from gradviz.backends.jax.vocabulary import FRAMEWORK
 from gradviz.record.compiled import NOT_COMPILED, Outcome, has_half_precision, is_spoilt, judge
 from gradviz.record.failures import describe
+from gradviz.record.keeping.recall import Gone
 from gradviz.record.log import Step
 from gradviz.record.run import Run
 from gradviz.trace.model import Disagreement, Trace
@@ -56,18 +58,31 @@ def compare_compiled_calls(comparison: Comparison, calls: Sequence[CompiledCall]
         elif call.obstacle:
             run.note_unchecked(f"{call.name} {call.obstacle}, so it was not run again compiled.")
         elif own:
-            if disagreement := _with_its_passes(comparison, call, own):
+            if disagreement := _unless_gone(comparison, call, partial(_with_its_passes, comparison, call, own)):
                 trace.disagreements.append(disagreement)
         elif outer is not None:
             inside.setdefault(outer, []).append(call)
     for record, members in inside.items():
         # All at once, since that is how the user runs them; one by one only to name the culprit.
-        together = _inside_a_pass(comparison, record, members)
+        together = _unless_gone(comparison, members[0], partial(_inside_a_pass, comparison, record, members))
         if together and len(members) > 1:
             alone = (_inside_a_pass(comparison, record, [call]) for call in members[:_MOST_SUSPECTS])
             together = next(filter(None, alone), together)
         if together:
             trace.disagreements.append(together)
+
+
+def _unless_gone(
+    comparison: Comparison, call: CompiledCall, compare: Callable[[], Disagreement | None]
+) -> Disagreement | None:
+    """Make a comparison, or note that its arrays were let go."""
+    try:
+        return compare()
+    except Gone:
+        comparison.run.note_unchecked(f"{call.name} was not run again compiled, since its arrays were let go.")
+        return None
+    finally:
+        comparison.capture.keeper.recall.forget()
 
 
 class _Staged(Op):
@@ -106,6 +121,7 @@ def _inside_a_pass(comparison: Comparison, record: JaxPass, calls: list[Compiled
     steps = sorted([*steps, *(each.step for each in staged)], key=lambda step: step.position)
     seen = comparison.passes.differentiate(record, steps)[0].seen
     results = {value: array for each in staged for value, array in each.results.items()}
+    comparison.capture.keeper.recall.bring_back(results)
     gradients = comparison.trace.passes[comparison.records.index(record)].gradients
     opened = Outcome(None, [_wide(value.live) for value in results], gradients)
     exception = describe(seen.raised[0].error) if seen.raised else None
@@ -119,13 +135,15 @@ def _with_its_passes(comparison: Comparison, call: CompiledCall, records: list[J
     run.options.progress(f"Compiling {call.name}…")
     try:
         with run.journaled(FRAMEWORK, f"{call.name.strip('`')} (compiled)", call.stack):
-            outputs = jax.block_until_ready(call.op.run(*(value.live for value in call.inputs)))
+            outputs = jax.block_until_ready(call.op.run(*call.arrays))
     except Exception as error:
         return _judged(comparison, [call], Outcome(), Outcome(describe(error)))
     if len(outputs) != len(call.outputs):  # JAX's pullback holds arrays, and the recording's stand-in none
         run.note_unchecked(f"{call.name} returns a pullback or the like, so its compiled form was not compared.")
         return None
     pairs = {v: x for v, x in zip(call.outputs, outputs, strict=True) if v is not None and carries_gradient(x)}
+    meter = comparison.capture.meter
+    measured = {value: meter.measure(array) for value, array in pairs.items()}
     ours = {name: stats for record in records for name, stats in _by_name(record.gradients).items()}
     theirs = dict(ours)
     for record in records:
@@ -133,21 +151,21 @@ def _with_its_passes(comparison: Comparison, call: CompiledCall, records: list[J
             continue
         for holder, value in zip(record.sources, record.results, strict=False):
             if holder.weight is not None and value in pairs and ours[holder.weight.name] is not None:
-                theirs[holder.weight.name] = stats_of(pairs[value])
-    for value, array in pairs.items():
+                theirs[holder.weight.name] = measured[value]
+    norms = {value: (_norm(meter.of_value(value)), _norm(stats)) for value, stats in measured.items()}
+    for value, (plain, fused) in norms.items():
         # Only finiteness: Adam turns the rounding noise in a gradient of zero into a full step.
-        if lineage.is_updated(value) and np.isfinite(_wide(value.live)).all() != np.isfinite(_wide(array)).all():
+        if lineage.is_updated(value) and np.isfinite(plain) != np.isfinite(fused):
             weights = (holder.weight for parameter in lineage.versions[value] for holder in parameter.holders)
-            change = Stats.of(_wide(array) - _wide(lineage.versions[value][0].holders[0].live))
+            change = Stats.of(_wide(pairs[value]) - _wide(lineage.versions[value][0].first_array))
             theirs.update({weight.name: change for weight in weights if weight is not None})
     # What comes after an update, such as the next step's loss, is compared only if it is not finite.
-    compared = [
-        value
-        for value, array in pairs.items()
-        if value not in lineage.from_gradients or is_spoilt(_wide(array), beside=_wide(value.live))
-    ]
-    opened = Outcome(None, [_wide(value.live) for value in compared], ours)
-    return _judged(comparison, [call], opened, Outcome(None, [_wide(pairs[value]) for value in compared], theirs))
+    later = {value for value in pairs if value in lineage.from_gradients}
+    compared = [norms[value] for value in later if is_spoilt(norms[value][1], beside=norms[value][0])]
+    comparison.capture.keeper.recall.bring_back(earlier := [value for value in pairs if value not in later])
+    compared += [(_wide(value.live), _wide(pairs[value])) for value in earlier]
+    opened = Outcome(None, [plain for plain, _ in compared], ours)
+    return _judged(comparison, [call], opened, Outcome(None, [fused for _, fused in compared], theirs))
 
 
 def _judged(
@@ -166,3 +184,8 @@ def _by_name(seen: JaxGradients) -> dict[str, Stats | None]:
 
 def _wide(array: jax.Array) -> Array:
     return widened(np.asarray(array_of(array)))
+
+
+def _norm(stats: Stats | None) -> Array:
+    """Give the norm as an array, which is NaN or Inf just where the elements would be."""
+    return np.array(stats.norm if stats else 0.0)

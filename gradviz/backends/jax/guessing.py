@@ -10,6 +10,7 @@ import jax
 from gradviz.backends.jax.forward.capture import Capture
 from gradviz.backends.jax.log_types import JaxValue
 from gradviz.backends.jax.measure import carries_gradient, is_array, shape_of
+from gradviz.backends.jax.remains import as_held
 from gradviz.backends.jax.trees import Leaves, parameter_leaves
 from gradviz.record.log import ancestry
 
@@ -83,7 +84,7 @@ def _called_models(capture: Capture) -> Candidate:
 
 def _globals_read(capture: Capture, namespaces: Sequence[Mapping[str, object]]) -> list[Candidate]:
     """List the named floats that an op read, less those that are part of another, or were computed from another."""
-    inputs = {id(value.live): value for step in capture.log.steps for value in step.inputs}
+    inputs = {id(as_held(value.live)): value for step in capture.log.steps for value in step.inputs}
     found: list[tuple[Candidate, set[JaxValue]]] = []
     for names in namespaces:
         for name, thing in names.items():

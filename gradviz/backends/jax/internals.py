@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from traceback import walk_stack
 from types import CellType, CodeType, FunctionType, SimpleNamespace
@@ -18,9 +18,11 @@ from jax._src import (
     ad_checkpoint,
     api,
     array,
+    config,
     core,
     custom_derivatives,
     literals,
+    mesh,
     pjit,
     pmap,
     sharding_impls,
@@ -47,6 +49,9 @@ under_trace = core.set_current_trace
 unrecorded: Callable[[], AbstractContextManager[None]] = core.eval_context
 eval_jaxpr = core.eval_jaxpr
 
+_mesh_in_force = mesh.get_concrete_mesh
+_MESH, _ABSTRACT_MESH = config.device_context, config.abstract_mesh_context_manager
+_NO_MESH = mesh.empty_concrete_mesh
 _flatten = ad.ft.flatten
 _linearize = ad.linearize
 _transpose = ad.backward_pass3
@@ -97,6 +102,7 @@ DEVICE_GET = _existing(api, "_device_get")
 JVP = _existing(api, "_jvp")
 MAY_VARY = _existing(custom_derivatives, "_maybe_perturbed")
 CHECK_SOURCE = _existing(api, "_check_input_dtype_grad")
+_IS_OUTSIDE_JIT = _existing(core, "trace_state_clean")
 _JIT_CALLER = "cache_miss"  # the other callers of _TRACE_JIT only lower or ask for shapes
 _NO_JAXPR = SimpleNamespace(effects=(), consts=())
 _make_jit = pjit._cpp_pjit
@@ -138,6 +144,29 @@ def intercept_jit(patches: Patches, hook: Callable[..., Any]) -> None:
 
     patches.wrap(*_TRACE_JIT, trace)
     patches.wrap(*_RUN_JIT, run)
+
+
+def mesh_in_force() -> Any:
+    """Give the mesh that `jax.set_mesh` has set, or None."""
+    found = _mesh_in_force()
+    return None if found.empty else found
+
+
+@contextmanager
+def under_mesh(concrete: Any) -> Iterator[None]:
+    """Do as `jax.set_mesh`, which refuses to work inside a transformation. None sets no mesh."""
+    concrete = _NO_MESH if concrete is None else concrete
+    with _MESH(concrete), _ABSTRACT_MESH(concrete.abstract_mesh):
+        yield
+
+
+def allow_set_mesh(patches: Patches, is_outermost: Callable[[], bool]) -> None:
+    """Keep `jax.set_mesh` and `get_mesh` from taking the recording for a `jit`, inside which they raise."""
+
+    def is_outside_jit(original: Any) -> bool:
+        return bool(original()) or (sys._getframe(2).f_globals is vars(sharding_impls) and is_outermost())
+
+    patches.wrap(*_IS_OUTSIDE_JIT, is_outside_jit)
 
 
 def static_arguments(options: Any, count: int) -> set[int | str]:

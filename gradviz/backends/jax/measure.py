@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradviz.backends.jax.remains import Remains
 from gradviz.record.assemble import Attributes, Measures
 from gradviz.record.passes import projection
 from gradviz.trace.model import Tensor
@@ -47,6 +48,11 @@ def carries_gradient(array: jax.Array) -> bool:
     return _traits(_dtype(array))[1]
 
 
+def has_numbers(array: jax.Array) -> bool:
+    """Say whether there is anything to measure, unlike in a key or a reference."""
+    return _traits(_dtype(array))[2] and not isinstance(array, jax.Ref)
+
+
 def is_array(candidate: object) -> bool:
     """Say whether it is a JAX array of numbers, and no tracer."""
     is_concrete = isinstance(candidate, jax.Array) and not isinstance(candidate, jax.core.Tracer)
@@ -67,27 +73,30 @@ def any_may_vary(constants: Iterable[object]) -> bool:
 
 def direction_like(array: jax.Array) -> jax.Array | None:
     """Give the fixed random direction that stands for all of an array's elements. None for integers."""
-    return jnp.asarray(projection(array.shape), array.dtype) if carries_gradient(array) else None
+    return gradient_like(projection(array.shape), array)
+
+
+def gradient_like(elements: Array, array: jax.Array) -> jax.Array | None:
+    """Make a gradient for an array, sharded as that is, since explicit axes are part of its type. None for integers."""
+    if not carries_gradient(array):
+        return None
+    sharding = getattr(array, "sharding", None)
+    return jnp.asarray(elements, array.dtype, device=sharding if isinstance(sharding, jax.NamedSharding) else None)
 
 
 def array_of(array: jax.Array) -> Array | None:
-    if not _traits(_dtype(array))[2] or isinstance(array, jax.Ref):
-        return None
-    return np.asarray(array, _dtype(array))
+    """Give the elements on the host. None if there are no numbers, or they were let go."""
+    return np.asarray(array, _dtype(array)) if has_numbers(array) and type(array) is not Remains else None
 
 
-def stats_of(array: jax.Array) -> Stats | None:
-    elements = array_of(array)
-    return None if elements is None else Stats.of(elements)
+def measures_by(stats_of: Callable[[JaxValue], Stats | None]) -> Measures:
+    """Give the functions that read values and ops for the trace."""
 
+    def tensor(value: JaxValue, producer: int) -> Tensor:
+        name, differentiable, _ = _traits(_dtype(value.live))
+        return Tensor(producer, shape_of(value.live), name, differentiable and not value.on_host, stats_of(value))
 
-def value_stats(value: JaxValue) -> Stats | None:
-    return stats_of(value.live)
-
-
-def _tensor(value: JaxValue, producer: int) -> Tensor:
-    name, differentiable, _ = _traits(_dtype(value.live))
-    return Tensor(producer, shape_of(value.live), name, differentiable and not value.on_host, value_stats(value))
+    return Measures(tensor, _attributes, lambda value: array_of(value.live), array_of)
 
 
 def _attributes(step: JaxStep) -> Attributes:
@@ -96,6 +105,3 @@ def _attributes(step: JaxStep) -> Attributes:
         return ()
     shown = ((name, value) for name, value in params.items() if isinstance(value, _SHOWN_PARAMS))
     return tuple((name, str(value)[:_LONGEST_ATTRIBUTE]) for name, value in shown if not name.endswith(_PLUMBING))
-
-
-MEASURES = Measures(_tensor, _attributes, lambda value: array_of(value.live), array_of)

@@ -12,6 +12,7 @@ from gradviz.backends.jax.forward.capture import Capture
 from gradviz.backends.jax.forward.lineage import Parameter
 from gradviz.backends.jax.log_types import JaxHolder, JaxPass
 from gradviz.backends.jax.measure import dtype_name, shape_of
+from gradviz.backends.jax.remains import as_held
 from gradviz.backends.jax.trees import Leaves
 from gradviz.backends.jax.wrt_paths import matching_paths
 from gradviz.listing import first_few
@@ -79,7 +80,8 @@ class Naming:
     def label_leaves(self) -> None:
         for step in self._capture.log.steps:
             if step.role in (Role.INPUT, Role.CONSTANT):
-                step.label = self._names.get(id(step.outputs[0].live if step.origin is None else step.origin), "")
+                known_as = as_held(step.outputs[0].live if step.origin is None else step.origin)
+                step.label = self._names.get(id(known_as), "")
 
     def _match_by_path(self, parameters: Sequence[Parameter], wrt: Leaves) -> tuple[dict[Parameter, str], Leaves]:
         """Name parameters by equal paths in `wrt`. Gives those names, and the rest of `wrt`."""

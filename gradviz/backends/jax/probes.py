@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradviz.backends.jax import internals
 from gradviz.backends.jax.forward.ops import IDENTITY
 from gradviz.backends.jax.log_types import JaxStep, op_of
-from gradviz.backends.jax.measure import carries_gradient
+from gradviz.backends.jax.measure import carries_gradient, gradient_like
 from gradviz.backends.jax.vocabulary import IMPLICIT, WHILE
+from gradviz.record.keeping.recall import Gone, Recall
 from gradviz.record.run import Run
 from gradviz.record.verify import Probe, compare_devices, note_no_cpu_kernel, verify
 from gradviz.trace.model import Node, Trace
@@ -22,7 +24,9 @@ from gradviz.trace.stats import Array
 _TAKES_SYMMETRIC = frozenset({"cholesky", "eigh", "eigvalsh"})
 
 
-def verify_ops(steps: Sequence[JaxStep], trace: Trace, run: Run) -> None:
+def verify_ops(steps: Sequence[JaxStep], trace: Trace, run: Run, recall: Recall) -> None:
+    """Compare each op's derivative with finite differences, and its result on a device with that on the CPU."""
+    probed: set[object] = set()
 
     def probe_of(node: Node) -> Probe | None:
         step = steps[node.index]
@@ -31,10 +35,19 @@ def verify_ops(steps: Sequence[JaxStep], trace: Trace, run: Run) -> None:
             return None
         is_ours = step.call is None or step.call is IDENTITY or step.op == WHILE
         # A derivative's step repeats its op's rule, and the op is probed itself.
-        return None if is_ours or step.derivative_of is not None else _probe(step)
+        if is_ours or step.derivative_of is not None:
+            return None
+        try:
+            recall.bring_back_in_turn(step.inputs)
+        except Gone:
+            if (step.op, step.stack) not in probed:
+                run.note_unchecked(f"The inputs of `{step.op}` were let go, so its derivative was not verified.")
+            return None
+        probed.add((step.op, step.stack))
+        return _probe(step)
 
     verify(trace, probe_of)
-    _compare_with_cpu(steps, trace)
+    _compare_with_cpu(steps, trace, recall)
 
 
 def _floats(arrays: Sequence[jax.Array]) -> list[Array]:
@@ -51,13 +64,15 @@ def _probe(step: JaxStep) -> Probe:
         return (array + np.conj(np.swapaxes(array, -1, -2))) / 2 if is_symmetric else array
 
     def forward(arrays: dict[int, Array]) -> list[Array]:
-        moved = (jnp.asarray(symmetric(arrays[s])) if s in arrays else array for s, array in enumerate(inputs))
+        moved = (gradient_like(symmetric(arrays[s]), array) if s in arrays else array for s, array in enumerate(inputs))
         return _floats(op.run(*moved))
 
     def backward(weights: list[Array]) -> dict[int, Array | None]:
         # JAX's cotangents of complex values are the conjugates of the gradients that finite differences measure.
         given = (np.conj(w) if w.dtype.kind == "c" else w for w in weights)
-        arriving = [jnp.asarray(next(given)) if carries_gradient(value.live) else None for value in step.outputs]
+        arriving = [
+            gradient_like(next(given), value.live) if carries_gradient(value.live) else None for value in step.outputs
+        ]
         leaving = op.pull([jnp.asarray(x) if s in slots else x for s, x in enumerate(inputs)], slots, arriving)
         arrays = (None if gradient is None else np.array(jnp.conj(gradient)) for gradient in leaving)
         return {slot: None if array is None else symmetric(array) for slot, array in zip(slots, arrays, strict=True)}
@@ -65,22 +80,35 @@ def _probe(step: JaxStep) -> Probe:
     return Probe({slot: np.array(inputs[slot], inputs[slot].dtype) for slot in slots}, forward, backward)
 
 
-def _compare_with_cpu(steps: Sequence[JaxStep], trace: Trace) -> None:
-    """Name the first op that ran on another device and gives something else on the CPU."""
+def _compare_with_cpu(steps: Sequence[JaxStep], trace: Trace, recall: Recall) -> None:
+    """Name the first op that ran on another device and gives something else on the CPU.
+
+    Arrays that were let go are computed again only for the first op at each place.
+    """
     cpu = jax.devices("cpu")[0]
+    compared: set[object] = set()
     for step in steps:
-        outputs = [value.live for value in step.outputs if carries_gradient(value.live)]
-        if step.call is None or step.call.key is None or not outputs or len(outputs[0].devices()) != 1:
+        outputs = [value for value in step.outputs if carries_gradient(value.live)]
+        if step.call is None or step.call.key is None or not outputs or len(outputs[0].live.sharding.device_set) != 1:
             continue
-        (device,) = outputs[0].devices()
-        if device == cpu:
+        (device,) = outputs[0].live.sharding.device_set
+        needed = [*step.inputs, *outputs]
+        is_worth_recalling = (step.op, step.stack) not in compared
+        if device == cpu or (
+            any(v.is_gone for v in needed) and not (is_worth_recalling and recall.is_possible(needed))
+        ):
             continue
+        compared.add((step.op, step.stack))
+        recall.forget()
+        recall.bring_back(needed)
         try:
-            with jax.default_device(cpu):
+            with jax.default_device(cpu), internals.under_mesh(None):
                 on_cpu = _floats(step.call.run(*jax.device_put([value.live for value in step.inputs], cpu)))
         except Exception:  # a kernel for the accelerator alone
             note_no_cpu_kernel(trace, step.op)
             continue
-        if found := compare_devices(trace.nodes[step.index], str(device), _floats(outputs), on_cpu):
+        if found := compare_devices(
+            trace.nodes[step.index], str(device), _floats([value.live for value in outputs]), on_cpu
+        ):
             trace.disagreements.append(found)
             return

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import jax
 
 from gradviz.backends.jax import internals
@@ -26,7 +28,11 @@ from gradviz.record.run import Run
 
 
 class JaxRecorder:
-    def __init__(self, run: Run, edits: Edits | None = None, earlier: FirstValues | None = None) -> None:
+    def __init__(
+        self, run: Run, edits: Edits | None = None, earlier: FirstValues | None = None, mesh: object = None
+    ) -> None:
+        """A second run begins with the `earlier` one's variables, under the `mesh` that was set around that one."""
+        self._mesh = internals.mesh_in_force() if earlier is None else mesh
         self._run = run
         self._earlier = earlier
         self._patches = Patches()
@@ -45,6 +51,8 @@ class JaxRecorder:
         if internals.current_trace() is not internals.EVAL_TRACE:
             return  # a check inside a transformed function: its values are tracers
         self._state.install(self._patches)
+        self._patches.enter_context(internals.under_mesh(self._mesh))
+        internals.allow_set_mesh(self._recording, lambda: capture.levels() == [] and not capture.is_differentiating)
         if self._earlier is not None:
             for holder, slot, _ in self._earlier.values():
                 self._state.first_values.save(holder, slot)
@@ -78,4 +86,4 @@ class JaxRecorder:
         if internals.current_trace() is not internals.EVAL_TRACE:
             raise WrongValueError("The check runs inside jit, grad or vmap: check that whole call from outside.")
         hooks = (self._calls, self._transforms, self._state, self._inner_loops)
-        return JaxAnswers(self._capture, hooks, result, error, JaxRecorder)
+        return JaxAnswers(self._capture, hooks, result, error, partial(JaxRecorder, mesh=self._mesh))

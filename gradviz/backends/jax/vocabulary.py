@@ -55,6 +55,7 @@ _ROLES = {op: role for role, ops in _OPS.items() for op in ops.split()}
 # Library functions are one op each, as in eager JAX. These are opened, because the root inside is the usual culprit.
 OPENED = frozenset({"norm", "std", "nanstd", "corrcoef"})
 CALLBACKS = frozenset({"pure_callback", "io_callback", "ffi_call"})
+UNREPEATABLE = frozenset({*CALLBACKS, "rng_uniform"})  # the same inputs may give other outputs
 OPAQUE = frozenset({"shard_map", "pallas_call", "custom_linear_solve"})
 # These take one value in several slots, for the equation and for its solver, so no slot can be moved alone.
 IMPLICIT = frozenset({"custom_root", "custom_linear_solve"})

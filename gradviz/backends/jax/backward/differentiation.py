@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from gradviz.backends.jax.forward.capture import Capture
 from gradviz.backends.jax.forward.exits import refusal
 from gradviz.backends.jax.forward.ops import IDENTITY, SUM, Op, Slots
 from gradviz.backends.jax.log_types import JaxGradients, JaxPass, JaxRaised, JaxStep, JaxValue, op_of
-from gradviz.backends.jax.measure import carries_gradient, stats_of
+from gradviz.backends.jax.measure import carries_gradient, gradient_like
 from gradviz.backends.jax.vocabulary import CALLBACKS, FRAMEWORK, WHILE
 from gradviz.record.edits import Edits
 from gradviz.record.log import Gradients, Raised
@@ -42,7 +43,7 @@ class Activity:
 
 class Swept(NamedTuple):
     seen: JaxGradients
-    totals: dict[JaxValue, jax.Array]  # each value's gradient
+    totals: dict[JaxValue, jax.Array]  # each value's gradient; in a lean run, only those that were wanted
 
 
 class Sweeper:
@@ -78,12 +79,16 @@ class Sweeper:
         as_steps: bool = False,
         skip: Iterable[JaxStep | None] = (),
         after: Swept | None = None,
+        wanted: Container[JaxValue] = (),
     ) -> Swept:
-        """Take a backward pass. With `as_steps` its derivatives join the log. With `after` it continues that one."""
+        """Take a backward pass. With `as_steps` its derivatives join the log. With `after` it continues that one.
+
+        A lean run computes the forward values again, a part at a time, and raises `Gone` if it cannot.
+        """
         known, passed = (after.totals, after.seen.left) if after else ({}, {})
         sweep = _Backward(self._capture, record, as_steps)
         sweep.totals.update(known)
-        seeds = record.seeds or [jnp.ones_like(root.live) for root in record.roots]
+        seeds = record.seeds or [gradient_like(np.ones(root.live.shape), root.live) for root in record.roots]
         for root, seed in zip(record.roots, seeds, strict=True):
             if root in active and root not in known and seed is not None:
                 sweep.add(root, seed)
@@ -96,10 +101,12 @@ class Sweeper:
             if bridge and not self._edits.stops(step):
                 if bridge[0] in active and bridge[0] not in known and bridge[1] in sweep.totals:
                     sweep.add(bridge[0], sweep.totals[bridge[1]].astype(bridge[0].live.dtype))
-                continue
-            slots = tuple(slot for slot in _slots(step, active) if (step, slot) not in passed)
-            if slots and self._lets_through(step) and step not in skipped:
-                sweep.through(step, slots, arriving)
+            else:
+                slots = tuple(slot for slot in _slots(step, active) if (step, slot) not in passed)
+                if slots and self._lets_through(step) and step not in skipped:
+                    sweep.through(step, slots, arriving)
+            if self._capture.keeper.is_lean:
+                sweep.let_go([value for value in step.outputs if value not in wanted])
         return Swept(sweep.finish(known), sweep.totals)
 
     def forward(
@@ -113,6 +120,7 @@ class Sweeper:
             if self._edits.bridges and (bridge := self._edits.bridge(step, capture.log)) and bridge[0] in tangents:
                 tangents[bridge[1]] = tangents[bridge[0]]
             elif wanted and slots and step.call is not None:
+                capture.keeper.recall.bring_back(step.inputs)
                 inputs = [value.live for value in step.inputs]
                 given = [tangents[step.inputs[slot]] for slot in slots]
                 try:
@@ -153,7 +161,8 @@ class _Backward:
         self._record = record
         self._as_steps = as_steps
         self._seen: JaxGradients = Gradients()
-        self._measured: dict[int, tuple[Any, Stats | None]] = {}  # one gradient is often both an edge's and a total
+        # By the array's id, since one gradient is often both an edge's and a total.
+        self._measured: dict[int, tuple[weakref.ref[jax.Array], Stats | None]] = {}
         self.totals: dict[JaxValue, jax.Array] = {}
 
     def add(self, value: JaxValue, gradient: jax.Array) -> None:
@@ -164,6 +173,7 @@ class _Backward:
     def through(self, step: JaxStep, slots: Slots, arriving: list[jax.Array | None]) -> None:
         # Forward mode passes through a while loop, and the picture of such a pass is drawn by this reverse one.
         op = IDENTITY if step.op == WHILE and self._record.forward_mode else op_of(step)
+        self._capture.keeper.recall.bring_back_in_turn(step.inputs)
         leaving = self._attempt(step, lambda: op.pull([value.live for value in step.inputs], slots, arriving))
         if leaving is None:
             return
@@ -179,10 +189,16 @@ class _Backward:
             if gradient is not None:
                 self.add(step.inputs[slot], gradient)
 
+    def let_go(self, values: Iterable[JaxValue]) -> None:
+        """Keep only the statistics of these values' gradients, which the pass has left behind."""
+        for value in values:
+            if (total := self.totals.pop(value, None)) is not None and (stats := self._stats(total)):
+                self._seen.arrived[value] = stats
+
     def finish(self, known: Container[JaxValue]) -> JaxGradients:
         seen = self._seen
         totals = self.totals.items()
-        seen.arrived = {v: stats for v, total in totals if v not in known and (stats := self._stats(total))}
+        seen.arrived |= {v: stats for v, total in totals if v not in known and (stats := self._stats(total))}
         seen.of_sources = {holder: seen.arrived.get(holder.versions[0]) for holder in self._record.sources}
         return seen
 
@@ -215,10 +231,11 @@ class _Backward:
         return self._capture.add_derivative(name, op, inputs, outputs, of, self._record)
 
     def _stats(self, gradient: jax.Array) -> Stats | None:
-        if id(gradient) not in self._measured:
-            stats = stats_of(gradient)
-            self._measured[id(gradient)] = (gradient, stats and stats.shrink())
-        return self._measured[id(gradient)][1]
+        known = self._measured.get(id(gradient))
+        if known is None or known[0]() is not gradient:
+            stats = self._capture.meter.measure(gradient)
+            known = self._measured[id(gradient)] = (weakref.ref(gradient), stats and stats.shrink())
+        return known[1]
 
 
 def descent(values: Iterable[JaxValue], steps: Sequence[JaxStep]) -> set[JaxValue]:

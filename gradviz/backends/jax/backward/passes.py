@@ -13,9 +13,11 @@ from gradviz.backends.jax.backward.transforms import Transforms
 from gradviz.backends.jax.errors import advised
 from gradviz.backends.jax.forward.capture import Capture
 from gradviz.backends.jax.log_types import JaxGradients, JaxHolder, JaxPass, JaxStep
-from gradviz.backends.jax.measure import carries_gradient, value_stats
+from gradviz.backends.jax.measure import carries_gradient
 from gradviz.record.backend import Differentiator
 from gradviz.record.edits import Edits
+from gradviz.record.failures import at_line
+from gradviz.record.keeping.recall import Gone
 from gradviz.record.log import ancestry
 from gradviz.record.passes import prefer_tangent, worst_tangent
 from gradviz.trace.model import BackwardPass, Trace
@@ -45,10 +47,10 @@ class JaxDifferentiator(Differentiator):
             self._taken[record] = None, self._transforms.runs[record].activity
             return record.gradients
         swept, activity = self.differentiate(record, self.steps_of(record))
-        self._taken[record] = swept, activity
+        self._taken[record] = None if self.capture.keeper.is_lean else swept, activity
         if self._as_run and record.forward_mode:
             swept.seen.raised = record.gradients.raised or swept.seen.raised
-            prefer_tangent(worst_tangent(record, value_stats), record, swept.seen)
+            prefer_tangent(worst_tangent(record, self.capture.meter.of_value), record, swept.seen)
         return swept.seen
 
     def look_closer(self, record: JaxPass, seen: JaxGradients, others: Sequence[JaxHolder], at_cuts: bool) -> None:
@@ -57,9 +59,15 @@ class JaxDifferentiator(Differentiator):
         steps = sorted({value.step for value in ancestry(record.roots)}, key=lambda step: step.position)
         reached = descent((holder.versions[0] for holder in (*record.sources, *others)), steps)
         floats = {value for value in reached if carries_gradient(value.live) and not value.on_host}
-        second = self._sweeper.backward(
-            steps, floats, replace(record, sources=list(others)), after=self._taken[record][0]
-        )
+        try:
+            second = self._sweeper.backward(
+                steps, floats, replace(record, sources=list(others)), after=self._taken[record][0]
+            )
+        except Gone:
+            self.capture.run.note_unchecked(
+                f"The pass{at_line(record.stack)} was not repeated to see what reaches its cuts: its arrays were let go."
+            )
+            return
         seen.fill_in(second.seen)
 
     def complete_pass(self, trace: Trace, backward: BackwardPass, record: JaxPass, seen: JaxGradients) -> None:
@@ -82,7 +90,7 @@ def _integer_refusals(record: JaxPass) -> list[tuple[Exception, JaxStep]]:
     """Find the error that `jax.grad` raises for the first parameter that is an integer, if there is one."""
     for value in (holder.versions[0] for holder in record.sources if not carries_gradient(holder.live)):
         try:
-            jax.grad(jnp.sum)(value.live)
+            jax.grad(jnp.sum)(jnp.zeros((), value.live.dtype))
         except TypeError as error:
             return [(error, value.step)]
     return []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -20,8 +21,10 @@ from gradviz.backends.jax.forward.batching import is_mapped_by_all, lifted, lowe
 from gradviz.backends.jax.forward.capture import Capture
 from gradviz.backends.jax.forward.lineage import Parameter
 from gradviz.backends.jax.forward.ops import IDENTITY, Op
+from gradviz.backends.jax.forward.residuals import Held
 from gradviz.backends.jax.log_types import JaxHolder, JaxPass, JaxStep, JaxValue
 from gradviz.backends.jax.measure import any_may_vary, carries_gradient, direction_like, is_array, shape_of
+from gradviz.backends.jax.remains import as_held
 from gradviz.backends.jax.trees import source_leaves
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.log import OWN_TAPE, Holder, PassRecord
@@ -44,8 +47,9 @@ class Differentiated:
     steps: list[JaxStep]
     roots: list[JaxValue]
     end: int  # the log's length when the function returned
-    names: dict[str, object]  # the user's local names at the call
+    names: dict[str, object]  # the user's local names at the first call from each place
     activity: Activity
+    residuals: Held  # of a forward-mode pass, which is drawn after the run. A pullback holds its own.
 
 
 class Transforms:
@@ -54,6 +58,7 @@ class Transforms:
         self._sweeper = sweeper
         self._on_pass = on_pass  # called once the sources of an outermost pass are known
         self._tapes = count(OWN_TAPE + 1)
+        self._places: set[Stack] = set()
         self._refusal: TypeError | None = None
         self.runs: dict[JaxPass, Differentiated] = {}
         self.jacobians: list[JaxPass] = []  # reported only if the code has no other pass, and no loss
@@ -102,11 +107,12 @@ class Transforms:
         if levels is None:
             return original(function, *primals, has_aux=has_aux, **options)
         run, output, aux = self._run(function, primals, has_aux, levels, forward_mode=False)
+        residuals, run.residuals = run.residuals, {}
         if (scale := internals.dynamic_loss_scale(function)) is not None and not levels:
             (scaled,) = run.roots
             self._capture.log.scaled_losses[scaled] = (scaled.step.inputs[-1], float(read(scale)))
 
-        def pullback(cotangent: Any) -> Any:
+        def pullback(residuals: Held, cotangent: Any) -> Any:
             seeds = [as_array(leaf) for leaf in tree.tree_leaves(cotangent)]
             fits = [jax.typeof(x).shape for x in seeds] == [jax.typeof(x).shape for x in tree.tree_leaves(output)]
             if self._capture.levels() != levels or not fits:  # jacrev maps it; for a misfit JAX has its own error
@@ -124,7 +130,7 @@ class Transforms:
             with self._capture.on_tape(next(self._tapes)):
                 return getattr(original(function, *primals, has_aux=has_aux)[1], name)
 
-        return (output, Pullback(tree.Partial(pullback), tree.Partial(attribute)), *aux)
+        return (output, Pullback(tree.Partial(partial(pullback, residuals)), tree.Partial(attribute)), *aux)
 
     def _jvp(self, original: Any, function: Any, primals: Any, tangents: Any, has_aux: bool = False) -> Any:
         fits = isinstance(primals, tuple | list) and tree.tree_structure(primals) == tree.tree_structure(tangents)
@@ -176,7 +182,7 @@ class Transforms:
         if not capture.is_differentiating:
             self._on_pass()
         start = len(capture.log.steps)
-        with capture.on_tape(tape):
+        with capture.residuals.collecting(start) as residuals, capture.on_tape(tape):
             batched = [lowered(argument, levels) for argument in arguments]
             inputs = [lifted(array, levels) for array in batched]
             output = function(*tree.tree_unflatten(tree.tree_structure(primals), inputs))
@@ -185,6 +191,7 @@ class Transforms:
             output, *aux = output if has_aux else (output,)
             output = tree.tree_map(as_array, output)
             roots = [capture.value_of(lowered(leaf, levels), stack) for leaf in tree.tree_leaves(output)]
+            capture.residuals.note_use([*roots, *(holder.versions[0] for holder in sources)])
         steps = capture.log.steps[start:]
         # NNX hands a model's state back beside the loss, and an outer vmap may insist that it is still not mapped.
         as_given = dict(zip(map(id, inputs), arguments, strict=True))
@@ -197,7 +204,11 @@ class Transforms:
         for parameter, value in zip(parameters, values, strict=True):
             parameter.gradient_shape = shape_of(value.live) if levels else ()
         end = len(capture.log.steps)
-        run = Differentiated(stack, tape, levels, sources, parameters, values, steps, roots, end, names, activity)
+        names = {} if stack in self._places else names  # they would hold the arrays of every round of a loop
+        self._places.add(stack)
+        run = Differentiated(
+            stack, tape, levels, sources, parameters, values, steps, roots, end, names, activity, residuals
+        )
         return run, output, tuple(aux)
 
     def _sources(
@@ -212,13 +223,13 @@ class Transforms:
             step = capture.add("argument", Role.MOVE, [unbatched(leaf, levels)])
             step.call = IDENTITY
             parameter = capture.lineage.parameter_at(stack, step.inputs[0], path, whole, taken)
-            array = capture.produce(step, [step.inputs[0].live])[0]
+            array = capture.produce(step, [as_held(step.inputs[0].live)])[0]
             source = step.outputs[0]
             source.derived = True
             source.holder = Holder(array, False, [source], is_source=True)
             capture.log.holders.append(source.holder)
             capture.lineage.versions[source] = (parameter,)
-            parameter.holders.append(source.holder)
+            parameter.add_source(source.holder)
             holders.append(source.holder)
             parameters.append(parameter)
             arguments.append(rebatched(leaf, array, levels))
@@ -238,7 +249,7 @@ class Transforms:
         with internals.unrecorded():
             skip = [raised.step for raised in activity.raised]
             record.gradients, totals = self._sweeper.backward(
-                run.steps, activity.values, record, as_steps=True, skip=skip
+                run.steps, activity.values, record, as_steps=True, skip=skip, wanted=set(run.batched)
             )
         record.gradients.raised[:0] = activity.raised
         return self._results(run, record, run.batched, totals)
@@ -248,6 +259,10 @@ class Transforms:
     ) -> list[jax.Array]:
         """Give the derivatives to the code, or raise as JAX would, so that it never applies an incomplete gradient."""
         capture = self._capture
+        capture.keeper.recall.forget()
+        if not capture.is_differentiating:
+            with internals.unrecorded():
+                capture.keeper.after_pass(record)
         if run.activity.refused:
             raise run.activity.refused[0][0]
         if record.gradients.raised:
@@ -271,10 +286,11 @@ class Transforms:
     def _zeros(self, like: JaxValue, flat: JaxStep | None, record: JaxPass) -> jax.Array:
         """Make zeros as the derivative of the step to blame, so that a loss made of them leads back to that step."""
         with internals.unrecorded():
+            self._capture.keeper.recall.bring_back([like])
             zeros = jnp.zeros_like(like.live)
         if flat is None:
             return zeros
-        op = Op(lambda *_: [zeros])
+        op = Op(lambda *_: [jnp.zeros(like.live.shape, like.live.dtype)])
         return self._capture.add_derivative(f"{flat.op}_vjp", op, record.roots, [zeros], flat, record)[0]
 
 

@@ -16,6 +16,7 @@ from gradviz.backends.jax.forward.capture import Capture
 from gradviz.backends.jax.forward.ops import Op, closed_op, jit_op, primitive_op
 from gradviz.backends.jax.log_types import JaxValue
 from gradviz.backends.jax.measure import any_may_vary
+from gradviz.backends.jax.remains import as_held
 from gradviz.backends.jax.vocabulary import plain_name, role_of
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.log import Raised
@@ -33,6 +34,7 @@ class CompiledCall:
     tapes: frozenset[int]  # of the differentiations around it
     start: int  # in the log
     obstacle: str  # why it cannot be run again, if so
+    arrays: Sequence[jax.Array]  # of the inputs, which the log may let go
     end: int = 0
     outputs: list[JaxValue | None] = field(default_factory=list)
 
@@ -76,7 +78,9 @@ class Calls:
         obstacle = "has side effects" if has_effects else ""
         if any(any_may_vary(internals.nested_constants(jaxpr)) for jaxpr in jaxprs):
             obstacle = "holds a jitted function that closes over arrays"
-        return CompiledCall(name, stack, op, inputs, self._capture.tapes, len(self._capture.log.steps), obstacle)
+        start = len(self._capture.log.steps)
+        arrays = [as_held(value.live) for value in inputs] if self._capture.run.options.compiled else []
+        return CompiledCall(name, stack, op, inputs, self._capture.tapes, start, obstacle, arrays)
 
     @contextmanager
     def _running(self, call: CompiledCall | None, outputs: list[jax.Array]) -> Iterator[None]:

@@ -14,8 +14,13 @@ from gradviz.backends.jax.arrays import copy_of
 from gradviz.backends.jax.forward.lineage import Lineage
 from gradviz.backends.jax.forward.ops import Op
 from gradviz.backends.jax.forward.places import Places
+from gradviz.backends.jax.forward.residuals import Residuals
+from gradviz.backends.jax.holds import JaxHolds
 from gradviz.backends.jax.log_types import JaxLog, JaxPass, JaxStep, JaxValue
+from gradviz.backends.jax.meter import Meter
+from gradviz.backends.jax.remains import as_held
 from gradviz.backends.jax.vocabulary import CALLBACKS, FRAMEWORK
+from gradviz.record.keeping.keeper import Keeper
 from gradviz.record.log import OWN_TAPE, Log, Raised, Value
 from gradviz.record.run import Run
 from gradviz.trace.model import FailureKind
@@ -26,12 +31,17 @@ from gradviz.trace.source import Stack
 class Capture:
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.log: JaxLog = Log(run.stacks, lambda tensor: tensor)
+        self.log: JaxLog = Log(run.stacks, as_held)
         self.places = Places(run.stacks)
         self.lineage = Lineage(self.log, run)
         self.trace: Any = None  # the JAX trace that feeds this capture
         self.tapes = frozenset({OWN_TAPE})  # one more for each differentiated function that is running
-        self.values: dict[int, JaxValue] = {}  # by the array's id, which the value keeps alive
+        self.values: dict[int, JaxValue] = {}  # by the array's id, for as long as that lives
+        self.meter = Meter()
+        self.holds = JaxHolds(self.values, self.meter)
+        self.keeper = Keeper(self.log, self.holds)
+        self.residuals = Residuals(self.keeper)
+        self.mesh: Any = None  # the last one that was set around an op
         # Of the functions around each op: candidates for the parameters, kept only if nothing else says which they are.
         self.first_arguments: dict[Stack, list[tuple[str, object]]] | None = None
         self.has_exits = False
@@ -57,11 +67,15 @@ class Capture:
 
     def add(self, op: str, role: Role, inputs: Sequence[jax.Array]) -> JaxStep:
         self.run.count_op()
+        self.keeper.tidy()
+        self.mesh = internals.mesh_in_force() or self.mesh
         stack = self.places.stack()
         self.log.scope = self.places.scope()
         if self.first_arguments is not None and not self.is_differentiating:
             self.first_arguments[stack] = self.places.first_arguments()
-        return self.log.add(op, role, [self.value_of(array, stack) for array in inputs], stack, self.tapes)
+        values = [self.value_of(array, stack) for array in inputs]
+        self.residuals.note_use(values)
+        return self.log.add(op, role, values, stack, self.tapes)
 
     def record(self, name: str, role: Role, op: Op, inputs: Sequence[jax.Array]) -> list[jax.Array]:
         """Run an op as a step."""
@@ -96,6 +110,9 @@ class Capture:
         self, name: str, op: Op, inputs: Sequence[JaxValue], outputs: Sequence[jax.Array], of: JaxStep, during: JaxPass
     ) -> list[jax.Array]:
         """Add a step of the code's backward pass, which a later loss may differentiate again."""
+        if self.is_differentiating:
+            self.residuals.note_use(inputs)
+        self.keeper.tidy()
         self.log.scope = of.scope
         step = self.log.add(name, Role.OTHER, list(inputs), of.stack, self.tapes)
         step.call = op
@@ -133,6 +150,9 @@ class Capture:
         self.places.close()
         self.lineage.close()
         self.values.clear()
+        self.holds.close()
+        self.meter.close()
+        self.residuals.end_doubt()
         self._from_host.clear()
         self.first_arguments = None
 

@@ -41,6 +41,7 @@ def watch_exits(capture: Capture, patches: Patches) -> None:
                     step = capture.add(name, Role.EXIT, [array])
                     step.outputs.append(Value(step, array, True, on_host=True))
                     capture.has_exits = True
+                    capture.residuals.end_doubt()
             return original(array, *args, **kwargs)
 
         return to_host

@@ -25,7 +25,7 @@ from gradviz.trace.roles import Role
 
 # Meta-learning takes a few steps for each of a few tasks. Training seldom takes fewer than a hundred.
 _MOST_UPDATES_IN_A_LOSS = 64
-# The log keeps every array, and a large model's training loop must not fill the memory while it is in doubt.
+# Of the arrays that its ops make. A large model's training loop must not go on for long while it is in doubt.
 _MOST_BYTES_IN_DOUBT = 2**30
 
 
@@ -54,7 +54,7 @@ class InnerLoops:
         self._limit_to(self._capture.run.options.steps, cast("Callable[[str], NoReturn]", self._stop_or_go_on))
 
     def note_pass(self) -> None:
-        """Settle the doubt if this pass is the first by the parameters, or if going on has taken too much memory."""
+        """Settle the doubt if this pass is the first by the parameters, or if going on has cost too much."""
         capture = self._capture
         had_one, self._has_pass_by_weights = self._has_pass_by_weights, capture.lineage.has_pass_by_weights
         if self._stop is None:
@@ -77,7 +77,7 @@ class InnerLoops:
         log.updates[:] = [update for update in log.updates if update.values[0].step.position < stop.steps]
         log.raised[:] = [raised for raised in log.raised if raised.step is None or raised.step.position < stop.steps]
         values = self._capture.values
-        for key in [key for key, value in values.items() if value.step.position >= stop.steps]:
+        for key in [key for key, value in list(values.items()) if value.step.position >= stop.steps]:
             del values[key]
         run.unchecked[stop.unchecked :] = [stop.reason]
         if self._has_given_up:

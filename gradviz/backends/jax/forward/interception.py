@@ -196,7 +196,8 @@ class RecordingTrace(internals.Trace):  # type: ignore[misc]  # JAX is untyped
             results = body()
         inner = [step for step in capture.log.steps[start:] if step.inputs]
         step = capture.add(name, Role.CUSTOM, [*args, *results])
-        step.call = Op(lambda *inputs: run(*inputs[: len(args)]), arguments=len(args))
+        count = len(args)  # so that the op does not hold the arrays
+        step.call = Op(lambda *inputs: run(*inputs[:count]), arguments=count)
         for each in inner:
             each.rule = step
         return capture.produce(step, results)

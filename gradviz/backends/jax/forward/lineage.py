@@ -10,6 +10,7 @@ import jax
 
 from gradviz.backends.jax.log_types import JaxHolder, JaxLog, JaxPass, JaxStep, JaxValue
 from gradviz.backends.jax.measure import shape_of
+from gradviz.backends.jax.remains import as_held
 from gradviz.record.run import Run
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
@@ -31,6 +32,15 @@ class Parameter:
     source: JaxHolder | None = None  # in that pass. One that ran inside it has a later holder, and ended earlier.
     origin: JaxValue | None = None  # what the code handed to that pass
     shifts: list[JaxValue] = field(default_factory=list)  # the sums made of it since its last pass
+    # The log may let go of these arrays, and the parameter's change is measured between them.
+    first_array: jax.Array | None = None
+    last_arrays: list[jax.Array] = field(default_factory=list)  # of that pass's source, and of the sums
+
+    def add_source(self, holder: JaxHolder) -> None:
+        """Note that a pass begins, which differentiates by this copy of the parameter."""
+        self.first_array = self.first_array if self.holders else holder.live
+        self.holders.append(holder)
+        self.shifts, self.last_arrays = [], [holder.live]
 
     @property
     def newest(self) -> JaxValue:
@@ -92,7 +102,6 @@ class Lineage:
             if parameter not in self.versions.get(value, ()):
                 self.versions[value] = (*self.versions.get(value, ()), parameter)
         taken.add(parameter)
-        parameter.shifts = []
         return parameter
 
     def follow(self, step: JaxStep) -> None:
@@ -128,6 +137,8 @@ class Lineage:
         return value in self.versions and value in self.from_gradients
 
     def close(self) -> None:
+        for parameter in self.parameters:
+            parameter.first_array, parameter.last_arrays = None, []
         self.versions.clear()
         self.from_gradients.clear()
         self._from_weights.clear()
@@ -149,7 +160,7 @@ class Lineage:
         return is_widened and all(length in (1, full) for length, full in zip(after, mapped, strict=True))
 
     def _comes_from_weights(self, value: JaxValue) -> bool:
-        return value in self._from_weights or id(value.live) in self.weight_ids
+        return value in self._from_weights or id(as_held(value.live)) in self.weight_ids
 
     @property
     def _is_updating(self) -> bool:
@@ -168,6 +179,7 @@ class Lineage:
             parameter.last_pass.applied |= uses_gradient
             update.holders.append(parameter.source)
             parameter.shifts.append(step.outputs[0])
+            parameter.last_arrays.append(step.outputs[0].live)
         if uses_gradient:
             update.values.append(step.outputs[0])
             # Once the weights are known, a loop that updates something else, such as the input, does not train.

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from gradviz.backends.jax import internals
+from gradviz.backends.jax.remains import type_of
 
 Slots = tuple[int, ...]
 
@@ -53,7 +54,7 @@ class Op:
 
     def varying_outputs(self, inputs: Sequence[jax.Array], slots: Slots) -> list[bool] | None:
         """Say which outputs get a derivative from these inputs. None if unknown. Raises if there is no rule."""
-        return None if self.key is None else _varying_outputs(self, slots, tuple(map(jax.typeof, inputs)))
+        return None if self.key is None else _varying_outputs(self, slots, tuple(map(type_of, inputs)))
 
     def restricted(self, inputs: Sequence[jax.Array], slots: Slots, wanted: Slots) -> Callable[..., list[Any]]:
         """Give the wanted outputs as a function of these inputs alone."""
