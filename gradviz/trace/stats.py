@@ -30,7 +30,8 @@ SINGULAR_ERROR = 0.1  # condition number × epsilon: beyond it, not even the fir
 class Details:
     """Counts and ranges over `examined` elements. Ranges cover the finite ones.
 
-    These are fewer than all for a sparse tensor, and in a saved report that took a sample.
+    These are fewer than all for a sparse tensor, and in a saved report that took a sample. A large tensor that was
+    let go during the run may have no histogram.
     """
 
     examined: int
@@ -100,6 +101,14 @@ class Stats:
         if self._elements is not None and self._elements.size > MOST_KEPT:
             self._details = None if self.is_finite else self.details
             self._elements = None
+        return self
+
+    def summarise(self, with_histogram: bool) -> Stats:
+        """Complete the details and let go of the elements. A histogram costs many times what the rest does."""
+        if self._elements is not None:
+            elements, self._elements = self._elements, None
+            is_brief = not with_histogram and self.is_finite and elements.size > MOST_KEPT
+            self._details = (_outline if is_brief else _describe)(elements, locate=elements.shape == self.shape)
         return self
 
 
@@ -179,6 +188,24 @@ class _Tally:
 
     def index_in(self, shape: Index) -> Index | None:
         return None if self.first is None else tuple(int(i) for i in np.unravel_index(self.first, shape))
+
+
+def _outline(array: Array, locate: bool) -> Details:
+    """Give the details of finite elements without their histogram, in one quick pass."""
+    zero, negative = _Tally(), _Tally()
+    start, mean, low, high = 0, 0.0, math.inf, -math.inf
+    with np.errstate(over="ignore", invalid="ignore"):
+        for piece in _pieces(array):
+            least, total = float(piece.min()), float(piece.sum())
+            low, high = min(low, least), max(high, float(piece.max()))
+            mean += total / array.size if math.isfinite(total) else float((widened(piece) / array.size).sum())
+            if least <= 0:
+                zero.add(piece == 0, start)
+            if least < 0:
+                negative.add(piece < 0, start)
+            start += piece.size
+    first_zero, first_negative = (each.index_in(array.shape) if locate else None for each in (zero, negative))
+    return Details(array.size, 0, 0, zero.count, negative.count, low, high, mean, None, first_zero, first_negative, ())
 
 
 def _describe(array: Array, locate: bool) -> Details:

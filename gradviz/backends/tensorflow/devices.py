@@ -12,12 +12,13 @@ import tensorflow as tf
 
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.log_types import TfTensor
-from gradviz.record.device_meter import Reductions
+from gradviz.record.device_meter import PIECE, Reductions
 from gradviz.record.movement import stride_for
-from gradviz.trace.stats import Array
+from gradviz.trace.stats import HISTOGRAM_BINS, Array
 
 HOST = "/device:CPU:0"
 _INDEX: int = tf.int32.as_datatype_enum
+_LONG: int = tf.int64.as_datatype_enum
 
 
 def is_on_host(tensor: TfTensor) -> bool:
@@ -43,8 +44,7 @@ def fetch(tensors: Sequence[TfTensor]) -> list[Array]:
         groups[tensor.backing_device, internals.dtype_number(tensor)].append(position)
     arrays: dict[int, Array] = {}
     for positions in groups.values():
-        parts = [_flat(tensors[position]) for position in positions]
-        joined = parts[0] if len(parts) == 1 else _run("ConcatV2", *parts, _index(0), N=len(parts), Tidx=_INDEX)
+        joined = _joined([_flat(tensors[position]) for position in positions])
         elements, start = np.asarray(internals.view_of(joined)), 0
         for position in positions:
             shape = internals.shape_of(tensors[position])
@@ -55,8 +55,7 @@ def fetch(tensors: Sequence[TfTensor]) -> list[Array]:
 def sampled(tensor: TfTensor) -> TfTensor:
     """Take the elements that stand for the tensor in an estimate of its movement."""
     size = math.prod(internals.shape_of(tensor))
-    bounds = (_index([number]) for number in (0, size, stride_for(size)))
-    return _run("StridedSlice", _flat(tensor), *bounds, Index=_INDEX)
+    return _sliced(_flat(tensor), 0, size, stride_for(size))
 
 
 def difference(before: TfTensor, after: TfTensor) -> TfTensor:
@@ -68,10 +67,12 @@ def summed_rows(values: TfTensor, rows: TfTensor, length: int | None) -> TfTenso
     """Add up the values that belong to the same row. If all `length` rows occur, they come in their order."""
     rows = _flat(beside(values, rows))
     with tf.device(values.backing_device):
-        distinct, places = internals.run_op("Unique", 2, [rows], ("T", internals.dtype_number(rows)))
+        distinct, places = internals.run_op("Unique", 2, [rows], ("T", internals.dtype_number(rows), "out_idx", _INDEX))
     (count,) = internals.shape_of(distinct)
     segments = rows if count == length else places
-    return _run("UnsortedSegmentSum", _wide(values), segments, _index(count), Tindices=internals.dtype_number(segments))
+    return _run(
+        "UnsortedSegmentSum", _wide(values), segments, _constant(count), Tindices=internals.dtype_number(segments)
+    )
 
 
 def _squares(tensor: TfTensor) -> TfTensor:
@@ -81,11 +82,34 @@ def _squares(tensor: TfTensor) -> TfTensor:
 
 def _scaled_squares(tensor: TfTensor) -> TfTensor:
     magnitudes = _flat(_magnitudes(tensor))
-    largest = _run("Max", magnitudes, _index(0), Tidx=_INDEX)
+    largest = _reduced("Max", magnitudes)
     return _run("Pack", largest, _squares(_run("RealDiv", magnitudes, largest)), N=2)
 
 
-REDUCTIONS = Reductions(_squares, _scaled_squares, fetch)
+def _outline(tensor: TfTensor, with_histogram: bool) -> TfTensor:
+    flat = _flat(_magnitudes(tensor) if tensor.dtype.is_complex else _wide(tensor))
+    low, high = _reduced("Min", flat), _reduced("Max", flat)
+    rows = []
+    for start in range(0, internals.shape_of(flat)[0], PIECE):
+        piece = _sliced(flat, start, start + PIECE, 1)
+        row = [low, high, _reduced("Sum", piece)]
+        for comparison in ("Equal", "Less"):
+            mask = _cast(_run(comparison, piece, _constant(0, flat.dtype)), flat.dtype)
+            row += [_reduced("Sum", mask), _cast(_reduced("ArgMax", mask, output_type=_LONG), flat.dtype)]
+        parts = [_run("Pack", *row, N=len(row)), *([_histogram(piece, low, high)] if with_histogram else [])]
+        rows.append(_joined(parts))
+    return _run("Pack", *rows, N=len(rows))
+
+
+def _histogram(piece: TfTensor, low: TfTensor, high: TfTensor) -> TfTensor:
+    shares = _run("DivNoNan", _run("Sub", piece, low), _run("Sub", high, low))
+    scaled = _run("Mul", shares, _constant(HISTOGRAM_BINS, piece.dtype))
+    # The bound is set on integers, since a NaN becomes any of them. Negative bins are dropped.
+    bins = _run("Minimum", _cast(scaled, tf.int64), _constant(HISTOGRAM_BINS - 1, tf.int64))
+    return _run("UnsortedSegmentSum", _run("OnesLike", piece), bins, _constant(HISTOGRAM_BINS), Tindices=_LONG)
+
+
+REDUCTIONS = Reductions(_squares, _scaled_squares, fetch, _outline)
 
 
 def _magnitudes(tensor: TfTensor) -> TfTensor:
@@ -96,20 +120,34 @@ def _magnitudes(tensor: TfTensor) -> TfTensor:
 
 def _wide(tensor: TfTensor) -> TfTensor:
     """Convert to float32 unless the dtype is at least as wide. Not every device has float64."""
-    if tensor.dtype in (tf.float32, tf.float64) or tensor.dtype.is_complex:
-        return tensor
+    return tensor if tensor.dtype in (tf.float32, tf.float64) or tensor.dtype.is_complex else _cast(tensor, tf.float32)
+
+
+def _cast(tensor: TfTensor, dtype: Any) -> TfTensor:
     with tf.device(tensor.backing_device):
-        attrs = ("SrcT", internals.dtype_number(tensor), "DstT", tf.float32.as_datatype_enum)
+        attrs = ("SrcT", internals.dtype_number(tensor), "DstT", dtype.as_datatype_enum)
         return internals.run_op("Cast", 1, [tensor], attrs)[0]
 
 
 def _flat(tensor: TfTensor) -> TfTensor:
-    return _run("Reshape", tensor, _index([-1]), Tshape=_INDEX)
+    return _run("Reshape", tensor, _constant([-1]), Tshape=_INDEX)
 
 
-def _index(value: Any) -> TfTensor:
+def _sliced(vector: TfTensor, *bounds: int) -> TfTensor:
+    return _run("StridedSlice", vector, *(_constant([each], tf.int64) for each in bounds), Index=_LONG)
+
+
+def _joined(parts: Sequence[TfTensor]) -> TfTensor:
+    return parts[0] if len(parts) == 1 else _run("ConcatV2", *parts, _constant(0), N=len(parts), Tidx=_INDEX)
+
+
+def _reduced(op: str, vector: TfTensor, **attrs: Any) -> TfTensor:
+    return _run(op, vector, _constant(0), Tidx=_INDEX, **attrs)
+
+
+def _constant(value: Any, dtype: Any = tf.int32) -> TfTensor:
     with tf.device(HOST):
-        return internals.plain_constant(np.array(value, np.int32))
+        return internals.plain_constant(np.array(value, dtype.as_numpy_dtype))
 
 
 def _run(op: str, first: TfTensor, *others: TfTensor, **attrs: Any) -> TfTensor:

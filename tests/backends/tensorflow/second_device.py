@@ -6,21 +6,21 @@
 import gc
 import math
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
-
-import keras
 from support.cases import alarms
 from support.on_tensorflow import assert_norms, data, only_alarm, plain_gradients, small_model, weights
 
 import gradviz
 from gradviz.backends.tensorflow import devices, internals
 from gradviz.backends.tensorflow.measure import Meter
+from gradviz.record import device_meter
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
 
 ACCELERATOR = "CPU:1"
 
@@ -97,20 +97,47 @@ FILLINGS = {
 }
 
 
-@pytest.mark.parametrize("device", ["CPU:0", ACCELERATOR])
-@pytest.mark.parametrize("shape", [(0, 3), (), (4, 5), (40, 50)])
-@pytest.mark.parametrize("filling", FILLINGS)
-def test_statistics_are_those_of_numpy(filling, shape, device):
+def filled(filling, shape):
     dtype, scale, planted = FILLINGS[filling]
     array = np.array(np.random.default_rng(0).uniform(0.5, 4, shape) * scale).astype(tf.as_dtype(dtype).as_numpy_dtype)
     if planted is not None and array.size:
         array.flat[array.size // 2] = planted
+    return array
+
+
+@pytest.mark.parametrize("device", ["CPU:0", ACCELERATOR])
+@pytest.mark.parametrize("shape", [(0, 3), (), (4, 5), (40, 50)])
+@pytest.mark.parametrize("filling", FILLINGS)
+def test_statistics_are_those_of_numpy(filling, shape, device):
+    array = filled(filling, shape)
     with tf.device(device):
         stats = Meter().of_tensor(tf.identity(tf.constant(array)))
     magnitudes = np.abs(array.astype(complex))
     assert stats.shape == shape
     assert stats.norm == pytest.approx(math.hypot(*magnitudes.flat), rel=1e-5, abs=0, nan_ok=True)
     assert (stats.details.nans, stats.details.zeros) == (np.isnan(magnitudes).sum(), (magnitudes == 0).sum())
+
+
+@pytest.mark.parametrize("device", ["CPU:0", ACCELERATOR])
+@pytest.mark.parametrize("filling", FILLINGS)
+def test_the_details_of_a_tensor_that_is_let_go_are_those_of_numpy(filling, device, reads, monkeypatch):
+    for module in (devices, device_meter):
+        monkeypatch.setattr(module, "PIECE", 700)
+    array = filled(filling, (40, 50))
+    array[30, 7] = 0
+    if array.dtype.kind in "fi":
+        array[33, 1:4] *= -1
+    with tf.device(device):
+        stats = Meter().of_tensor(tf.identity(tf.constant(array))).summarise(with_histogram=device == ACCELERATOR)
+    values, details = np.abs(array) if array.dtype.kind == "c" else array.astype(float), stats.details
+    finite = values[np.isfinite(values)]
+    assert (details.zeros, details.negatives) == ((values == 0).sum(), (values < 0).sum())
+    firsts = [tuple(np.argwhere(mask)[0]) if mask.any() else None for mask in (values == 0, values < 0)]
+    assert [details.first_zero, details.first_negative] == firsts
+    expected = finite.min(), finite.max(), (finite / finite.size).sum()
+    assert (details.minimum, details.maximum, details.mean) == pytest.approx(expected, rel=1e-5, abs=0)
+    if device == ACCELERATOR and filling in ("ordinary", "double", "tiny"):
+        assert list(details.histogram) == np.histogram(values, 12)[0].tolist() and sum(reads) < array.nbytes / 10
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -24,7 +24,6 @@ from gradviz.record.run import Run
 class Hooks:
     def __init__(self, run: Run, edits: Edits, earlier: Hooks | None = None) -> None:
         """With `earlier`, the run repeats that one: same draws, same streams, same layer names."""
-        internals.require()
         streams = Streams(earlier.capture.streams if earlier else None)
         self.capture: Capture = Capture(run, streams, Draws(dict(earlier.capture.draws.outputs) if earlier else {}))
         self.numerics = NumericsChecks(self.capture)

@@ -185,15 +185,15 @@ def _graph_of(tensor: TfTensor) -> Any:
 def _measured(losses: Sequence[TfTensor], scale: Any, gradients: Sequence[TfTensor]) -> Array:
     """Compute a tap's numbers at once. Of tensors on an accelerator only the norms are fetched, all together."""
     meter = Meter(fetches_small=False)
-    tensors = (0.0 if scale is None else scale, *losses, *gradients)
+    tensors = (*losses, *gradients)
     measured = [
         meter.of_gradient(each if isinstance(each, tf.IndexedSlices) else tf.convert_to_tensor(each))
         for each in tensors
     ]
-    factor, *norms = [stats.norm if stats else 0.0 for stats in measured]
+    norms = [stats.norm if stats else 0.0 for stats in measured]
     of_losses, of_gradients = norms[: len(losses)], norms[len(losses) :]
     flags = [not all(map(math.isfinite, each)) for each in (of_losses, of_gradients)]
-    return np.array([1, *flags, factor, *of_gradients], np.float64)
+    return np.array([1, *flags, 0.0 if scale is None else float(scale), *of_gradients], np.float64)
 
 
 def _traced(losses: Sequence[TfTensor], scale: Any, gradients: Sequence[TfTensor], with_norms: bool) -> Any:

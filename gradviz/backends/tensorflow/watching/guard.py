@@ -26,7 +26,6 @@ _OF_A_DERIVATIVE = re.compile(r"(Detected at node '?|\{\{node )(\S*/)?(gradient_
 
 class TensorFlowGuard:
     def __init__(self, wrt: object, names: Callable[[], Mapping[str, object]]) -> None:
-        internals.require()
         self._names = VariableNames(wrt, names)
         self._snapshot = Snapshot()
         self._functions = TappedFunctions()
