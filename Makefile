@@ -9,12 +9,12 @@ EXTRA_TESTS := $(patsubst $(REQUIREMENTS)/extra/%.txt,test-%,$(wildcard $(REQUIR
 NEWER_TESTS := $(filter-out test-colab,$(EXTRA_TESTS))
 
 .PRECIOUS: .venv-%/test-installed
-.PHONY: lab test test-core test-frameworks test-all $(EXTRA_TESTS) lint bench notebooks browser
+.PHONY: lab test test-core test-device test-frameworks test-all $(EXTRA_TESTS) lint bench notebooks browser
 
 lab: .venv/lab-installed .venv/package.json ## Set up, and open the tour in JupyterLab
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter lab $(if $(filter 0,$(shell id -u)),--allow-root) --notebook-dir=. $(LAB_OPTIONS) notebooks/tour.ipynb
 
-test: test-core test-frameworks ## The tests for every commit
+test: test-core test-frameworks test-device ## The tests for every commit
 
 test-core: .venv-core/test-installed ## Diagnosis, pictures and files, in an environment with no framework
 	.venv-core/bin/python -m pytest -m "not slow" tests/core
@@ -22,8 +22,14 @@ test-core: .venv-core/test-installed ## Diagnosis, pictures and files, in an env
 test-frameworks: .venv/test-installed browser
 	$(BIN)/python $(PYTEST) -m "not slow" --ignore tests/core
 
+test-device: .venv/test-installed ## PyTorch on a device that is not the CPU, in a process of its own
+	@sh .ci/need g++
+	$(BIN)/python -m pytest -m "not slow" tests/device tests/contract
+
 test-all: .venv/test-installed .venv-tf218/test-installed browser ## Also the slow tests, other versions and PyMC
 	$(BIN)/python $(PYTEST)
+	@sh .ci/need g++
+	$(BIN)/python -m pytest tests/device tests/contract
 	.venv-tf218/bin/python $(PYTEST) tests/backends/tensorflow
 	@if $(NEWER_PYTHON) -c '' 2>/dev/null; then $(MAKE) $(NEWER_TESTS); \
 	else echo "Left out: $(NEWER_TESTS). They need Python 3.12, as in NEWER_PYTHON=python3.12"; fi
