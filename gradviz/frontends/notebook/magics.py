@@ -18,11 +18,11 @@ from gradviz.errors import UsageError, WrongValueError
 from gradviz.frontends.notebook.fix_cell import fix_cell
 from gradviz.frontends.notebook.magic_code import compile_cell, compile_line
 from gradviz.frontends.notebook.magic_line import MAGIC_FLAGS, MagicLine, parse_magic_line
-from gradviz.frontends.notebook.progress import Progress
 from gradviz.frontends.program import Namespace, Program
 from gradviz.render.export.saving import format_of
 from gradviz.report import Report
 from gradviz.widget.display import show
+from gradviz.widget.progress import progress_line
 
 # The variable that keeps a report if --save fails and -o names none.
 FALLBACK_NAME = "_report"
@@ -110,15 +110,13 @@ class GradvizMagics(Magics):
         quietly = partial(_without_output, self.shell)
         program = Program(self._namespace(local_ns), code.statements, code.last_expression, quietly)
         target = program.repeated_target if code.repeats else program.target
-        progress = Progress(self.shell)
         try:
-            report = check_target(target, progress=progress, **parsed.request.check_keywords(program.defer))
+            with progress_line() as progress:
+                report = check_target(target, progress=progress, **parsed.request.check_keywords(program.defer))
         except UsageError as error:
             if code.repeats:
                 raise type(error)(f"%gradcheck ran {code.repeats}, the cell that ran last. {error}") from None
             raise
-        finally:
-            progress.end()
 
         if parsed.keep_as:
             self.shell.user_ns[parsed.keep_as] = report
