@@ -4,19 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
+from gradviz.record.request import Target
 from gradviz.record.source.frames import Stacks
 from gradviz.trace.source import short_place
 
 
 @dataclass(slots=True)
 class StepCall:
-    """One call of the training step. A guard may put a copy with taps in place of `function`."""
+    """The call that makes a training step, or would repeat it."""
 
     function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    names: Callable[[], dict[str, object]] = dict  # those that the step can see
+    go_back: Callable[[], object] = lambda: None  # puts back what no guard knows of, such as a loop's variables
+    target: Target | None = None  # what a replay checks, if not this call. It is stopped after its first update.
+
+    def become(self, other: StepCall) -> None:
+        """Repeat the step by another call, since it has turned out to be part of a loop."""
+        self.function, self.names, self.go_back = other.function, other.names, other.go_back
+
+
+class StepListener(Protocol):
+    """Hears of a step's events while the user's frames are on the stack, to find the training loop among them."""
+
+    def note_pass(self) -> None: ...
+
+    def note_update(self) -> None: ...
+
+    def note_abort(self) -> None: ...
 
 
 @dataclass(slots=True)
@@ -24,7 +42,11 @@ class Reading:
     """What the guard saw of one step. It fills in `norms` and `conditions` if the step is sampled or went bad."""
 
     is_sampled: bool
+    listener: StepListener | None = None
     has_pass: bool = False  # this framework took a gradient, so the other frameworks' guards are dropped
+    only_accumulates: bool = False  # its gradients wait for the update of a later step
+    loss: float | None = None  # of its last pass, before any loss scaling
+    bad_weight: bool = False  # its update made a weight NaN or Inf from finite gradients
     bad_loss: bool = False  # NaN or Inf, before any loss scaling
     bad_gradient: bool = False
     backward_error: BaseException | None = None
@@ -33,6 +55,31 @@ class Reading:
     lost: str = ""  # a sentence, if `undo` cannot put everything back
     norms: dict[str, float | None] = field(default_factory=dict)  # by parameter, unscaled; None: no gradient
     conditions: dict[str, tuple[float, str]] = field(default_factory=dict)  # by a matrix's name: number and dtype
+    # The next two are filled in if the step is sampled.
+    changes: dict[str, float] = field(default_factory=dict)  # by parameter: |after - before| / |before|
+    layer_types: dict[str, str] = field(default_factory=dict)  # by parameter: the class of the layer that holds it
+    steps_back: int = 0  # `undo` goes back to the start of the step this many before this one
+    other_draws: str = ""  # the name of a random op whose numbers a replay cannot draw again
+
+    def note_pass(self) -> None:
+        """Note a pass for weights, as soon as it is known and before any `abort`.
+
+        For one in compiled code that is when the user's call of that code returns.
+        """
+        self.has_pass = True
+        if self.listener is not None:
+            self.listener.note_pass()
+
+    def note_update(self) -> None:
+        """Note that an optimizer is about to update weights, outside compiled code."""
+        if self.listener is not None:
+            self.listener.note_update()
+
+    def abort(self) -> NoReturn:
+        """End a step that is known to be bad, so that none of the user's code goes on with its results."""
+        if self.listener is not None:
+            self.listener.note_abort()
+        raise Abort
 
 
 def matrix_at(op: str, file: str | None, line: int | None) -> str:

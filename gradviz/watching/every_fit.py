@@ -38,7 +38,7 @@ class EveryFit:
         # A new watcher would trace anew, which restarts seeded ops. Each keeps its model alive, so few are kept.
         watcher = self._watchers.pop(id(model), None) or watch(model)
         self._watchers = dict([*self._watchers.items(), (id(model), watcher)][-_MOST_MODELS:])
-        steps_before = watcher._steps
+        steps_before = watcher._steps.count
         try:
             with watcher:
                 return original(model, *args, **kwargs)
@@ -46,4 +46,4 @@ class EveryFit:
             self.bad_step = self.bad_step or bad_step
             raise
         finally:
-            self.steps += watcher._steps - steps_before
+            self.steps += watcher._steps.count - steps_before

@@ -26,7 +26,7 @@ class Faults:
         if reading.bad_loss:
             return "the loss was NaN or Inf"
         if not reading.bad_gradient:
-            return None
+            return "the update made a weight NaN or Inf" if reading.bad_weight else None
         if reading.loss_scale is None:
             return "a gradient was NaN or Inf"
         if self._skips + 1 >= (_SKIPS_UNSCALED if reading.loss_scale <= 1 else _SKIPS_AT_ANY_SCALE):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -30,20 +29,15 @@ _MAY_DIFFER = (
 _DID_NOT_FIT = "It ran out of memory: check the step on a part of this batch at a time."
 
 
-def replay(
-    call: StepCall,
-    wrt: object,
-    names: Mapping[str, object],
-    incident: Incident,
-    reading: Reading,
-    is_alone: bool,
-) -> Report:
+def replay(call: StepCall, wrt: object, incident: Incident, reading: Reading, is_alone: bool) -> Report:
     """Check the training step that went bad, and say in the report if that does not show the fault.
 
     Among several workers no compiled call is run again, since one of them alone might wait there for the others.
     """
-    target = Target(partial(call.function, *call.args, **call.kwargs), names=partial(dict, names))
-    options = Options(wrt, steps=_INNER_UPDATES, compiled=is_alone, allocators=imported_allocators)
+    target = call.target or Target(partial(call.function, *call.args, **call.kwargs), names=partial(dict, call.names()))
+    options = Options(
+        wrt, steps=1 if call.target else _INNER_UPDATES, compiled=is_alone, allocators=imported_allocators
+    )
     if reading.bad_replicas:
         incident = replace(incident, worker=_replicas(reading.bad_replicas))
     try:

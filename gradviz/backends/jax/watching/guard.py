@@ -22,7 +22,7 @@ from gradviz.backends.jax.watching.tapped_functions import TappedFunctions
 from gradviz.backends.jax.watching.taps import Taps
 from gradviz.errors import WrongStateError
 from gradviz.record.cpython.patches import Patches
-from gradviz.record.readings import Abort, Reading, StepCall
+from gradviz.record.readings import Reading, StepCall
 
 # Part of the key of JAX's caches, so that nothing traced with taps runs unwatched, nor the other way round.
 _TAPPED_BY = jax.make_user_context()
@@ -106,7 +106,7 @@ class JaxGuard:
         if self._knows_the_step and not self._taps.may_skip and _is_eager():
             self._read()
             if self._reading.bad_loss or (self._reading.bad_gradient and self._reading.loss_scale is None):
-                raise Abort
+                self._reading.abort()
 
     def _read(self) -> None:
         if arrived := self._outlet.take():

@@ -18,7 +18,7 @@ from gradviz.backends.paddle.state import Restore, State, attributes, gradient_o
 from gradviz.backends.paddle.watching.inventory import Inventory
 from gradviz.backends.paddle.watching.readings import are_finite, note_norms, watch_matrices
 from gradviz.record.cpython.patches import Patches
-from gradviz.record.readings import Abort, Reading, StepCall
+from gradviz.record.readings import Reading, StepCall
 from gradviz.record.source.files import nearest_user_frame
 
 _LOST = "An update earlier in this step could not be undone, since no step before it had taken a gradient after one."
@@ -158,7 +158,7 @@ class PaddleGuard:
         if self._updates:
             self._needs_weights = True
             reading.lost = "" if self._has_weights else _LOST
-        reading.has_pass = True
+        reading.note_pass()
         self._passes += 1
 
     def _run(self, differentiate: Callable[[], Any]) -> Any:
@@ -178,7 +178,7 @@ class PaddleGuard:
         if reading.is_sampled or reading.bad_loss or reading.bad_gradient:
             note_norms(self._norms, pairs, reading.loss_scale or 1.0)
         if reading.bad_loss or (reading.bad_gradient and reading.loss_scale is None):
-            raise Abort
+            self._reading.abort()
 
     def _name_norms(self) -> None:
         """Put the norms into the reading by name.

@@ -22,7 +22,7 @@ from gradviz.backends.torch.watching.norms import NormReader, Pairs
 from gradviz.backends.torch.watching.replicas import Reductions, Workers
 from gradviz.backends.torch.watching.undo import Backup
 from gradviz.backends.torch.watching.weights import Weights
-from gradviz.record.readings import Abort, Reading
+from gradviz.record.readings import Reading
 from gradviz.record.rehearsal.objects.contents import own_state
 
 
@@ -53,7 +53,7 @@ class TrainingStep:
         inputs = args[4]
         if self._is_in_pass or not all(isinstance(item, torch.Tensor) for item in (*roots, *inputs)):
             return engine(*args, **kwargs)
-        self._reading.has_pass = True
+        self._reading.note_pass()
         accumulates = kwargs["accumulate_grad"]
         sources = self._look_ahead(roots, inputs)
         wrappers = self._join_team(sources)
@@ -184,7 +184,7 @@ class TrainingStep:
         if self.team is None and not self._weights.are_held(weight for weight, _ in pairs):
             self._read()  # no hook runs before a hand-written update, so decide now
             if self._must_stop():
-                raise Abort
+                self._reading.abort()
 
     def _note_losses(self, roots: Iterable[Tensor]) -> None:
         for root in roots:
@@ -209,7 +209,7 @@ class TrainingStep:
             self._reductions.require_finished()
             must_stop = self.team.anyone(must_stop)
         if must_stop:
-            raise Abort
+            self._reading.abort()
         return not (may_skip and self.reader.bad_gradient)
 
     def _read(self) -> None:

@@ -1,0 +1,169 @@
+"""Following the lines of a few functions while all other code runs at full speed, and no code is changed.
+
+From Python 3.12 on, `sys.monitoring` does just that. Python 3.11 has only the trace function, which slows every call.
+There it is switched off for the length of each call that leads to no followed function.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterable
+from threading import get_ident
+from types import CodeType, FrameType
+from typing import Any, Protocol
+
+_OUTLIVES_ITS_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+class Listener(Protocol):
+    """What is told of the followed frames, in the thread that made the follower. What it raises is raised in them."""
+
+    def on_reach(self, frame: FrameType) -> None:
+        """The frame is about to begin a line or, in a fine line, any instruction."""
+
+    def on_leave(self, frame: FrameType) -> None:
+        """The frame returns, yields or is left by an exception."""
+
+
+class Follower(Protocol):
+    def follow(self, frame: FrameType, callers: Iterable[FrameType], fine_lines: Collection[int]) -> None:
+        """Follow a running frame, and each later call of its function from the same callers."""
+
+    def catch_up(self, is_unwinding: bool = False) -> bool:
+        """Make sure that the next line is told of, and say whether all lines so far have been."""
+
+    def close(self) -> None:
+        """Stop following."""
+
+
+def make_follower(listener: Listener) -> Follower:
+    return _ByMonitoring(listener) if sys.version_info >= (3, 12) else _ByTracing(listener)
+
+
+class _ByMonitoring:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._thread = get_ident()
+        self._api: Any = vars(sys)["monitoring"]
+        self._tool: int | None = None
+        self._followed: dict[int, tuple[CodeType, set[int]]] = {}  # with its fine lines, by the code's id
+
+    def follow(self, frame: FrameType, callers: Iterable[FrameType], fine_lines: Collection[int]) -> None:
+        api, events, code = self._api, self._api.events, frame.f_code
+        if self._tool is None:
+            self._tool = next(number for number in (4, 3, 5, 2, 1, 0) if api.get_tool(number) is None)
+            api.use_tool_id(self._tool, "gradviz")
+            api.register_callback(self._tool, events.LINE, self._on_line)
+            api.register_callback(self._tool, events.INSTRUCTION, self._on_instruction)
+            for event in (events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND):
+                api.register_callback(self._tool, event, self._on_leave)
+            api.set_events(self._tool, events.PY_UNWIND)  # which cannot be asked for one function alone
+        self._followed.setdefault(id(code), (code, set()))[1].update(fine_lines)
+        api.set_local_events(self._tool, code, events.LINE | events.INSTRUCTION | events.PY_RETURN | events.PY_YIELD)
+        api.restart_events()
+
+    def catch_up(self, is_unwinding: bool = False) -> bool:
+        return True
+
+    def close(self) -> None:
+        if self._tool is not None:
+            self._api.set_events(self._tool, 0)
+            for code, _ in self._followed.values():
+                self._api.set_local_events(self._tool, code, 0)
+            self._api.free_tool_id(self._tool)
+        self._tool, self._followed = None, {}
+
+    def _on_line(self, code: CodeType, line: int) -> None:
+        if get_ident() == self._thread and line not in self._followed[id(code)][1]:
+            self._listener.on_reach(sys._getframe(1))
+
+    def _on_instruction(self, code: CodeType, offset: int) -> object:
+        frame = sys._getframe(1)
+        if get_ident() != self._thread or id(code) not in self._followed:
+            return None
+        if frame.f_lineno not in self._followed[id(code)][1]:
+            return self._api.DISABLE
+        self._listener.on_reach(frame)
+        return None
+
+    def _on_leave(self, code: CodeType, offset: int, result: object) -> None:
+        if id(code) in self._followed and get_ident() == self._thread:
+            self._listener.on_leave(sys._getframe(1))
+
+
+class _ByTracing:
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self._thread = get_ident()
+        self._outer_tracer = sys.gettrace()
+        self._fine_lines: dict[int, set[int]] = {}  # by the id of a followed function's code
+        self._traced: dict[int, CodeType] = {}  # the functions whose calls are looked at, by id
+        self._skipped: tuple[int, CodeType] | None = None  # the call for which tracing is off, with its frame's id
+        self._is_unwinding = False
+
+    def follow(self, frame: FrameType, callers: Iterable[FrameType], fine_lines: Collection[int]) -> None:
+        self._fine_lines.setdefault(id(frame.f_code), set()).update(fine_lines)
+        self._traced |= {id(each.f_code): each.f_code for each in (frame, *callers)}
+        frame.f_trace, frame.f_trace_opcodes = self._on_event, True
+        self._resume()
+
+    def catch_up(self, is_unwinding: bool = False) -> bool:
+        is_complete = self._skipped is None or _is_running(self._skipped[0])
+        if self._skipped is not None and not is_complete:  # something keeps its frames, so its end cannot be seen
+            self._traced[id(self._skipped[1])] = self._skipped[1]
+        self._is_unwinding = is_unwinding  # a traceback keeps frames too
+        if is_unwinding or not is_complete:
+            self._resume()
+        return is_complete
+
+    def close(self) -> None:
+        if self._fine_lines:
+            sys.settrace(self._outer_tracer)
+        self._fine_lines, self._traced, self._skipped = {}, {}, None
+
+    def _resume(self) -> None:
+        if self._fine_lines and get_ident() == self._thread:
+            self._skipped = None
+            sys.settrace(self._on_call)
+
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
+        code = frame.f_code
+        if id(code) in self._fine_lines:
+            return self._on_event
+        if id(code) not in self._traced and not code.co_flags & _OUTLIVES_ITS_CALL and not self._is_unwinding:
+            self._skipped = skipped = id(frame), code
+            frame.f_trace = _Farewell(lambda: self._skipped is skipped and self._resume())
+            sys.settrace(None)
+        return None
+
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        fine_lines = self._fine_lines.get(id(frame.f_code))
+        if fine_lines is None:
+            frame.f_trace, frame.f_trace_opcodes = None, False
+        elif event == "return":
+            self._listener.on_leave(frame)
+        elif event != "exception":
+            frame.f_trace_opcodes = frame.f_lineno in fine_lines
+            if frame.f_trace_opcodes == (event == "opcode"):
+                self._listener.on_reach(frame)
+
+
+class _Farewell:
+    """Stands as a frame's trace function, so that it is freed, and acts, when the call ends."""
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action = action
+
+    def __call__(self, *event: object) -> None:
+        """Ignore the frame's events."""
+
+    def __del__(self) -> None:
+        self._action()
+
+
+def _is_running(frame_id: int) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and id(frame) != frame_id:
+        frame = frame.f_back
+    return frame is not None

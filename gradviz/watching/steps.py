@@ -1,0 +1,186 @@
+"""The steps of one watched run: each under the backends' guards, and what follows from their reading."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gradviz.backends import imported_watching
+from gradviz.backends.allocators import is_out_of_memory
+from gradviz.errors import UsageError
+from gradviz.record.backend import Guard, Team
+from gradviz.record.cpython import interrupts
+from gradviz.record.readings import Abort, Reading, StepCall, StepListener
+from gradviz.record.rehearsal.state import HostRandomness
+from gradviz.record.run import is_checking
+from gradviz.render.history import history_svg
+from gradviz.trace.model import Incident
+from gradviz.trace.privacy import Redactor
+from gradviz.watching.alerts import Alerts
+from gradviz.watching.bad_step import BadStep
+from gradviz.watching.faults import Faults
+from gradviz.watching.live import LivePlot, show_in_notebook
+from gradviz.watching.replay import note_on_bad_weights, replay
+from gradviz.watching.samples import Samples
+from gradviz.watching.workers import anyone_is_bad, report_of_origin
+
+
+@dataclass(slots=True)
+class _Running:
+    """A step that has begun."""
+
+    call: StepCall
+    listener: StepListener | None
+    randomness: HostRandomness = field(default_factory=HostRandomness)
+    guarded: ExitStack = field(default_factory=ExitStack)
+    readings: dict[Guard, Reading] = field(default_factory=dict)
+
+
+class Steps:
+    """Judges each training step, keeps the history, and turns a bad step into a `BadStep`.
+
+    A step is either a call that `run` makes, or whatever runs between `begin` and `end`.
+    """
+
+    def __init__(self, wrt: object = None, every: int = 50, path: Path | None = None, counts_calls: bool = False):
+        """With `counts_calls` every step has a number. Else only those that make an update have one."""
+        self.count = 0  # the number of the next step, which a trainer may set to its own
+        self.has_seen_pass = False
+        self.samples = Samples()
+        self.plot = LivePlot(lambda: history_svg(self.samples.history()))
+        self._wrt = wrt
+        self._every = every
+        self._path = path
+        self._counts_calls = counts_calls
+        self._running: _Running | None = None
+        self._guards: dict[object, Guard] = {}
+        self._faults = Faults()
+        self._alerts = Alerts()
+
+    def run(self, call: StepCall) -> Any:
+        """Make the call as one step. If it goes bad, undo it, check it and raise `BadStep`."""
+        if self._running is not None or is_checking():
+            return call.function(*call.args, **call.kwargs)
+        result, error = None, None
+        with interrupts.Careful(), ExitStack() as in_any_case:
+            in_any_case.callback(self.let_go)
+            self.begin(call)
+            try:
+                interrupts.raise_if_waiting()
+                result = call.function(*call.args, **call.kwargs)
+            except (Abort, Exception) as raised:
+                error = raised
+            try:
+                self.end(error)
+                if isinstance(error, Exception):
+                    raise error
+            finally:
+                del error  # its traceback holds this frame
+        return result
+
+    def begin(self, call: StepCall, listener: StepListener | None = None) -> None:
+        """Put up the guards for a step that `call` could repeat."""
+        self._running = running = _Running(call, listener)
+        running.guarded.callback(_excuse_lack_of_memory, running.readings)
+        self.guard_new_frameworks()
+
+    def guard_new_frameworks(self) -> None:
+        """Give the running step its guards. Until a gradient is seen, every imported framework has one."""
+        if (running := self._running) is None:
+            return
+        if not self.has_seen_pass:
+            for watching in imported_watching():
+                if watching not in self._guards:
+                    self._guards[watching] = watching.make_guard(self._wrt, self._names)
+        for guard in self._guards.values():
+            if guard not in running.readings:
+                reading = running.readings[guard] = Reading(self.count % self._every == 0, running.listener)
+                running.guarded.enter_context(guard.around(running.call, reading))
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Take down the guards, given what the step raised, if anything. Raise `BadStep` if it went bad."""
+        with ExitStack() as in_any_case:
+            in_any_case.callback(self.let_go)
+            if (running := self._running) is not None:
+                running.guarded.__exit__(error and type(error), error, error and error.__traceback__)
+                is_other_error = isinstance(error, Exception) and not any(
+                    map(self._faults.of, running.readings.values())
+                )
+                if not is_other_error and not isinstance(error, UsageError):
+                    self._judge(running)
+
+    def let_go(self) -> None:
+        """Drop the running step, if there is one, and what was kept to undo it."""
+        running, self._running = self._running, None
+        if running is not None:
+            running.guarded.close()
+            for guard in self._guards.values():
+                guard.accept()
+
+    def _judge(self, running: _Running) -> None:
+        step = self.count
+        guard, reading = next((each for each in running.readings.items() if each[1].has_pass), (None, None))
+        self.count += self._counts_calls or (reading is not None and not reading.only_accumulates)
+        if guard is None or reading is None:
+            if self._counts_calls:
+                self._alerts.note_no_pass(has_seen_one=self.has_seen_pass)
+            return
+        for other in self._guards.values():
+            if other is not guard:
+                other.accept()
+        self._guards = {watching: each for watching, each in self._guards.items() if each is guard}
+        self.has_seen_pass = True
+        fault = self._faults.of(reading)
+        team = guard.team()
+        self._faults.count(reading)
+        is_bad = anyone_is_bad(team, fault is not None)
+        if fault is not None or (reading.is_sampled and not reading.bad_gradient and not reading.only_accumulates):
+            self.samples.add(step, reading.norms)
+            self.plot.refresh(at_once=is_bad)
+        if not is_bad:
+            self._alerts.note(step, reading)
+            return
+        interrupts.uninterrupted(partial(self._undo, guard, running))
+        bad_step = self._replay(running.call, step, fault, reading, team)
+        self._announce(bad_step)
+        raise bad_step from reading.backward_error
+
+    def _undo(self, guard: Guard, running: _Running) -> None:
+        guard.undo(running.call)
+        running.call.go_back()
+        running.randomness.restore()
+
+    def _replay(self, call: StepCall, step: int, fault: str | None, reading: Reading, team: Team | None) -> BadStep:
+        """Check the undone step and make its exception. `fault` is None if only another worker's step went bad."""
+        incident = Incident(step, fault or "", self.samples.history(), is_scaled=reading.loss_scale is not None)
+        report = replay(call, self._wrt, incident, reading, is_alone=team is None)
+        call.go_back()
+        if team is not None:
+            report = report_of_origin(team, report)
+        return BadStep._of(report, Redactor()(reading.lost or note_on_bad_weights(report)))
+
+    def _names(self) -> dict[str, object]:
+        return {} if self._running is None else self._running.call.names()
+
+    def _announce(self, bad_step: BadStep) -> None:
+        """Save the bad step's report if that was asked for, and show it in a notebook."""
+        if self._path is not None:
+            try:
+                bad_step.report.save(self._path)
+                bad_step.add_note(Redactor()(f"The report is saved in {self._path}."))
+            except Exception as error:  # a full disk must not hide the step
+                bad_step.add_note(Redactor()(f"The report could not be saved: {error}"))
+        show_in_notebook(bad_step.report)
+
+
+def _excuse_lack_of_memory(readings: dict[Guard, Reading]) -> None:
+    """Leave a backward pass that ran out of memory to the code, which may catch that and try a smaller batch.
+
+    Among several workers it stays a bad step, since they must all stop together.
+    """
+    for guard, reading in readings.items():
+        if reading.backward_error is not None and is_out_of_memory(reading.backward_error) and guard.team() is None:
+            reading.backward_error = None
