@@ -25,9 +25,11 @@ from gradviz.backends.tensorflow.log_types import (
     TfStep,
     TfValue,
 )
-from gradviz.backends.tensorflow.measure import distances, is_numeric, measures_for, sample_tensors, value_stats
+from gradviz.backends.tensorflow.measure import distances, is_numeric, sample_tensors, value_stats
+from gradviz.backends.tensorflow.moving import move_to_host
 from gradviz.backends.tensorflow.parameters import Naming, wrt_leaves
 from gradviz.backends.tensorflow.probes import verify_ops
+from gradviz.backends.tensorflow.reader import measures_for
 from gradviz.backends.tensorflow.state import Moment, read
 from gradviz.backends.tensorflow.vocabulary import CONVENTIONS, SPELLING
 from gradviz.errors import UsageError
@@ -57,7 +59,7 @@ class TensorFlowAnswers(Answers):
         self, hooks: Hooks, result: object, error: BaseException | None, make_recorder: Callable[..., Recorder]
     ) -> None:
         capture = hooks.capture
-        super().__init__(capture.run, capture.log, result, error)
+        super().__init__(capture.run, capture.log, result, error, capture.keeper)
         self._hooks = hooks
         self._make_recorder = make_recorder
         self._reached: dict[TfPass, Container[TfValue]] = {}  # by each pass, before any closer look
@@ -66,6 +68,7 @@ class TensorFlowAnswers(Answers):
             self._wrt = read_after_run(self.run.options.wrt, wrt_leaves, error is None)
             self._returned = self._value_of_loss(pick_loss(result))
             capture.is_recording = False
+            self.keeper.tidy()
             namespaces = [self.run.target.names(), *(record.names for record in self.log.passes[:_PASSES_WITH_NAMES])]
             self._naming = Naming(capture, list(hooks.keras.called.values()), namespaces, hooks.sessions.originals())
 
@@ -124,13 +127,16 @@ class TensorFlowAnswers(Answers):
         read = (holder for holder in self.log.holders if holder.is_variable and holder.versions)
         first = {internals.tensor_id(holder.live.handle): (holder.live, holder.versions[0].live) for holder in read}
         first |= self._hooks.capture.variables.saved
-        self._first_values = {key: pair for key, pair in first.items() if pair[1] is not None}
+        self._first_values = {key: pair for key, pair in first.items() if type(pair[1]) is internals.EagerTensor}
 
     def empty_trace(self) -> Trace:
         return Trace(FRAMEWORK, conventions=CONVENTIONS, spelling=SPELLING, has_values=self._hooks.sessions.has_values)
 
     def measures(self, trace: Trace) -> Measures:
-        return measures_for(trace)
+        return measures_for(trace, self._hooks.capture.holds.meter)
+
+    def complete_nodes(self, trace: Trace, steps: Sequence[TfStep], records: Sequence[TfPass]) -> None:
+        self._hooks.capture.holds.meter.flush()
 
     def differentiator(self, edits: Edits, as_run: bool) -> TensorFlowDifferentiator:
         return TensorFlowDifferentiator(self._hooks, edits, as_run, self._reached)
@@ -139,7 +145,7 @@ class TensorFlowAnswers(Answers):
         if self._hooks.sessions.has_work:  # a graph's updates are not run
             return None
         return Gauge(
-            lambda value: value.live,
+            lambda value: None if value.is_gone else value.live,
             lambda holder: read(holder.live) if holder.is_variable else holder.live,
             sample_tensors,
             distances,
@@ -179,15 +185,20 @@ class TensorFlowAnswers(Answers):
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        with Patches() as patches, self.reading():
+        """The last work of every check is a replay, so what is still on a device moves to the host afterwards."""
+        with self.reading(), Patches() as patches:
+            patches.callback(self._leave_devices)
             self._hooks.install_for_replay(patches)
             yield
+
+    def _leave_devices(self) -> None:
+        self._first_values = move_to_host(self._hooks, self._first_values)
 
     def close(self) -> None:
         super().close()
         hooks = self._hooks
         hooks.capture.origins.clear()
-        hooks.capture.draws.outputs.clear()
+        hooks.capture.draws.clear()
         hooks.functions.calls.clear()
         hooks.tapes.records.clear()
         del self._naming, self._wrt, self._first_values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import traceback
 from collections.abc import Sequence
@@ -11,12 +12,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradviz.backends.tensorflow import internals, state
+from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.backward.replay import Replayer, Substitute, source_of
 from gradviz.backends.tensorflow.forward.capture import FRAMEWORK
 from gradviz.backends.tensorflow.forward.functions import CompiledCall
 from gradviz.backends.tensorflow.forward.hooks import Hooks
 from gradviz.backends.tensorflow.graphs.interpreter import all_ops, stack_of
+from gradviz.backends.tensorflow.holds import existing
 from gradviz.backends.tensorflow.log_types import (
     TfHolder,
     TfPass,
@@ -28,12 +30,13 @@ from gradviz.record.compiled import NOT_COMPILED, Outcome, has_half_precision, j
 from gradviz.record.edits import Edits
 from gradviz.record.ending import causes_of
 from gradviz.record.failures import describe
+from gradviz.record.keeping.recall import Gone
 from gradviz.record.log import ancestry
 from gradviz.record.run import Run
 from gradviz.trace.model import Comparison, Disagreement, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
-from gradviz.trace.stats import Array, Stats, norm_of
+from gradviz.trace.stats import Array, Stats
 
 _OP_IN_MESSAGE = re.compile(r"op type: (\w+)|[Nn]o registered '(\w+)' OpKernel|registry has no entry for: (\w+)")
 _NODE_IN_MESSAGE = re.compile(r"\{\{node ([^}]+)\}\}|Detected at node '?([^' ]+)")
@@ -123,6 +126,11 @@ class _Comparison:
                 self._run_alone(opened, compiled)
             else:
                 self._run_under_tape(outer, opened, compiled)
+        except Gone:
+            self._hooks.capture.run.note_unchecked(
+                f"{call.name} was not compared with its compiled form, since the tensors around it were let go."
+            )
+            return None
         except Exception as raised:
             # AutoGraph wraps an exception in a listing of the stack.
             cause = getattr(getattr(raised, "ag_error_metadata", None), "cause_message", None)
@@ -149,25 +157,24 @@ class _Comparison:
                 if holder.weight is None or stats is None:
                     continue
                 ours[holder.weight.name] = stats
-                if value is not None and id(value.live) in returned:
-                    theirs[holder.weight.name] = gradient_stats(returned[id(value.live)])
+                tensor = None if value is None else existing(value.live)
+                if tensor is not None and id(tensor) in returned:
+                    theirs[holder.weight.name] = gradient_stats(returned[id(tensor)])
                     if record.projected:  # the call returns the whole Jacobian
-                        ours[holder.weight.name] = gradient_stats(value.live) or stats
+                        ours[holder.weight.name] = gradient_stats(tensor) or stats
                 elif record.applied and holder.is_variable:
                     theirs[holder.weight.name] = self._gradient_by_its_effect(holder, stats)
         opened.gradients, compiled.gradients = ours, theirs
 
     def _gradient_by_its_effect(self, holder: TfHolder, opened: Stats) -> Stats | None:
         """Infer the compiled gradient from the variable: whether it moved, and whether it stayed finite."""
-        key = internals.tensor_id(holder.live.handle)
-        at_start = self._hooks.capture.variables.saved | self._call.before
-        if key not in at_start or key not in self._call.after:
+        ours = self._call.moves.get(holder)
+        if ours is None:
             return opened
-        tensors = (at_start[key][1], self._call.after[key][1], state.read(holder.live))
-        before, after, now = (np.asarray(array_of(tensor)) for tensor in tensors)
-        if np.isfinite(after).all() != np.isfinite(now).all():
-            return Stats(opened.shape, norm_of(now - before))
-        return None if np.array_equal(now, before) and not np.array_equal(after, before) else opened
+        (theirs,) = self._call.moves_of([holder], self._hooks.capture.variables).values()
+        if math.isfinite(ours) != math.isfinite(theirs):
+            return Stats(opened.shape, theirs)
+        return None if ours and not theirs else opened
 
     def _run_under_tape(self, record: TfPass, opened: Outcome, compiled: Outcome) -> None:
         """Take the pass again, with the compiled call in place of its ops."""
@@ -175,15 +182,21 @@ class _Comparison:
         log = hooks.capture.log
         consumed = dict.fromkeys(value for step in self._steps for value in step.inputs)
         outside = [v for v in consumed if v.step.position < call.start or (v.holder and not v.step.inputs)]
-        tensors = [v.live for v in outside if carries_gradient(v.live) and not (v.holder and v.holder.is_variable)]
+        tensors = hooks.capture.tensors_of(
+            [v for v in outside if carries_gradient(v.live) and not (v.holder and v.holder.is_variable)]
+        )
         variables = [holder.live for holder in log.holders if holder.is_variable and holder.weight is not None]
         with tf.GradientTape(persistent=True) as tape:
             tape.watch([*tensors, *variables])
             result = self._function(*call.args, **call.kwargs)
         opened.outputs, compiled.outputs = _paired_arrays(call.result, result)
-        made = {id(value.live) for step in self._steps if step.inputs for value in step.outputs}
+        made = {id(existing(value.live)) for step in self._steps if step.inputs for value in step.outputs}
         flat = zip(*(tf.nest.flatten(r, expand_composites=True) for r in (call.result, result)), strict=False)
-        pairs = {id(ours): (ours, theirs) for ours, theirs in flat if id(ours) in made and carries_gradient(ours)}
+        pairs = {
+            id(ours): (ours, theirs)
+            for ours, theirs in flat
+            if ours is not None and id(ours) in made and carries_gradient(ours)
+        }
         if not pairs or record.gradients.raised:
             return
         outputs = [ours for ours, _ in pairs.values()]
@@ -198,7 +211,7 @@ class _Comparison:
         holders = [holder for holder in record.sources if holder.weight is not None]
         sources = [source_of(holder) for holder in holders]
         watch = [] if record.by_user else [holder.live for holder in holders if not holder.is_variable]
-        replayer = Replayer(log, hooks.tapes.records, hooks.observer, Edits())
+        replayer = Replayer(hooks.capture, hooks.tapes.records, hooks.observer, Edits())
         gradients = replayer.gradients(record, sources, watch, substitute)
         names = [holder.weight.name for holder in holders if holder.weight is not None]
         compiled.gradients = {

@@ -14,7 +14,7 @@ from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.log_types import TfTensor
 from gradviz.record.device_meter import PIECE, Reductions
 from gradviz.record.movement import stride_for
-from gradviz.trace.stats import HISTOGRAM_BINS, Array
+from gradviz.trace.stats import HISTOGRAM_BINS, MOST_KEPT, Array
 
 HOST = "/device:CPU:0"
 _INDEX: int = tf.int32.as_datatype_enum
@@ -30,6 +30,13 @@ def to_host(tensor: TfTensor) -> TfTensor:
     """Copy a tensor of numbers from an accelerator to main memory. Any other is returned as it is."""
     stays = tensor is None or is_on_host(tensor) or not tensor.dtype.is_numpy_compatible
     return tensor if stays else internals.copy_to(tensor, HOST)
+
+
+def all_to_host(tensors: Sequence[TfTensor]) -> list[TfTensor]:
+    """Copy tensors of numbers to main memory, the small ones together."""
+    small = {at: each for at, each in enumerate(tensors) if internals.element_count(each) <= MOST_KEPT}
+    arrays = dict(zip(small, fetch(list(small.values())), strict=True))
+    return [_constant(arrays[at], each.dtype) if at in arrays else to_host(each) for at, each in enumerate(tensors)]
 
 
 def beside(other: TfTensor, tensor: TfTensor) -> TfTensor:
@@ -56,6 +63,14 @@ def sampled(tensor: TfTensor) -> TfTensor:
     """Take the elements that stand for the tensor in an estimate of its movement."""
     size = math.prod(internals.shape_of(tensor))
     return _sliced(_flat(tensor), 0, size, stride_for(size))
+
+
+def gathered(table: TfTensor, indices: TfTensor, batch_axes: int) -> TfTensor:
+    """Take rows of a tensor as `ResourceGather` takes them of a variable."""
+    types = ("Tparams", internals.dtype_number(table), "Tindices", internals.dtype_number(indices), "Taxis", _INDEX)
+    return internals.run_op("GatherV2", 1, [table, indices, _constant(batch_axes)], ("batch_dims", batch_axes, *types))[
+        0
+    ]
 
 
 def difference(before: TfTensor, after: TfTensor) -> TfTensor:

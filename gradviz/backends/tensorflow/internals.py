@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from gradviz.backends.tensorflow.log_types import (
     Attrs,
+    Husk,
     TfTensor,
     TfVariable,
 )
@@ -124,6 +125,7 @@ Fallback: Any = getattr(core, "_FallbackException", None)
 eager_mode: Callable[[], AbstractContextManager[None]] = context.eager_mode
 eager_context = context.context
 stop_recording = record.stop_recording
+is_followed = record.should_record_backprop  # whether an active tape follows any of these tensors
 tapes_are_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped
 graph_gradient_function = ops.get_gradient_function
 add_op_callback = op_callbacks.add_op_callback
@@ -222,6 +224,7 @@ def outside_forward_mode() -> Iterator[None]:
 # These run several times for every op, where a Python function would cost too much.
 tensor_id: Callable[[Any], int] = attrgetter("_id")
 dtype_number: Callable[[Any], int] = methodcaller("_datatype_enum")  # far quicker than `dtype`
+element_count: Callable[[Any], int] = methodcaller("_num_elements")
 view_of: Callable[[Any], Array] = methodcaller("_numpy_internal")  # without a copy, in main memory
 
 
@@ -230,7 +233,7 @@ def is_handle(tensor: TfTensor) -> bool:
 
 
 def shape_of(tensor: TfTensor) -> tuple[int, ...]:
-    return tuple(tensor._shape_tuple())
+    return tensor.shape if type(tensor) is Husk else tuple(tensor._shape_tuple())
 
 
 def variable_behind(handle: TfTensor) -> Any:

@@ -1,62 +1,63 @@
-"""Reading TensorFlow's tensors and ops for the trace."""
+"""Statistics of tensors. On an accelerator they are computed there, and fetched for many tensors at once."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import devices, internals
 from gradviz.backends.tensorflow.log_types import (
-    Attrs,
-    Call,
-    TfStep,
+    Husk,
     TfTensor,
     TfValue,
 )
-from gradviz.record.assemble import Attributes, Measures
 from gradviz.record.device_meter import DeviceMeter
 from gradviz.record.movement import distance_between, sample_arrays
-from gradviz.trace.model import Tensor, Trace
 from gradviz.trace.stats import Array, Index, Stats, norm_of
-
-_LONGEST_ATTRIBUTE = 80
-# Their results have the same elements as their inputs, so they need not be measured again.
-_KEEP_ELEMENTS = frozenset({"ReadVariableOp", "Identity", "Reshape", "Transpose", "ExpandDims", "Squeeze"})
 
 
 class _Traits(NamedTuple):
     name: str
     carries_gradient: bool
     has_numbers: bool
+    itemsize: int  # 0 without numbers
 
 
 @cache
-def _traits_of(dtype_number: int) -> _Traits:
+def _traits_by_number(dtype_number: int) -> _Traits:
     dtype = tf.as_dtype(dtype_number)
     is_inexact = bool(dtype.is_floating or dtype.is_complex)
-    return _Traits(dtype.name, is_inexact or dtype == tf.variant, is_inexact or bool(dtype.is_integer or dtype.is_bool))
+    has_numbers = is_inexact or bool(dtype.is_integer or dtype.is_bool)
+    return _Traits(dtype.name, is_inexact or dtype == tf.variant, has_numbers, dtype.size if has_numbers else 0)
 
 
-def _traits(tensor: TfTensor) -> _Traits:
+def traits_of(tensor: TfTensor) -> _Traits:
     is_eager = type(tensor) is internals.EagerTensor
-    return _traits_of(internals.dtype_number(tensor) if is_eager else tensor.dtype.as_datatype_enum)
+    return _traits_by_number(internals.dtype_number(tensor) if is_eager else tensor.dtype.as_datatype_enum)
 
 
 def carries_gradient(tensor: TfTensor) -> bool:
-    return tensor is not None and _traits(tensor).carries_gradient
+    return tensor is not None and traits_of(tensor).carries_gradient
 
 
 def is_numeric(candidate: object) -> bool:
-    return type(candidate) is internals.EagerTensor and _traits(candidate).has_numbers
+    return type(candidate) is internals.EagerTensor and traits_of(candidate).has_numbers
 
 
 def array_of(tensor: TfTensor) -> Array | None:
-    return np.asarray(internals.view_of(tensor)) if tensor is not None and _traits(tensor).has_numbers else None
+    return np.asarray(internals.view_of(tensor)) if is_numeric(tensor) else None
+
+
+def bytes_of(live: TfTensor | Husk | None) -> int:
+    """Count the bytes of a tensor's numbers."""
+    if type(live) is internals.EagerTensor:
+        return internals.element_count(live) * _traits_by_number(internals.dtype_number(live)).itemsize
+    return 0 if live is None else math.prod(live.shape) * traits_of(live).itemsize
 
 
 class Meter:
@@ -67,10 +68,10 @@ class Meter:
 
     def of_tensor(self, tensor: TfTensor, shape: Index | None = None) -> Stats | None:
         """Measure a tensor, which stays referenced until `shrink`. `shape` is that of a sparse one with its values."""
-        if tensor is None or not _traits(tensor).has_numbers:
+        if not is_numeric(tensor):
             return None
         if not devices.is_on_host(tensor):
-            return self._on_device.measure(tensor, tensor.dtype.size, shape)
+            return self._on_device.measure(tensor, traits_of(tensor).itemsize, shape)
         return _of_array(np.asarray(internals.view_of(tensor)), shape)
 
     def of_gradient(self, gradient: TfTensor) -> Stats | None:
@@ -104,12 +105,17 @@ def _of_array(array: Array, shape: Index | None) -> Stats:
     return Stats(array.shape if shape is None else shape, norm_of(array), None, array)
 
 
-def value_stats(value: TfValue) -> Stats | None:
-    """Measure one value by itself.
+def is_matched_on_host(value: TfValue) -> bool:
+    """Say whether a value left for NumPy, or may have come back. These are matched by norms, which must round alike."""
+    return value.on_host or (value.derived and value.step.origin is not None)
 
-    What left for NumPy, and what may have come back, is read on the host: they are matched by norms that round alike.
-    """
-    if value.on_host or (value.derived and value.step.origin is not None):
+
+def value_stats(value: TfValue) -> Stats | None:
+    """Measure one value by itself."""
+    if type(value.live) is Husk:
+        step = value.step
+        return value_stats(step.inputs[0]) if value.live.stats is None and step.inputs else value.live.stats
+    if is_matched_on_host(value):
         array = array_of(value.live)
         return None if array is None else Stats.of(array)
     return Meter().of_tensor(value.live)
@@ -145,68 +151,3 @@ def distances(pairs: Sequence[tuple[TfTensor, TfTensor]]) -> list[float | None]:
         return stats and stats.shrink()
 
     return [stats and stats.norm for stats in [of_difference(*pair) for pair in pairs]]
-
-
-def _tensor(meter: Meter, earlier: Sequence[Tensor], value: TfValue, producer: int) -> Tensor:
-    if value.live is None:
-        return Tensor(producer, (), "unknown", False, None)
-    name, differentiable, has_numbers = _traits(value.live)
-    differentiable = differentiable and not value.on_host
-    if not has_numbers:
-        return Tensor(producer, internals.shape_of(value.live), name, differentiable, None)
-    step = value.step
-    stats = earlier[step.inputs[0].index].value if step.op in _KEEP_ELEMENTS and step.inputs else None
-    shape = internals.shape_of(value.live)
-    if stats is None or step.op != "ReadVariableOp":
-        is_known = stats is not None and stats.size == math.prod(shape) and devices.is_on_host(value.live)
-        stats = (
-            stats.rearranged(np.asarray(internals.view_of(value.live)))
-            if stats and is_known
-            else meter.of_tensor(value.live)
-        )
-    return Tensor(producer, shape, name, differentiable, stats)
-
-
-def attrs_by_name(attrs: Attrs) -> dict[str, Any]:
-    return dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {}
-
-
-def flat_attrs(named: dict[str, Any]) -> Attrs:
-    return tuple(part for pair in named.items() for part in pair) or None
-
-
-def _attributes(known: dict[object, Attributes], step: TfStep) -> Attributes:
-    call = step.call
-    if call is None or not call.attrs:
-        return ()
-    try:
-        shown = known.get((call.op, call.attrs))
-    except (TypeError, ValueError):  # a list, or a shape that is not whole, has no hash
-        return _shown(call)
-    return known.setdefault((call.op, call.attrs), _shown(call)) if shown is None else shown
-
-
-def _shown(call: Call) -> Attributes:
-    hidden = _type_attributes(call.op)
-    pairs = attrs_by_name(call.attrs).items()
-    shown = [(name, value) for name, value in pairs if not (name in hidden or value is None or value is False)]
-    return tuple((name, _text(value)) for name, value in shown)
-
-
-@cache
-def _type_attributes(op: str) -> frozenset[str]:
-    """Name the op's attributes that are dtypes, which its tensors already show."""
-    return frozenset(attr.name for attr in getattr(internals.op_definition(op), "attr", ()) if "type" in attr.type)
-
-
-def _text(value: object) -> str:
-    return (value.decode(errors="replace") if isinstance(value, bytes) else str(value))[:_LONGEST_ATTRIBUTE]
-
-
-def _seed_elements(seed: TfTensor) -> Array | None:
-    return array_of(seed) if type(seed) is internals.EagerTensor else None
-
-
-def measures_for(trace: Trace) -> Measures:
-    tensor, attributes = partial(_tensor, Meter(), trace.tensors), partial(_attributes, {})
-    return Measures(tensor, attributes, lambda value: array_of(value.live), _seed_elements)

@@ -18,9 +18,12 @@ from gradviz.backends.tensorflow.forward.layers import (
     owned_variables,
     variables_of,
 )
+from gradviz.backends.tensorflow.holds import existing
 from gradviz.backends.tensorflow.log_types import (
+    Husk,
     TfHolder,
     TfPass,
+    TfStep,
 )
 from gradviz.errors import WrongValueError
 from gradviz.record.log import ancestry
@@ -50,6 +53,14 @@ def _members(item: object) -> list[tuple[str, object]] | None:
 def _is_further_copy(holder: TfHolder) -> bool:
     """Say whether it is a distributed variable's copy on a device other than the first."""
     return holder.is_variable and internals.first_copy(holder.live) is not holder.live
+
+
+def _made_from(leaf: TfStep) -> object:
+    """Give the object that the code had for a leaf: the source of a constant, else the tensor. None if it is gone."""
+    live = leaf.outputs[0].live
+    if leaf.origin is None:
+        return existing(live)
+    return live.origin() if type(live) is Husk else leaf.origin
 
 
 class Naming:
@@ -164,7 +175,7 @@ class Naming:
                 step.label = self._name(holder) if holder is not None else ""
             elif step.role in (Role.INPUT, Role.CONSTANT) and len(step.outputs) == 1:
                 from_before = step.origin is None or isinstance(step.origin, np.ndarray)
-                name = self._names.get(id(step.outputs[0].live if step.origin is None else step.origin))
+                name = self._names.get(id(_made_from(step)))
                 if from_before and name is not None:
                     step.label = name
 

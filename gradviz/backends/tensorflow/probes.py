@@ -8,17 +8,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from gradviz.backends.tensorflow import internals, state
+from gradviz.backends.tensorflow import devices, internals, state
 from gradviz.backends.tensorflow.forward.capture import Capture
 from gradviz.backends.tensorflow.forward.hooks import Hooks
+from gradviz.backends.tensorflow.holds import FILLERS, with_tensors
 from gradviz.backends.tensorflow.log_types import (
     Attrs,
     Call,
     TfStep,
     TfTensor,
+    attrs_by_name,
+    flat_attrs,
 )
-from gradviz.backends.tensorflow.measure import array_of, attrs_by_name, flat_attrs
+from gradviz.backends.tensorflow.measure import array_of
 from gradviz.backends.tensorflow.vocabulary import kind_of
+from gradviz.record.keeping.recall import Gone
 from gradviz.record.run import Run
 from gradviz.record.verify import Probe, compare_devices, note_no_cpu_kernel, verify
 from gradviz.trace.model import Comparison, Disagreement, Node, Trace
@@ -29,7 +33,6 @@ _WIDER = {tf.float16: tf.float64, tf.bfloat16: tf.float64, tf.float32: tf.float6
 _WIDER_CODES = {narrow.as_datatype_enum: wide.as_datatype_enum for narrow, wide in _WIDER.items()}
 # Its rule assumes that both triangles of the matrix move together, though it reads only one.
 _TAKES_SYMMETRIC = frozenset({"Cholesky"})
-_MAIN_CPU = "/device:CPU:0"
 
 
 def verify_ops(hooks: Hooks, steps: Sequence[TfStep], trace: Trace, run: Run) -> None:
@@ -37,15 +40,16 @@ def verify_ops(hooks: Hooks, steps: Sequence[TfStep], trace: Trace, run: Run) ->
 
     def probe_of(node: Node) -> Probe | None:
         step = steps[node.index]
-        if step.call is None or (kind_of(step.op).is_stateful and step.role is not Role.CUSTOM):
+        if step.call is None or step.op in FILLERS or (kind_of(step.op).is_stateful and step.role is not Role.CUSTOM):
             return None
-        if step.call.backward is None:
-            return _op_probe(step.call)
-        if step.role is Role.CUSTOM and step.call.forward is None:
+        call = with_tensors(step.call)
+        if call.backward is None:
+            return _op_probe(call)
+        if step.role is Role.CUSTOM and call.forward is None:
             run.note_unchecked(
                 f"The rule of `{step.op}` belongs to a graph, and was not compared with finite differences."
             )
-        return _rule_probe(hooks.capture, step, step.call)
+        return _rule_probe(hooks.capture, step, call)
 
     verify(trace, probe_of)
     _compare_with_cpu(steps, trace)
@@ -126,7 +130,9 @@ def _rule_probe(capture: Capture, step: TfStep, call: Call) -> Probe | None:
     if forward is None or backward is None:
         return None
     inner = [other for other in capture.log.steps[: step.position] if other.rule is step]
-    draws = [other.call.outputs for other in inner if other.role is Role.RANDOM and other.call is not None]
+    random = [other for other in inner if other.role is Role.RANDOM]
+    capture.keeper.recall.bring_back(value for other in random for value in other.outputs)
+    draws = [[value.live for value in other.outputs] for other in random]
     # The function reads its variables itself, so those are moved in place. They are restored with all others.
     reads = {
         slot: value.step.inputs[0].holder
@@ -158,12 +164,15 @@ def _compare_with_cpu(steps: Sequence[TfStep], trace: Trace) -> None:
         call = step.call
         if call is None or call.backward is not None or not call.outputs or kind_of(step.op).is_stateful:
             continue
-        device = call.outputs[0].device
-        if device.endswith(_MAIN_CPU) or step.role is Role.RANDOM:
+        device = step.outputs[0].live.device
+        if device.endswith(devices.HOST) or step.role is Role.RANDOM:
             continue
         try:
-            with tf.device(_MAIN_CPU):
+            call = with_tensors(call)
+            with tf.device(devices.HOST):
                 on_cpu = internals.run_op(call.op, len(call.outputs), call.inputs, call.attrs)
+        except Gone:  # a lean run compares the ops that were brought back to be verified
+            continue
         except tf.errors.OpError:
             note_no_cpu_kernel(trace, step.op)
             continue

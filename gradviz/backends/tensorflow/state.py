@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import copy
 import random
+import secrets
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +17,16 @@ from gradviz.backends.tensorflow.log_types import (
     Attrs,
     TfTensor,
     TfVariable,
+    attrs_by_name,
+    flat_attrs,
 )
-from gradviz.backends.tensorflow.measure import attrs_by_name, flat_attrs
 from gradviz.record.cpython.patches import Patches
 
 _LARGEST_SEED = 2**31 - 1
 _SALT = 0x5BD1E995 << 31  # outside the range of the seeds that TensorFlow makes
 _PHILOX = 1  # the stateless ops' number for the algorithm that the seeded kernels use
 _BLOCKS_PER_ELEMENT = 256  # how far a kernel moves its stream for each number that it draws
-_STATELESS_OPS = {
+STATELESS_OPS = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomUniformInt": "StatelessRandomUniformIntV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
@@ -56,10 +60,13 @@ class Variables:
     def __init__(self) -> None:
         self.saved: Moment = {}
 
-    def before_write(self, variable: TfVariable) -> None:
+    def before_write(self, variable: TfVariable) -> TfTensor | None:
+        """Save the variable's value, and return the copy, unless it has been saved before."""
         key = internals.tensor_id(variable.handle)
-        if key not in self.saved and (value := read(variable)) is not None:
-            self.saved[key] = (variable, devices.to_host(value))
+        if key in self.saved or (value := read(variable)) is None:
+            return None
+        self.saved[key] = (variable, devices.to_host(value))
+        return self.saved[key][1]
 
     def accept(self, variable: TfVariable) -> None:
         """Let the current value be the one that the variable keeps."""
@@ -98,22 +105,22 @@ class Streams:
         self._op_seeds = random.Random(seed if seed is None else int(np.array(seed)))
         self._offsets.clear()
 
-    def draw(self, op: str, count: int, inputs: list[TfTensor], attrs: Attrs) -> list[Any]:
-        """Run a seeded op without its kernel, whose cached counter belongs to the user's stream."""
+    def draw_of(self, op: str, count: int, inputs: list[TfTensor], attrs: Attrs) -> Callable[[], list[Any]]:
+        """Make the call that stands for a seeded op, whose kernel's cached counter belongs to the user's stream.
+
+        That of one of `STATELESS_OPS` gives the same numbers each time, so they need not be kept.
+        """
         named = attrs_by_name(attrs)
         seed, seed2 = named.get("seed") or 0, named.get("seed2") or 0
+        if op not in STATELESS_OPS:
+            salted = flat_attrs(named | {"seed2": seed2 ^ _SALT}) if seed or seed2 else attrs
+            return partial(internals.run_op, op, count, inputs, salted)
         if seed == seed2 == 0:
-            return internals.run_op(op, count, inputs, attrs)
-        if op not in _STATELESS_OPS:
-            named["seed2"] = seed2 ^ _SALT
-            return internals.run_op(op, count, inputs, flat_attrs(named))
+            seed = secrets.randbits(63)
         # The stateless op gives the numbers that a fresh kernel with these seeds would draw.
-        stream = (op, attrs)
-        offset = self._offsets.get(stream, 0)
+        offset = self._offsets.get((op, attrs), 0)
+        self._offsets[op, attrs] = offset + _BLOCKS_PER_ELEMENT * int(np.prod(internals.view_of(inputs[0])))
         key, counter = (np.array(words, np.int64).view(np.uint64) for words in ([seed], [offset, seed2]))
         state = [internals.plain_constant(part) for part in (key, counter, np.int32(_PHILOX))]
-        dtype = named.get("dtype", named.get("Tout"))
-        stateless_attrs = ("dtype", dtype, "Tshape", named["T"])
-        results = internals.run_op(_STATELESS_OPS[op], 1, [inputs[0], *state, *inputs[1:]], stateless_attrs)
-        self._offsets[stream] = offset + _BLOCKS_PER_ELEMENT * int(np.prod(internals.shape_of(results[0])))
-        return results
+        stateless_attrs = ("dtype", named.get("dtype", named.get("Tout")), "Tshape", named["T"])
+        return partial(internals.run_op, STATELESS_OPS[op], 1, [inputs[0], *state, *inputs[1:]], stateless_attrs)

@@ -22,6 +22,7 @@ from gradviz.backends.tensorflow.log_types import (
 )
 from gradviz.backends.tensorflow.measure import Meter, carries_gradient
 from gradviz.record.cpython.patches import Patches
+from gradviz.record.keeping.recall import Gone
 from gradviz.record.log import Gradients, Raised
 from gradviz.trace.model import FailureKind
 from gradviz.trace.stats import Stats
@@ -50,6 +51,8 @@ class Observer:
         with self._watching(seen, is_probe):
             try:
                 results = differentiate()
+            except Gone:
+                raise
             except Exception as error:  # in a sum of gradients, between ops
                 seen.raised.append(Raised(FailureKind.BACKWARD, error, None))
             for holder, result in zip(sources, results, strict=False):
@@ -58,9 +61,9 @@ class Observer:
         seen.credit_sources(value for holder in sources if not holder.is_variable for value in holder.versions)
         return seen, results
 
-    def watched(self, step: TfStep, backward: Callable[..., Any]) -> Callable[..., Any]:
+    def watched(self, step: TfStep, backward: Callable[..., Any], skipped: Sequence[int] = ()) -> Callable[..., Any]:
         """Wrap a custom backward function so that it is observed like a registered rule."""
-        return lambda *arriving: self._derivative(step, arriving, (), partial(backward, *arriving))
+        return lambda *arriving: self._derivative(step, arriving, skipped, partial(backward, *arriving))
 
     @contextmanager
     def _watching(self, seen: TfGradients, is_probe: bool) -> Iterator[None]:
@@ -97,6 +100,8 @@ class Observer:
         self._seen = None  # a tape inside the rule is not observed
         try:
             leaving = rule() if capture.run.journal is None else self._journaled(step, rule)
+        except Gone:  # which is no fault of the derivative
+            raise
         except Exception as error:
             kind, hint = classify_backward(step.op, error)
             seen.raised.append(Raised(kind, error, step, hint))

@@ -9,6 +9,7 @@ import tensorflow as tf
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.backward.replay import Replayer
 from gradviz.backends.tensorflow.backward.second_pass import SecondPass
+from gradviz.backends.tensorflow.forward.capture import Capture
 from gradviz.backends.tensorflow.forward.hooks import Hooks
 from gradviz.backends.tensorflow.log_types import (
     TfGradients,
@@ -17,21 +18,29 @@ from gradviz.backends.tensorflow.log_types import (
     TfStep,
     TfValue,
 )
+from gradviz.backends.tensorflow.measure import value_stats
 from gradviz.record.backend import Differentiator
 from gradviz.record.edits import Edits
-from gradviz.record.log import ancestry
+from gradviz.record.failures import at_line
+from gradviz.record.keeping.recall import Gone
+from gradviz.record.log import Gradients, ancestry
+from gradviz.record.passes import worst_tangent
 from gradviz.trace.model import BackwardPass, Trace
 from gradviz.trace.roles import Role
 
 # Of an op with any other role, the role already says where gradients pass.
 _MAY_BLOCK = (Role.OTHER, Role.ROUND, Role.RANDOM, Role.ONE_HOT)
+_NOT_REPEATED = (
+    "The tensors of the pass{place} were let go to save memory, so it was not repeated to see all of its gradients."
+)
 
 
 class TensorFlowDifferentiator(Differentiator):
     def __init__(self, hooks: Hooks, edits: Edits, as_run: bool, reached: dict[TfPass, Container[TfValue]]) -> None:
         """`reached` is where each pass's gradient came without toggles. It is filled in if `as_run`."""
+        self._capture = hooks.capture
         self._tapes = hooks.tapes
-        replayer = Replayer(hooks.capture.log, hooks.tapes.records, hooks.observer, edits)
+        replayer = Replayer(hooks.capture, hooks.tapes.records, hooks.observer, edits)
         self._second = SecondPass(replayer, hooks.observer)
         self._as_run = as_run
         self._reached = reached
@@ -39,13 +48,27 @@ class TensorFlowDifferentiator(Differentiator):
 
     def gradients(self, record: TfPass, others: Sequence[TfHolder]) -> TfGradients:
         was_observed = self._as_run and record.by_user and not record.forward_mode
-        seen = record.gradients if was_observed else self._second.run(record, self._reached.get(record))
+        try:
+            seen = record.gradients if was_observed else self._second.run(record, self._reached.get(record))
+        except Gone:
+            if not (self._as_run and record.forward_mode):
+                raise
+            self._note_gone(record)
+            seen = Gradients(dict.fromkeys(record.sources, worst_tangent(record, value_stats)))
         if self._as_run:
             self._reached[record] = seen.arrived
         return seen
 
     def look_closer(self, record: TfPass, seen: TfGradients, others: Sequence[TfHolder], at_cuts: bool) -> None:
-        self._second.look_closer(record, seen, others, at_cuts)
+        try:
+            self._second.look_closer(record, seen, others, at_cuts)
+        except Gone:
+            self._note_gone(record)
+            seen.undecided += [root.step for root in record.roots]
+
+    def _note_gone(self, record: TfPass) -> None:
+        if not self._capture.keeper.is_repeat(record):
+            self._capture.run.note_unchecked(_NOT_REPEATED.format(place=at_line(record.stack)))
 
     def unwatched(self, record: TfPass, seen: TfGradients) -> list[TfHolder]:
         return self._tapes.unwatched(record, seen)
@@ -55,10 +78,12 @@ class TensorFlowDifferentiator(Differentiator):
         if None in seen.of_sources.values():
             for value in ancestry(record.roots):
                 if value.derived and value not in seen.arrived and value.step.index >= 0:
-                    trace.nodes[value.step.index].blocked = _blocked_slots(value.step, self._blocked_by_op)
+                    trace.nodes[value.step.index].blocked = _blocked_slots(
+                        value.step, self._capture, self._blocked_by_op
+                    )
 
 
-def _blocked_slots(step: TfStep, known: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+def _blocked_slots(step: TfStep, capture: Capture, known: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
     """Ask the op's own rule, for an op that no gradient reached, which inputs it would pass nothing to."""
     call = step.call
     if call is None or call.backward is not None or step.role not in _MAY_BLOCK:
@@ -66,8 +91,12 @@ def _blocked_slots(step: TfStep, known: dict[str, tuple[int, ...]]) -> tuple[int
     if call.op not in known:
         known[call.op] = ()
         try:
+            (call,) = capture.calls_of([step])
             ones = [tf.ones_like(tensor) for tensor in call.outputs]
             leaving = internals.run_gradient_rule(call.op, call.attrs, call.inputs, call.outputs, ones)
+        except Gone:  # another op of its kind may still have its tensors
+            del known[call.op]
+            return ()
         except Exception:  # a missing rule would raise, which is no silent cut
             return ()
         listed = leaving if isinstance(leaving, list | tuple) else [leaving]

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow.backward.checkpoints import Checkpoint
 from gradviz.backends.tensorflow.backward.observer import Observer
-from gradviz.backends.tensorflow.forward.capture import tagged
+from gradviz.backends.tensorflow.forward.capture import Capture, tagged
+from gradviz.backends.tensorflow.holds import FILLERS, values_in, with_tensors
 from gradviz.backends.tensorflow.log_types import (
+    Call,
     TfHolder,
-    TfLog,
     TfPass,
     TfStep,
     TfTensor,
@@ -43,6 +46,9 @@ class Substitute:
     outputs: list[TfTensor]
     backward: Callable[..., Any]
 
+    def record(self) -> None:
+        internals.plain_record_operation("Compiled", self.outputs, self.inputs, self.backward)
+
 
 def source_of(holder: TfHolder) -> Any:
     """Get the tensor by which a tape knows the parameter."""
@@ -51,8 +57,10 @@ def source_of(holder: TfHolder) -> Any:
 
 def pull_through(step: TfStep, slots: Sequence[int], arriving: Sequence[TfTensor]) -> list[TfTensor]:
     """Run one step's derivative, for these inputs."""
-    call = step.call
-    assert call is not None
+    if step.op in FILLERS:
+        return [arriving[slot] for slot in slots]
+    assert step.call is not None
+    call = with_tensors(step.call)
     pairs = zip(call.outputs, arriving, strict=True)
     given = [tf.zeros_like(output) if each is None and carries_gradient(output) else each for output, each in pairs]
     if call.backward is not None:
@@ -65,8 +73,9 @@ def pull_through(step: TfStep, slots: Sequence[int], arriving: Sequence[TfTensor
 
 
 class Replayer:
-    def __init__(self, log: TfLog, tapes: Mapping[int, TapeRecord], observer: Observer, edits: Edits) -> None:
-        self._log = log
+    def __init__(self, capture: Capture, tapes: Mapping[int, TapeRecord], observer: Observer, edits: Edits) -> None:
+        self._capture = capture
+        self._log = capture.log
         self._tapes = tapes
         self._observer = observer
         self._edits = edits
@@ -78,9 +87,14 @@ class Replayer:
         extra: Iterable[Any] = (),
         substitute: Substitute | None = None,
     ) -> Any:
+        tensors = iter(self.tensors_of([root for root in record.roots if not root.holder]))
+        roots = [source_of(root.holder) if root.holder else next(tensors) for root in record.roots]
         tape = self.tape_for(record, extra, substitute)
-        roots = [source_of(r.holder) if r.holder else r.live for r in record.roots]
         return internals.plain_tape_gradient(tape, roots, list(sources), record.seeds)
+
+    def tensors_of(self, values: Sequence[TfValue]) -> list[TfTensor]:
+        """Get the tensors by which the next tape will know these values, provided that the caller holds them."""
+        return self._capture.tensors_of(values)
 
     def stopped_values(self, record: TfPass) -> list[TfValue]:
         """List the results of the ops that a toggle stops."""
@@ -100,7 +114,7 @@ class Replayer:
     ) -> Any:
         """Make a tape that holds what the pass's own held, as edited, and also follows `extra`.
 
-        No other tape may be active.
+        No other tape may be active, and the caller holds the tensors of the roots.
         """
         original = self._tapes[record.tape]
         stopped_leaves = {value for step in self._stopped(record) if step.call is None for value in step.outputs}
@@ -114,15 +128,16 @@ class Replayer:
                         if holder.is_variable and holder.live.trainable:
                             internals.watch(tape, holder.live.handle)
                 watches = original.watched[::-1]
-                for step in self._log.steps[original.start : record.end]:
+                checkpoints: dict[int, Checkpoint] = {}
+                for step, call in self._calls(self._taped_steps(record, substitute)):
                     while watches and watches[-1][0] <= step.position:
                         internals.watch(tape, watches.pop()[1])
-                    if substitute is None or not substitute.start <= step.position < substitute.end:
-                        self._record(step, record.tape, stopped_leaves)
-                    elif step.position == substitute.end - 1:
-                        internals.plain_record_operation(
-                            "Compiled", substitute.outputs, substitute.inputs, substitute.backward
-                        )
+                    if substitute is not None and step.position >= substitute.end:
+                        substitute.record()
+                        substitute = None
+                    self._record(step, call, stopped_leaves, checkpoints)
+                if substitute is not None:
+                    substitute.record()
                 for _, tensor in watches:
                     internals.watch(tape, tensor)
             finally:
@@ -133,12 +148,61 @@ class Replayer:
         stop = self._edits.toggles.stop
         return [step for step in self._log.steps[: record.end] if step.id in stop] if stop else []
 
-    def _record(self, step: TfStep, tape: int, stopped_leaves: set[TfValue]) -> None:
-        call, edits = step.call, self._edits
-        if call is None or tape not in step.tapes or not call.outputs or edits.stops(step):
+    def _taped_steps(self, record: TfPass, substitute: Substitute | None) -> list[TfStep]:
+        """List the steps to put on the tape. In a lean run, where each must be computed again, only the useful ones."""
+        edits, start = self._edits, self._tapes[record.tape].start
+        replaced = range(0) if substitute is None else range(substitute.start, substitute.end)
+
+        def is_taped(step: TfStep) -> bool:
+            if step.call is None or record.tape not in step.tapes or not step.outputs or edits.stops(step):
+                return False
+            # The gradient must not go round a stopped rule, through the ops inside it.
+            return start <= step.position < record.end and not (step.rule is not None and edits.stops(step.rule))
+
+        self._capture.keeper.tidy()
+        steps = self._behind(record, is_taped) if self._capture.keeper.is_lean else self._log.steps[start : record.end]
+        return [step for step in steps if is_taped(step) and step.position not in replaced]
+
+    def _behind(self, record: TfPass, is_taped: Callable[[TfStep], bool]) -> list[TfStep]:
+        """List the steps that a gradient from the roots may get to, in their order."""
+        found: set[TfStep] = set()
+        todo = list(record.roots)
+        while todo:
+            step = todo.pop().step
+            if step in found or step.call is None or not is_taped(step):
+                continue
+            if (bridge := self._edits.bridge(step, self._log)) is not None:
+                todo.append(bridge[0])
+            elif self._edits.is_stop(step) or not any(carries_gradient(value.live) for value in step.outputs):
+                continue
+            found.add(step)
+            todo += values_in(step.call)
+        return sorted(found, key=lambda step: step.position)
+
+    def _calls(self, steps: Sequence[TfStep]) -> Iterator[tuple[TfStep, Call]]:
+        """Give each step's call with its tensors. Those that are computed again are held until their last use."""
+        if not self._capture.keeper.is_lean:
+            yield from ((step, with_tensors(step.call)) for step in steps if step.call is not None)
             return
-        if step.rule is not None and edits.stops(step.rule):
-            return  # or the gradient would go round the stopped rule, through the ops inside it
+        needs = {step: self._needs_of(step) for step in steps}
+        uses = Counter(value for values in needs.values() for value in values)
+        held: dict[TfValue, TfTensor] = {}
+        for step, values in needs.items():
+            held.update(zip(values, self.tensors_of(values), strict=True))
+            yield step, self._capture.calls_of([step])[0]
+            uses.subtract(values)
+            for value in values:
+                if not uses[value]:
+                    del held[value]
+
+    def _needs_of(self, step: TfStep) -> list[TfValue]:
+        assert step.call is not None
+        return list(dict.fromkeys((*values_in(step.call), *(self._edits.bridge(step, self._log) or ()))))
+
+    def _record(
+        self, step: TfStep, call: Call, stopped_leaves: set[TfValue], checkpoints: dict[int, Checkpoint]
+    ) -> None:
+        edits, capture = self._edits, self._capture
         inputs = call.inputs
         if not stopped_leaves.isdisjoint(step.inputs):
             # A stopped leaf has no op to leave out, so its consumers are given a tensor that nobody watches.
@@ -147,10 +211,14 @@ class Replayer:
                 internals.untaped_copy(t) if slot < len(cut) and cut[slot] else t for slot, t in enumerate(inputs)
             ]
         if edits.bridges and (bridge := edits.bridge(step, self._log)) is not None:
-            entry, result = bridge[0].live, bridge[1].live
+            entry, result = self.tensors_of(bridge)
             internals.plain_record_operation(step.op, [result], [entry], self._passing_through(step, entry.dtype))
         elif call.backward is not None:
             internals.plain_record_operation(call.op, call.outputs, inputs, self._observer.watched(step, call.backward))
+        elif call.checkpoint is not None and capture.keeper.is_lean and step.role not in (Role.STOP, Role.READ):
+            checkpoint = checkpoints.setdefault(call.checkpoint, capture.checkpoint_from(call.checkpoint))
+            checkpoint.keep(step)
+            checkpoint.record(step, replace(call, inputs=inputs), self._observer.watched)
         elif step.role is not Role.STOP:
             internals.record_on_tapes(call.op, inputs, tagged(call.attrs, step), call.outputs, "")
         elif edits.releases(step):

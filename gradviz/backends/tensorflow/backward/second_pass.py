@@ -61,7 +61,7 @@ class SecondPass:
         return [value for value in dict.fromkeys(values) if _could_flow(value)]
 
     def _observe(self, record: TfPass, sources: list[Any], watch: list[Any], extra: list[TfValue]) -> TfGradients:
-        tensors = [value.live for value in extra]
+        tensors = self._replayer.tensors_of(extra)
         seen, results = self._observer.observe(
             record.sources, lambda: self._replayer.gradients(record, [*sources, *tensors], [*watch, *tensors])
         )
@@ -82,7 +82,7 @@ class SecondPass:
         if at_cuts:
             unseen = (value for value in self._replayer.within_stops(record) if value not in seen.arrived)
             unreached = [value for value in unseen if _could_flow(value) and (record, value) not in self._asked]
-        sources = [*map(source_of, holders), *(value.live for value in unreached)]
+        sources = [*map(source_of, holders), *self._replayer.tensors_of(unreached)]
         if not sources:
             return
         second, results = self._observer.observe(

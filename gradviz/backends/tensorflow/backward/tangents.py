@@ -25,14 +25,15 @@ def toggled_tangent(
     A gradient is linear in its seed, so its derivative by the seed is the tangent. No other tape may be active.
     """
     sources = [source_of(holder) for holder in record.sources]
+    (primal,) = capture.tensors_of([root])
     start = len(capture.log.steps)
 
     def differentiate() -> list[Any]:
-        seed = tf.ones_like(root.live)
+        seed = tf.ones_like(primal)
         by_seed = internals.new_tape(False, False)
         try:
             internals.watch(by_seed, seed)
-            gradients = internals.plain_tape_gradient(tape, [root.live], sources, [seed])
+            gradients = internals.plain_tape_gradient(tape, [primal], sources, [seed])
             pairs = [(tf.convert_to_tensor(g), t) for g, t in zip(gradients, given, strict=True) if g is not None]
         finally:
             internals.pop_tape(by_seed)

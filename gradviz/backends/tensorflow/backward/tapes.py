@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow.backward.leftovers import Leftovers
 from gradviz.backends.tensorflow.backward.observer import Observer
 from gradviz.backends.tensorflow.backward.replay import Replayer, TapeRecord, source_of
 from gradviz.backends.tensorflow.backward.tangents import toggled_tangent
@@ -22,7 +23,6 @@ from gradviz.backends.tensorflow.log_types import (
     TfTensor,
     TfValue,
 )
-from gradviz.backends.tensorflow.measure import sample_tensors
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.edits import Edits
 from gradviz.record.log import OWN_TAPE, PassRecord, Raised
@@ -37,8 +37,9 @@ class Tapes:
         self._observer = observer
         self.has_toggles = bool(edits.toggles)
         self.records = {OWN_TAPE: TapeRecord(OWN_TAPE, 0, watches_variables=True)}
-        self.replayer = Replayer(capture.log, self.records, observer, edits)
-        self._known: dict[int, tuple[Any, TapeRecord]] = {}  # by id; holding the tape keeps its id from being reused
+        self.replayer = Replayer(capture, self.records, observer, edits)
+        self._known: dict[int, TapeRecord] = {}  # by id, since holding a tape would hold its tensors
+        self._leftovers = Leftovers(capture)
         self._active: list[Any] = []
         self._forward: dict[int, TfPass] = {}  # by tape number
         self._given: dict[TfPass, list[Any]] = {}  # the tangents of each one's sources, kept under toggles
@@ -63,11 +64,12 @@ class Tapes:
         if id(tape) not in self._known:
             record = TapeRecord(len(self.records), len(self._capture.log.steps), watches_variables)
             self.records[record.number] = record
-            self._known[id(tape)] = (tape, record)
-        return self._known[id(tape)][1]
+            self._known[id(tape)] = record
+        return self._known[id(tape)]
 
     def _new_tape(self, original: Any, persistent: bool = False, watch_accessed_variables: bool = True) -> Any:
         tape = original(persistent, watch_accessed_variables)
+        self._known.pop(id(tape), None)  # an earlier tape had this id
         if self._capture.sees_ops:
             self._activate(tape, watch_accessed_variables)
         return tape
@@ -115,6 +117,7 @@ class Tapes:
         record.names = capture.run.stacks.user_locals()
         for holder in holders:
             holder.is_source = True
+        self._leftovers.note_names(record)
         capture.log.passes.append(record)
         return record
 
@@ -124,6 +127,7 @@ class Tapes:
         with capture.setting(during=record, stack=record.stack, is_recording=keeps_ops):
             record.gradients, results = self._observer.observe(record.sources, differentiate)
         if record.gradients.raised:  # the results hold stand-ins, which the user's code must never apply
+            capture.keeper.after_pass(record)
             raise record.gradients.raised[0].error
         self._mark_beginning(record)
         self.note_results(record, results)
@@ -153,7 +157,7 @@ class Tapes:
                 step.derivative_of = record.roots[0].step
 
     def note_results(self, record: TfPass, results: Sequence[Any]) -> None:
-        capture, unlogged = self._capture, {}
+        capture, dense = self._capture, {}
         for source, result in zip(record.sources, results, strict=False):
             if type(result) is not internals.EagerTensor:
                 record.results.append(None)
@@ -162,8 +166,9 @@ class Tapes:
             record.results.append(capture.values.get(key))
             if key not in capture.values:
                 capture.origins[key] = Origin(Role.GRADIENT, record.stack)
-                unlogged[source] = result
-        record.samples.update(zip(unlogged, sample_tensors(list(unlogged.values())), strict=True))
+            dense[source] = result
+        self._leftovers.note_gradients(record, dense)
+        capture.keeper.after_pass(record)
         if not any(holder.is_variable and holder.live.trainable for holder in capture.log.holders):
             capture.loops.note_update()  # with no variable in sight, only rebinding a tensor can be the update
 
@@ -188,11 +193,11 @@ class Tapes:
         raw = tf.nest.flatten(xs)
         sources = [x.handle if hasattr(x, "handle") else x for x in raw]
         seeds = None if grad_ys is None else tf.nest.flatten(grad_ys)
-        record = self.begin([tf.convert_to_tensor(y) for y in tf.nest.flatten(ys)], sources, OWN_TAPE, seeds)
+        roots = [tf.convert_to_tensor(y) for y in tf.nest.flatten(ys)]
+        record = self.begin(roots, sources, OWN_TAPE, seeds)
         record.zeros_for_none = wants_zeros(unconnected)
         with self.others_paused():
             tape = self.replayer.tape_for(record, extra=sources)
-        roots = [root.live for root in record.roots]
         return self._run(record, lambda: internals.plain_tape_gradient(tape, roots, sources, seeds, raw, unconnected))
 
     @contextmanager
@@ -208,6 +213,7 @@ class Tapes:
 
     def _watch_primals(self, original: Any, accumulator: Any, primals: Any, tangents: Any) -> None:
         original(accumulator, primals, tangents)
+        self._known.pop(id(accumulator), None)
         if self._capture.sees_ops:
             tape = self.record_of(accumulator, watches_variables=False)
             for primal in tf.nest.flatten(primals):
@@ -268,7 +274,9 @@ class Tapes:
             record.results.append(None if tangent is None else capture.value_of(tangent, record.stack))
             return tangent
 
-        return tf.nest.map_structure(fetch, primals)
+        tangents = tf.nest.map_structure(fetch, primals)
+        capture.keeper.after_pass(record)
+        return tangents
 
     def unwatched(self, record: TfPass, seen: TfGradients) -> list[TfHolder]:
         """List the sources that the pass's tape did not follow."""

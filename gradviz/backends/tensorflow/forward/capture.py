@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
 import tensorflow as tf
 
-from gradviz.backends.tensorflow import internals, state
+from gradviz.backends.tensorflow import devices, internals, state
+from gradviz.backends.tensorflow.backward.checkpoints import Checkpoint
 from gradviz.backends.tensorflow.errors import classify_forward
+from gradviz.backends.tensorflow.forward.draws import Draws
 from gradviz.backends.tensorflow.forward.first_values import lacks_first_value, supply_first_value
+from gradviz.backends.tensorflow.holds import TensorFlowHolds, existing, values_in, with_tensors
 from gradviz.backends.tensorflow.internals import tensor_id
 from gradviz.backends.tensorflow.log_types import (
     Attrs,
+    Call,
     TfHolder,
     TfLog,
     TfPass,
@@ -26,6 +29,7 @@ from gradviz.backends.tensorflow.log_types import (
     TfVariable,
 )
 from gradviz.backends.tensorflow.measure import carries_gradient
+from gradviz.record.keeping.keeper import Keeper
 from gradviz.record.log import OWN_TAPE, Holder, Log, Raised, Value
 from gradviz.record.optimizers import OptimizerFacts
 from gradviz.record.rehearsal.loops import LoopNotes
@@ -35,6 +39,7 @@ from gradviz.trace.source import Stack
 
 FRAMEWORK = "TensorFlow"
 TAG = "_gradviz_step"  # the attribute through which a derivative finds its step
+LOGITS = "_gradviz_logits"  # the attribute of a softmax or a sigmoid that holds its input, as its op would in a graph
 NO_TAPES: frozenset[int] = frozenset()
 
 
@@ -54,22 +59,14 @@ class Enclosure:
     name: str
     start: int
     passes_variables: bool
-
-
-@dataclass(slots=True)
-class Draws:
-    """What random ops and input pipelines gave in an earlier run, by step."""
-
-    outputs: dict[tuple[object, int], list[TfTensor]] = field(default_factory=dict)
-    counts: Counter[object] = field(default_factory=Counter)  # of this run's steps so far, by op and shapes
-    in_order: list[list[Any]] = field(default_factory=list)  # for code that runs again unrecorded
+    checkpoint: Checkpoint | None  # of the outermost `recompute_grad` around it
 
 
 class Capture:
-    def __init__(self, run: Run, streams: state.Streams, draws: Draws) -> None:
+    def __init__(self, run: Run, streams: state.Streams, draws: Draws, has_toggles: bool) -> None:
         self.run = run
         self.loops: LoopNotes = run
-        self.log: TfLog = Log(run.stacks, lambda tensor: tensor)
+        self.log: TfLog = Log(run.stacks, existing)
         self.optimizer_facts = OptimizerFacts()
         self.updated_frozen: set[int] = set()  # the ids of variables that were frozen when an optimizer got them
         self.variables = state.Variables()
@@ -84,6 +81,8 @@ class Capture:
         self.opened_functions = 0  # how many tf.functions are running op by op
         self.redrawn: list[TfStep] = []  # random ops that a derivative would run again with other draws
         self.values: dict[int, TfValue] = {}  # by tensor id
+        self.holds = TensorFlowHolds(self.values, draws)
+        self.keeper = Keeper(self.log, self.holds, repeats_passes=has_toggles)
         self.holders: dict[int, TfHolder] = {}  # by the id of the handle, or of the tensor
         self.origins: dict[int, Origin] = {}
         self.current: dict[TfHolder, TfValue] = {}  # each variable's newest version, until it is written
@@ -139,6 +138,38 @@ class Capture:
         self.produce(step, [tensor])
         step.outputs[0].derived = self.has_exits and origin.stack is not None
         return step.outputs[0]
+
+    def tensors_of(self, values: Sequence[TfValue]) -> list[TfTensor]:
+        """Get the values' tensors, or raise `Gone`. Those that were let go last while the caller holds them."""
+        with self._recalled(values):
+            return [value.live for value in values]
+
+    def calls_of(self, steps: Sequence[TfStep]) -> list[Call]:
+        """Get the steps' calls with their tensors, in the same way."""
+        calls = [step.call for step in steps if step.call is not None]
+        with self._recalled([value for call in calls for value in values_in(call)]):
+            return list(map(with_tensors, calls))
+
+    @contextmanager
+    def _recalled(self, values: Sequence[TfValue]) -> Iterator[None]:
+        try:
+            self.keeper.recall.bring_back(values)
+            yield
+        finally:
+            self.keeper.recall.forget()
+
+    def checkpoint_from(self, start: int) -> Checkpoint:
+        return Checkpoint(start, self.keeper.recall, self.calls_of)
+
+    def before_write(self, holder: TfHolder) -> None:
+        """Save a variable's first value, and keep no other on its device that a write would have to copy."""
+        saved = self.variables.before_write(holder.live)
+        version = self.current.get(holder)
+        if version is None or version.is_gone:
+            return
+        self.keeper.before_overwriting([version])
+        if version is holder.versions[0] and not version.is_gone:
+            version.live = devices.to_host(version.live) if saved is None else saved
 
     def variable_at(self, handle: TfTensor) -> TfHolder | None:
         holder = self.holders.get(tensor_id(handle))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,8 +21,8 @@ from gradviz.backends.tensorflow.log_types import (
     TfPass,
     TfTensor,
 )
-from gradviz.backends.tensorflow.measure import carries_gradient
-from gradviz.backends.tensorflow.state import Moment
+from gradviz.backends.tensorflow.measure import carries_gradient, distances
+from gradviz.backends.tensorflow.state import Moment, Variables, read
 from gradviz.backends.tensorflow.vocabulary import kind_of
 from gradviz.errors import UsageError
 from gradviz.record.cpython.imports import FRONT_ENDS
@@ -43,7 +43,7 @@ class CompiledCall:
     before: Moment
     randomness: HostRandomness
     end: int = 0
-    after: Moment = field(default_factory=dict)
+    moves: dict[TfHolder, float] = field(default_factory=dict)  # how far it moved each weight that it trained
     passes: list[TfPass] = field(default_factory=list)
     result: Any = None
     error: Exception | None = None
@@ -51,6 +51,13 @@ class CompiledCall:
     flags: TrainableFlags = field(default_factory=lambda: TrainableFlags(()))
     still_trained: set[TfHolder] = field(default_factory=set)  # frozen before a later call, which reuses the trace
     train_functions: list[tuple[Any, Any]] = field(default_factory=list)  # each model's, after that model
+
+    def moves_of(self, holders: Sequence[TfHolder], variables: Variables) -> dict[TfHolder, float]:
+        """Measure how far each variable is now from its value before the call. One that was not written is left out."""
+        at_start = variables.saved | self.before
+        keys = {holder: internals.tensor_id(holder.live.handle) for holder in holders}
+        pairs = {holder: (at_start[key][1], read(holder.live)) for holder, key in keys.items() if key in at_start}
+        return {holder: each or 0.0 for holder, each in zip(pairs, distances(list(pairs.values())), strict=True)}
 
     @property
     def is_replaced(self) -> bool:
@@ -176,7 +183,8 @@ class Functions:
         call.writes_files = self._capture.held_writes > held_writes_before
         call.end = len(log.steps)
         call.passes = log.passes[passes_before:]
-        call.after = self._capture.variables.now()
+        trained = dict.fromkeys(holder for record in call.passes if record.applied for holder in record.sources)
+        call.moves = call.moves_of([holder for holder in trained if holder.is_variable], self._capture.variables)
         call.flags = TrainableFlags(self._layers.values())
         models = filter(is_model, self._layers.values())
         call.train_functions = [(m, m.train_function) for m in models if getattr(m, "train_function", None)]

@@ -6,7 +6,8 @@ from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.backward.jacobians import Jacobians
 from gradviz.backends.tensorflow.backward.observer import Observer
 from gradviz.backends.tensorflow.backward.tapes import Tapes
-from gradviz.backends.tensorflow.forward.capture import Capture, Draws
+from gradviz.backends.tensorflow.forward.capture import Capture
+from gradviz.backends.tensorflow.forward.draws import Draws
 from gradviz.backends.tensorflow.forward.functions import Functions
 from gradviz.backends.tensorflow.forward.keras_hooks import KerasHooks
 from gradviz.backends.tensorflow.forward.numerics import NumericsChecks
@@ -25,10 +26,12 @@ class Hooks:
     def __init__(self, run: Run, edits: Edits, earlier: Hooks | None = None) -> None:
         """With `earlier`, the run repeats that one: same draws, same streams, same layer names."""
         streams = Streams(earlier.capture.streams if earlier else None)
-        self.capture: Capture = Capture(run, streams, Draws(dict(earlier.capture.draws.outputs) if earlier else {}))
+        self.capture: Capture = Capture(
+            run, streams, Draws(earlier.capture.draws if earlier else None), bool(edits.toggles)
+        )
         self.numerics = NumericsChecks(self.capture)
-        self._ops = OpHooks(self.capture)
         self.observer = Observer(self.capture)
+        self._ops = OpHooks(self.capture, self.observer)
         self.tapes = Tapes(self.capture, self.observer, edits)
         self.vectorised = VectorisedGradients(self.capture)
         self.keras: KerasHooks = KerasHooks(self.capture, earlier.keras if earlier else None)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from gradviz.backends.keras.frozen_fit import count_idle_batches, has_nothing_to_train
 from gradviz.backends.keras.optimizers import epsilon_of, pace_of
 from gradviz.backends.tensorflow import internals, state
-from gradviz.backends.tensorflow.forward.capture import Capture
+from gradviz.backends.tensorflow.forward.capture import LOGITS, Capture
 from gradviz.backends.tensorflow.forward.first_values import lacks_first_value
 from gradviz.backends.tensorflow.forward.layers import all_layers, as_variable
 from gradviz.backends.tensorflow.log_types import (
@@ -20,7 +20,7 @@ from gradviz.backends.tensorflow.log_types import (
     TfTensor,
     TfValue,
 )
-from gradviz.backends.tensorflow.measure import Meter, array_of, is_numeric
+from gradviz.backends.tensorflow.measure import Meter, array_of
 from gradviz.record.cpython.imports import once_imported
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.log import OWN_TAPE, PassRecord
@@ -79,10 +79,9 @@ class KerasHooks:
         """Go back to the input of a plain softmax or sigmoid in an opened function, as Keras does in a graph."""
         capture = self._capture
         found = original(output, from_logits, op, *args)
-        if capture.sees_ops and capture.opened_functions and found[0] is output and is_numeric(output):
-            step = capture.value_of(output, capture.here()).step
-            if step.op == op:
-                return step.inputs[0].live, True
+        may_go_back = capture.sees_ops and capture.opened_functions and found[0] is output and hasattr(output, LOGITS)
+        if may_go_back and capture.value_of(output, capture.here()).step.op == op:
+            return getattr(output, LOGITS), True
         return found
 
     def _known(self, result: object) -> TfValue | None:

@@ -12,7 +12,10 @@ import numpy as np
 
 from gradviz.backends.keras.frames import inside_layer
 from gradviz.backends.tensorflow import internals
-from gradviz.backends.tensorflow.forward.capture import NO_TAPES, Capture, Enclosure, Origin, tagged
+from gradviz.backends.tensorflow.backward.checkpoints import Checkpoint
+from gradviz.backends.tensorflow.backward.observer import Observer
+from gradviz.backends.tensorflow.forward.capture import LOGITS, NO_TAPES, Capture, Enclosure, Origin, tagged
+from gradviz.backends.tensorflow.forward.draws import Repeat
 from gradviz.backends.tensorflow.forward.file_ops import FILE_OPS, hold_back
 from gradviz.backends.tensorflow.forward.writes import Writes
 from gradviz.backends.tensorflow.internals import tensor_id
@@ -23,6 +26,8 @@ from gradviz.backends.tensorflow.log_types import (
     TfStep,
     TfTensor,
 )
+from gradviz.backends.tensorflow.measure import bytes_of
+from gradviz.backends.tensorflow.state import STATELESS_OPS
 from gradviz.backends.tensorflow.vocabulary import BATCH, OpKind, kind_of
 from gradviz.record.cpython.patches import Patches
 from gradviz.trace.roles import Role
@@ -30,6 +35,8 @@ from gradviz.trace.source import Stack
 from gradviz.trace.stats import Array
 
 _READ = "ReadVariableOp"
+_MOST_SEED_BYTES = 256
+_OF_LOGITS = frozenset({"Softmax", "Sigmoid"})
 _EAGER = frozenset({internals.EagerTensor})
 # Library functions that only pass a call on. They make a poor label for a stop.
 _ONLY_FORWARDS = re.compile(r"stop_gradient|handler|wrapper|call|operation|^<")
@@ -37,8 +44,9 @@ _EXIT_NAMES = {"numpy": ".numpy()", "__array__": "np.asarray", "__float__": "flo
 
 
 class OpHooks:
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, observer: Observer) -> None:
         self._capture = capture
+        self._observer = observer
         self._writes = Writes(capture)
         self._last: TfStep | None = None
 
@@ -75,10 +83,10 @@ class OpHooks:
         op = op_name if type(op_name) is str else sys.intern(op_name.decode())
         kind = kind_of(op)
         run: Callable[[], Any] = partial(original, op_name, num_outputs, inputs, attrs, ctx, name)
-        if kind.has_seed:
-            run = partial(capture.streams.draw, op, num_outputs, inputs, attrs)
         if not _EAGER.issuperset(map(type, inputs)):
             return run()  # it raises, in TensorFlow's own words
+        if kind.has_seed:
+            run = capture.streams.draw_of(op, num_outputs, list(inputs), attrs)
         if op in FILE_OPS:
             return hold_back(capture, op, inputs, lambda given: original(op_name, num_outputs, given, attrs, ctx, name))
         if kind.is_plumbing:
@@ -94,6 +102,7 @@ class OpHooks:
                 return capture.draws.in_order.pop(0)
             return run()
         capture.run.count_op()
+        capture.keeper.tidy()
         stack = capture.here(skip=2)  # this hook and its wrapper
         enclosure = capture.enclosure
         if enclosure is not None:
@@ -106,23 +115,20 @@ class OpHooks:
             step.label = enclosure.name
         outputs = capture.run_step(step, run, inputs)
         if kind.role is Role.RANDOM:
-            outputs = self._as_drawn_before(step, outputs)
+            repeat = run if op in STATELESS_OPS else _repeat_of(op, num_outputs, inputs, attrs)
+            outputs = capture.draws.as_before(step, outputs, repeat)
         step.call = Call(op, list(inputs), attrs, list(outputs or ()))
         capture.produce(step, step.call.outputs)
+        if enclosure is not None and enclosure.checkpoint is not None:
+            step.call.checkpoint = enclosure.checkpoint.start
+            enclosure.checkpoint.keep(step)
+        if op in _OF_LOGITS and capture.opened_functions:
+            setattr(outputs[0], LOGITS, inputs[0])
         self._last = step
         return outputs
 
     def _variables_among(self, inputs: Any) -> list[TfHolder]:
         return list(filter(None, map(self._capture.variable_at, filter(internals.is_handle, inputs))))
-
-    def _as_drawn_before(self, step: TfStep, outputs: Any) -> Any:
-        """Give a rerun the random numbers or the batch that this step had in the first run.
-
-        Steps are matched by their op, their shapes and their order, since a patch changes ids.
-        """
-        draws, form = self._capture.draws, (step.op, *((str(each.shape), each.dtype) for each in outputs))
-        draws.counts[form] += 1
-        return list(draws.outputs.setdefault((form, draws.counts[form]), list(outputs)))
 
     def _plumbing(self, op: str, kind: OpKind, inputs: Any, run: Callable[[], Any]) -> Any:
         """Run an op of an input pipeline or a resource. A batch becomes a leaf, and a dataset's inputs are exits."""
@@ -144,7 +150,7 @@ class OpHooks:
         """Add a leaf for one tensor of a batch, so that each can have its own name."""
         capture = self._capture
         step = capture.log.add(BATCH, Role.INPUT, [], stack)
-        drawn = self._as_drawn_before(step, [tensor])
+        drawn = capture.draws.as_before(step, [tensor])
         capture.produce(step, drawn)
         step.origin = drawn  # it may hold what a dataset took from the graph
         step.outputs[0].derived = capture.has_exits
@@ -166,8 +172,18 @@ class OpHooks:
         step, self._last = self._last, None
         if step is None or not outputs or not step.outputs or outputs[0] is not step.outputs[0].live:
             original(op, inputs, attrs, outputs)
-        elif step.tapes:
+        elif not step.tapes:
+            return
+        elif (checkpoint := self._checkpoint_around(step)) is not None and step.call is not None:
+            checkpoint.record(step, step.call, self._observer.watched)
+        else:
             original(op, inputs, tagged(attrs, step), outputs)
+
+    def _checkpoint_around(self, step: TfStep) -> Checkpoint | None:
+        """Find the block that keeps the step's tensors off the tape. A second tape would have to know those."""
+        capture = self._capture
+        may_defer = capture.keeper.is_lean and len(step.tapes) == 2 and step.role is not Role.READ
+        return capture.enclosure.checkpoint if capture.enclosure and may_defer else None
 
     def _to_tensor(self, original: Any, value: Any, ctx: Any, dtype: Any = None) -> Any:
         capture = self._capture
@@ -195,6 +211,12 @@ def __array__(tensor: TfTensor, dtype: Any = None, copy: bool | None = None) -> 
     view = np.asarray(internals.view_of(tensor)).view()
     view.flags.writeable = False
     return np.array(view, dtype) if copy else np.asarray(view, dtype)
+
+
+def _repeat_of(op: str, count: int, inputs: Any, attrs: Attrs) -> Repeat | None:
+    """Make the call that repeats a stateless draw, if its inputs are no more than seeds, shapes and bounds."""
+    is_light = not kind_of(op).is_stateful and sum(map(bytes_of, inputs)) <= _MOST_SEED_BYTES
+    return partial(internals.run_op, op, count, list(inputs), attrs) if is_light else None
 
 
 def _library_function(stack: Stack) -> str:

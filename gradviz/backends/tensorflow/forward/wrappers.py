@@ -11,6 +11,7 @@ import tensorflow as tf
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.backward.observer import Observer
 from gradviz.backends.tensorflow.forward.capture import FRAMEWORK, Capture, Enclosure
+from gradviz.backends.tensorflow.holds import existing
 from gradviz.backends.tensorflow.log_types import (
     Call,
     TfStep,
@@ -22,7 +23,10 @@ from gradviz.backends.tensorflow.vocabulary import kind_of
 from gradviz.record.cpython.patches import Patches
 from gradviz.trace.roles import LEAVES, Role
 from gradviz.trace.source import short_place
+from gradviz.trace.stats import Index
 
+_TENSOR = object()  # marks where an argument was a tensor
+_RECOMPUTE_GRAD = "recompute_grad"
 _RECOMPUTE = "recompute_grad.<locals>.inner"  # the function that TensorFlow hands to custom_gradient
 
 
@@ -74,14 +78,21 @@ class Wrappers:
         for step in capture.log.steps[start : rule.position]:
             if step.rule is None and step.role not in LEAVES and given.isdisjoint(step.outputs):
                 step.rule = rule
-        rule.call.forward = _caller(function, args, kwargs)
+        caller = _Caller(function, args, kwargs)
+        rule.call.forward = caller.forward
+        if (
+            caller.is_plain
+            and _has_no_composite(result)
+            and _depends_only_on(given, capture.log.steps[start : rule.position])
+        ):
+            rule.call.backward_at = caller.backward
         return result
 
     def _recomputed(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Run a recomputed function on the tape, which gives the same gradient and shows each op's share of it."""
         capture = self._capture
         start = len(capture.log.steps)
-        result, handed = self._enclosed("recompute_grad", function, args, kwargs, passes_variables=True)
+        result, handed, enclosure = self._enclosed(_RECOMPUTE_GRAD, function, args, kwargs)
         steps = capture.log.steps[start:]
         # Keras's random ops are stateless, and move a seed variable instead.
         moves_seed = any(step.role is Role.READ and step.outputs[0].live.dtype.is_integer for step in steps)
@@ -94,8 +105,9 @@ class Wrappers:
                 "use the forward draws; TensorFlow draws again when it recomputes, and that was not checked."
             )
         reads = {step.inputs[0].holder: step for step in steps if step.role is Role.READ}
-        handed += [step.outputs[0].live for step in reads.values() if step.outputs]
-        return self._with_fillers("RecomputeGrad", result, handed, tf.zeros_like)
+        handed += [existing(step.outputs[0].live) for step in reads.values() if step.outputs]
+        del enclosure  # which has held the reads until here
+        return self._with_fillers("RecomputeGrad", result, handed, internals.shape_of)
 
     def _py_function(self, original: Any, func: Any, inp: Any, Tout: Any, **options: Any) -> Any:
         is_list = isinstance(Tout, list | tuple)
@@ -116,20 +128,24 @@ class Wrappers:
             listed = result if isinstance(result, list | tuple) else [result]
             return [tf.convert_to_tensor(x, dtype) for x, dtype in zip(listed, dtypes, strict=False)]
 
-        results, handed = self._enclosed("py_function", call, args, {}, passes_variables=False)
+        results, handed, _ = self._enclosed("py_function", call, args, {})
         reached = self._reached(results, start)
         cut_off = [tensor for tensor in handed if self._capture.values[internals.tensor_id(tensor)] not in reached]
-        results = self._with_fillers("EagerPyFunc", results, cut_off, lambda tensor: tf.zeros((), tensor.dtype))
+        results = self._with_fillers("EagerPyFunc", results, cut_off, lambda tensor: ())
         return results if is_list else results[0]
 
-    def _enclosed(self, name: str, function: Any, args: Any, kwargs: Any, passes_variables: bool) -> tuple[Any, Any]:
-        """Call the function so that gradients reach only its positional tensors. Returns those too."""
+    def _enclosed(self, name: str, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Enclosure]:
+        """Call the function so that gradients reach only its positional tensors. Returns those and its enclosure."""
         capture = self._capture
         start = len(capture.log.steps)
         args = tf.nest.map_structure(lambda x: tf.identity(x) if tf.is_tensor(x) else x, tuple(args))
         handed = [x for x in tf.nest.flatten(args, expand_composites=True) if _is_float_tensor(x)]
-        with capture.setting(enclosure=Enclosure(name, start, passes_variables)):
-            return function(*args, **kwargs), handed
+        checkpoint = capture.enclosure and capture.enclosure.checkpoint
+        if name == _RECOMPUTE_GRAD and checkpoint is None:
+            checkpoint = capture.checkpoint_from(len(capture.log.steps))
+        enclosure = Enclosure(name, start, name == _RECOMPUTE_GRAD, checkpoint)
+        with capture.setting(enclosure=enclosure):
+            return function(*args, **kwargs), handed, enclosure
 
     def _reached(self, tensors: Sequence[TfTensor], start: int) -> set[TfValue]:
         """Find the values since `start` that a gradient from these tensors can get to."""
@@ -142,7 +158,7 @@ class Wrappers:
                 reached.update(step.inputs)
         return reached
 
-    def _with_fillers(self, op: str, result: Any, filled: Sequence[TfTensor], filler: Callable[[Any], Any]) -> Any:
+    def _with_fillers(self, op: str, result: Any, filled: Sequence[TfTensor], shape_of: Callable[[Any], Index]) -> Any:
         """Pass the result through a step that gives zeros to the `filled` tensors.
 
         TensorFlow's wrappers give zeros, not None, to inputs that their result does not depend on.
@@ -154,9 +170,10 @@ class Wrappers:
         stack = capture.here()
         step = capture.add(op, Role.MOVE, [capture.value_of(tensor, stack) for tensor in inner], stack)
         outputs = [internals.untaped_copy(tensor) for tensor in inner]
+        forms = [(shape_of(tensor), tensor.dtype) for tensor in filled]
 
         def backward(*arriving: Any) -> list[Any]:
-            return [*arriving, *map(filler, filled)]
+            return [*arriving, *(tf.zeros(shape, dtype) for shape, dtype in forms)]
 
         step.call = Call(op, [*inner, *filled], None, outputs, backward)
         capture.produce(step, outputs)
@@ -184,15 +201,36 @@ def _is_float_tensor(value: Any) -> bool:
     return type(value) is internals.EagerTensor and carries_gradient(value)
 
 
-def _caller(function: Any, args: Any, kwargs: Any) -> Callable[[Sequence[Any]], list[Any]]:
-    """Make the custom function's forward half take flat tensors in place of its tensor arguments."""
+def _has_no_composite(structure: Any) -> bool:
+    return not any(isinstance(leaf, tf.__internal__.CompositeTensor) for leaf in tf.nest.flatten(structure))
 
-    def forward(tensors: Sequence[TfTensor]) -> list[Any]:
-        pairs = zip(tf.nest.flatten(args), tensors, strict=False)
-        flat = [new if tf.is_tensor(old) else old for old, new in pairs]
-        return [
-            tf.convert_to_tensor(x)
-            for x in tf.nest.flatten(function(*tf.nest.pack_sequence_as(args, flat), **kwargs)[0])
-        ]
 
-    return forward
+def _depends_only_on(given: set[TfValue], steps: Sequence[TfStep]) -> bool:
+    """Say whether a function's steps read no variable, drew nothing, and closed over no tensor that may change."""
+    inside = set(steps)
+    outer = (value for step in steps for value in step.inputs if value.step not in inside and value not in given)
+    has_state = any(
+        step.role in (Role.RANDOM, Role.CUSTOM, Role.HOST_CALL) or (step.inputs and kind_of(step.op).is_stateful)
+        for step in steps
+    )
+    return not has_state and not any(value.derived for value in outer)
+
+
+class _Caller:
+    """Calls a custom gradient's function with flat tensors in place of its tensor arguments, none of which it holds."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any) -> None:
+        self.is_plain = _has_no_composite(args)
+        self._function = function
+        self._args = tf.nest.map_structure(lambda x: _TENSOR if tf.is_tensor(x) else x, args)
+        self._kwargs = kwargs
+
+    def forward(self, tensors: Sequence[TfTensor]) -> list[Any]:
+        return [tf.convert_to_tensor(x) for x in tf.nest.flatten(self._call(tensors)[0])]
+
+    def backward(self, tensors: Sequence[TfTensor], *arriving: TfTensor) -> list[Any]:
+        return list(tf.nest.flatten(self._call(tensors)[1](*arriving)))
+
+    def _call(self, tensors: Sequence[TfTensor]) -> Any:
+        flat = [new if old is _TENSOR else old for old, new in zip(tf.nest.flatten(self._args), tensors, strict=False)]
+        return self._function(*tf.nest.pack_sequence_as(self._args, flat), **self._kwargs)

@@ -50,7 +50,7 @@ class Writes:
         holder = holders[0]
         replaces = op == "AssignVariableOp"
         for each in holders:
-            capture.variables.before_write(each.live)
+            capture.before_write(each)
         data = [tensor for tensor in inputs if tensor.dtype != tf.resource]
         stack = capture.here() if capture.is_recording else None
         step = None

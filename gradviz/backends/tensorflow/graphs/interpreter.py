@@ -24,6 +24,7 @@ Need = tuple[Any, Iteration]
 Work = Generator[Need, list[Any], list[Any]]  # asks for other ops' outputs, and ends with its own
 
 _DEAD = object()  # what the branch not taken yields in TensorFlow 1 control flow
+_SPENT = [None]  # in place of outputs that no op needs any more
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 _BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
 _LOOPS = {"While", "StatelessWhile"}
@@ -62,6 +63,28 @@ def can_open(op: Any) -> bool:
     return definition is not None and not is_special and not any("func" in attr.type for attr in definition.attr)
 
 
+class _Users:
+    """Tells when an op's outputs have been used for the last time, so that they can go as they do in a graph."""
+
+    def __init__(self, wanted: Sequence[TfTensor]) -> None:
+        self._wanted = {tensor.op for tensor in wanted}
+        self._waiting: dict[Any, set[Any]] = {}  # for each op, those that have yet to use it
+        # A custom gradient may close over any tensor of its graph.
+        graphs = {tensor.graph for tensor in wanted}
+        self._keeps_all = any(_has_own_rule(op) for graph in graphs for op in graph.get_operations())
+
+    def finish(self, op: Any, iteration: Iteration) -> Iterator[Any]:
+        """Note that an op has run, and give the ops whose last user it was."""
+        if iteration or self._keeps_all:
+            return
+        for given in {tensor.op for tensor in op.inputs} - self._wanted:
+            if given not in self._waiting:
+                self._waiting[given] = {user for tensor in given.outputs for user in tensor.consumers()}
+            self._waiting[given].discard(op)
+            if not self._waiting[given]:
+                yield given
+
+
 class Interpreter:
     def __init__(self, capture: Capture, outside: Callable[[Any], list[Any] | None] = lambda op: None) -> None:
         self._capture = capture
@@ -77,6 +100,7 @@ class Interpreter:
     def evaluate(self, tensors: Sequence[TfTensor], feeds: dict[Any, Any], effects: Sequence[Any] = ()) -> list[Any]:
         """Compute the tensors, and run the ops in `effects`. A graph may be too deep for recursion."""
         done: dict[Need, list[Any]] = {}
+        users = _Users(tensors)
 
         def everything() -> Work:
             values = yield from self._values(tensors, (), feeds)
@@ -95,6 +119,9 @@ class Interpreter:
                 answer = finished.value
                 if need is not None:
                     done[need] = answer
+                    for spent in users.finish(*need):
+                        if any(value is not _DEAD for value in done.get((spent, ()), ())):
+                            done[spent, ()] = _SPENT
                 continue
             answer = done.get(wanted)
             if answer is None:
@@ -188,7 +215,7 @@ class Interpreter:
         inputs = [
             tf.convert_to_tensor(x) if isinstance(x, tf.Variable) and op.type not in _COPIES else x for x in inputs
         ]
-        if "_gradient_op_type" in op.node_def.attr and all(type(x) is internals.EagerTensor for x in inputs):
+        if _has_own_rule(op) and all(type(x) is internals.EagerTensor for x in inputs):
             return self._with_own_rule(op, inputs, lookup)
         if op.type in _COPIES:
             return inputs
@@ -242,6 +269,10 @@ class Interpreter:
             tensor = graph.get_tensor_by_name(tensor.name)
         value = lookup(tensor)
         return self.evaluate([tensor], {})[0] if value is None else value
+
+
+def _has_own_rule(op: Any) -> bool:
+    return "_gradient_op_type" in op.node_def.attr
 
 
 def stack_of(op: Any, capture: Capture) -> Stack | None:
