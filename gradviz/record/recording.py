@@ -23,7 +23,7 @@ from gradviz.record.source.changes import has_changed
 from gradviz.record.source.wiring import Library, noting
 from gradviz.record.spread import find_spread, moved_spread
 from gradviz.record.versions import note_if_newer
-from gradviz.trace.model import Comparison, Failure, FailureKind, Toggles, Trace
+from gradviz.trace.model import Comparison, Failure, FailureKind, Toggles, Trace, Work
 from gradviz.trace.roles import Role
 from gradviz.trace.storage.journal import Journal
 
@@ -57,8 +57,9 @@ class Recording:
             result, error = run.call_target()
             self._finish(recorders, result, error)
             run.rehearsal.parameter_shapes = {weight.shape for weight in self.trace.weights.values()}
-        if self._finished is not None:
+        if self._finished is not None and self.trace.shortage is None:
             self.trace.spread = find_spread(self._finished)
+        run.shortages.explain(self.trace)
         self.trace.unchecked += run.rehearsal.notes
 
     @property
@@ -90,6 +91,7 @@ class Recording:
         if answers.has_compiled_calls() or self.run.options.verify:
             limits.append(_NOT_COMPARED)
         trace.unchecked += [*limits, *trace.fix_caveats]
+        self.run.shortages.explain(trace)
         return trace
 
     def with_target(self, target: Target, options: Options) -> Recording:
@@ -137,9 +139,14 @@ class Recording:
             self._framework = max(interests, key=interests.__getitem__)
             if note := note_if_newer(self._framework):
                 self.run.note_unchecked(note)
-            self._finished = finish(recorders[self._framework].stop(result, error), Edits())
-            compare(self._finished)
-            self.trace = self._finished.trace
+            answers, shortages = recorders[self._framework].stop(result, error), self.run.shortages
+            with shortages.making_room(answers.keeper):
+                self._finished = finish(answers, Edits())
+                self.trace = self._finished.trace
+                shortages.explain(self.trace)
+                if self.trace.shortage is None:
+                    with shortages.surviving(Work.COMPARING):
+                        compare(self._finished)
         else:
             self.trace = _without_framework(self.run, result, error)
 

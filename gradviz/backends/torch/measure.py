@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from gradviz.backends.torch import internals
+from gradviz.backends.torch.allocator import ALLOCATOR
 from gradviz.backends.torch.summaries import DeviceSummaries
+from gradviz.record.failures import describe
 from gradviz.record.movement import distance_between, stride_for
 from gradviz.trace.stats import MOST_KEPT, Array, Details, Stats, norm_of
 
@@ -171,8 +173,10 @@ class Meter:
                 return last[2]
             try:
                 measured = self._measure(internals.layers_of(tensor)[-1])
-            except (RuntimeError, TypeError):  # nested and quantised tensors, and wrappers
-                return None
+            except (RuntimeError, TypeError) as error:
+                if ALLOCATOR.has_refused(describe(error)):  # None would pass for a gradient that did not come
+                    raise
+                return None  # nested and quantised tensors, and wrappers
         self._last = weakref.ref(tensor), version, measured
         return measured
 

@@ -26,7 +26,7 @@ from gradviz.record.run import exclusive
 from gradviz.record.spread import examples, future
 from gradviz.record.spread.probe import Probe
 from gradviz.trace.losses import losses_of
-from gradviz.trace.model import Spread, Trace
+from gradviz.trace.model import Spread, Trace, Work
 
 _MOST_LOSSES = 4  # that are considered for the one derivative
 _NOT_MEASURED = "The labels are the inputs shifted, and whether an output can see its own label was not checked."
@@ -39,6 +39,7 @@ def find_spread(finished: Finished) -> Spread | None:
     quiet = catch_warnings(action="ignore")  # the run has given each op's warnings once already
     with (
         suppress(Exception),
+        finished.answers.run.shortages.surviving(Work.PROBING),
         exclusive(),
         finished.answers.replaying(),
         quiet,

@@ -25,7 +25,7 @@ from gradviz.backends.torch.forward.writes import Writes
 from gradviz.backends.torch.holds import TorchHolds
 from gradviz.backends.torch.log_types import TorchStep, TorchValue
 from gradviz.backends.torch.measure import carries_gradient
-from gradviz.backends.torch.randomness import Draw
+from gradviz.backends.torch.randomness import CUDNN_DROPOUT, Draw, uses_cudnn_dropout
 from gradviz.backends.torch.state import State
 from gradviz.backends.torch.vocabulary import TRAINING_MODES, OpKind
 from gradviz.record.keeping.keeper import Keeper
@@ -242,6 +242,9 @@ class Capture:
         if kind.draws and tensors:
             self.state.keep_stream(tensors[0].device)
             call.draw = Draw(kwargs.get("generator") or tensors[0].device)
+            if uses_cudnn_dropout(kind.name, args):
+                call.draw.rewind()  # so that a toggle gets the same masks
+                self.run.note_unchecked(CUDNN_DROPOUT)
         edit = Edit(kind.name, stack)
         if targets or kind.keeps_statistics:
             self.writes.before(call, given, arguments.statistics_of(kind, args, kwargs), edit)
