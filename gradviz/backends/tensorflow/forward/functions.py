@@ -118,8 +118,12 @@ class Functions:
 
     def _call_function(self, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         capture = self._capture
-        if not capture.sees_ops or only_works_as_graph(function):
+        if not capture.sees_ops:
             return original(function, *args, **kwargs)
+        if only_works_as_graph(function):
+            # A first call reaches its graph by other lines than a later one, and ids must not depend on that.
+            with capture.setting(stack=capture.here()):
+                return original(function, *args, **kwargs)
         if self._needs_xla(function, args, kwargs):
             self._keeps_closed = True
             try:
