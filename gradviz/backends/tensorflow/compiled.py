@@ -68,6 +68,8 @@ def compare_compiled_calls(hooks: Hooks, records: Sequence[TfPass], trace: Trace
         elif any(kind_of(step.op).gives_batch for step in steps):
             run.note_unchecked(f"{call.name} takes its batch from an iterator, so it could not be run again compiled.")
         else:
+            if hooks.capture.keeper.is_lean:  # a graph runs in other threads
+                hooks.capture.holds.trimmer.trim()
             run.options.progress(f"Compiling {call.name}…")
             with run.journaled(FRAMEWORK, "PartitionedCall", call.stack), call.flags.as_then():
                 found = _Comparison(hooks, call, steps, trace).run(outer)

@@ -73,6 +73,12 @@ def gathered(table: TfTensor, indices: TfTensor, batch_axes: int) -> TfTensor:
     ]
 
 
+def blank(shape: tuple[int, ...], dtype: Any, device: str) -> TfTensor:
+    """Make a tensor whose elements are never written, for code that reads only its shape."""
+    with tf.device(device):
+        return internals.run_op("Empty", 1, [_constant(shape)], ("dtype", dtype.as_datatype_enum, "init", False))[0]
+
+
 def difference(before: TfTensor, after: TfTensor) -> TfTensor:
     """Subtract on the device of `after`, in float32 or wider."""
     return _run("Sub", _wide(after), _wide(beside(after, before)))

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import internals
-from gradviz.backends.tensorflow.backward.checkpoints import Checkpoint
+from gradviz.backends.tensorflow.backward.light_tapes import Checkpoint, record_lightly
 from gradviz.backends.tensorflow.backward.observer import Observer
 from gradviz.backends.tensorflow.forward.capture import Capture, tagged
 from gradviz.backends.tensorflow.holds import FILLERS, values_in, with_tensors
@@ -202,7 +202,7 @@ class Replayer:
     def _record(
         self, step: TfStep, call: Call, stopped_leaves: set[TfValue], checkpoints: dict[int, Checkpoint]
     ) -> None:
-        edits, capture = self._edits, self._capture
+        edits = self._edits
         inputs = call.inputs
         if not stopped_leaves.isdisjoint(step.inputs):
             # A stopped leaf has no op to leave out, so its consumers are given a tensor that nobody watches.
@@ -215,14 +215,20 @@ class Replayer:
             internals.plain_record_operation(step.op, [result], [entry], self._passing_through(step, entry.dtype))
         elif call.backward is not None:
             internals.plain_record_operation(call.op, call.outputs, inputs, self._observer.watched(step, call.backward))
-        elif call.checkpoint is not None and capture.keeper.is_lean and step.role not in (Role.STOP, Role.READ):
-            checkpoint = checkpoints.setdefault(call.checkpoint, capture.checkpoint_from(call.checkpoint))
-            checkpoint.keep(step)
-            checkpoint.record(step, replace(call, inputs=inputs), self._observer.watched)
         elif step.role is not Role.STOP:
-            internals.record_on_tapes(call.op, inputs, tagged(call.attrs, step), call.outputs, "")
+            if not (
+                self._capture.keeper.is_lean and self._record_lightly(step, replace(call, inputs=inputs), checkpoints)
+            ):
+                internals.record_on_tapes(call.op, inputs, tagged(call.attrs, step), call.outputs, "")
         elif edits.releases(step):
             internals.record_on_tapes("Identity", inputs, tagged(call.attrs, step), call.outputs, "")
+
+    def _record_lightly(self, step: TfStep, call: Call, checkpoints: dict[int, Checkpoint]) -> bool:
+        capture, checkpoint = self._capture, None
+        if call.checkpoint is not None:
+            checkpoint = checkpoints.setdefault(call.checkpoint, capture.checkpoint_from(call.checkpoint))
+            checkpoint.keep(step)
+        return record_lightly(step, call, checkpoint, capture.values, self._observer.watched)
 
     def _passing_through(self, step: TfStep, dtype: Any) -> Callable[[Any], list[Any]]:
         """Make the backward function of a bridged cut, which hands the gradient on unchanged."""

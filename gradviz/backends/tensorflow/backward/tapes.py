@@ -221,6 +221,7 @@ class Tapes:
             holders = [self._holder(tensor) for _, tensor in tape.watched]
             record = PassRecord([], holders, self._capture.here(), tape.number, tape.start, forward_mode=True)
             self._forward[tape.number] = record
+            self._capture.accumulators.add(tape.number)
             if self.has_toggles:
                 pairs = zip(tf.nest.flatten(primals), tf.nest.flatten(tangents), strict=True)
                 self._given[record] = [

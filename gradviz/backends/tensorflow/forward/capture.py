@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import devices, internals, state
-from gradviz.backends.tensorflow.backward.checkpoints import Checkpoint
+from gradviz.backends.tensorflow.backward.light_tapes import Checkpoint
 from gradviz.backends.tensorflow.errors import classify_forward
 from gradviz.backends.tensorflow.forward.draws import Draws
 from gradviz.backends.tensorflow.forward.first_values import lacks_first_value, supply_first_value
@@ -73,6 +73,7 @@ class Capture:
         self.streams = streams
         self.draws = draws
         self.tapes = frozenset({OWN_TAPE})
+        self.accumulators: set[int] = set()  # the numbers of the tapes that stand for forward mode
         self.is_recording = True
         self.during: TfPass | None = None
         self.derivative_of: TfStep | None = None

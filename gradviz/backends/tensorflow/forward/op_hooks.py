@@ -12,7 +12,7 @@ import numpy as np
 
 from gradviz.backends.keras.frames import inside_layer
 from gradviz.backends.tensorflow import internals
-from gradviz.backends.tensorflow.backward.checkpoints import Checkpoint
+from gradviz.backends.tensorflow.backward.light_tapes import record_lightly
 from gradviz.backends.tensorflow.backward.observer import Observer
 from gradviz.backends.tensorflow.forward.capture import LOGITS, NO_TAPES, Capture, Enclosure, Origin, tagged
 from gradviz.backends.tensorflow.forward.draws import Repeat
@@ -172,18 +172,17 @@ class OpHooks:
         step, self._last = self._last, None
         if step is None or not outputs or not step.outputs or outputs[0] is not step.outputs[0].live:
             original(op, inputs, attrs, outputs)
-        elif not step.tapes:
-            return
-        elif (checkpoint := self._checkpoint_around(step)) is not None and step.call is not None:
-            checkpoint.record(step, step.call, self._observer.watched)
-        else:
+        elif step.tapes and not self._record_lightly(step):
             original(op, inputs, tagged(attrs, step), outputs)
 
-    def _checkpoint_around(self, step: TfStep) -> Checkpoint | None:
-        """Find the block that keeps the step's tensors off the tape. A second tape would have to know those."""
+    def _record_lightly(self, step: TfStep) -> bool:
+        """Try to keep the step's tensors off the tape. A second tape, or forward mode, would have to know them."""
         capture = self._capture
-        may_defer = capture.keeper.is_lean and len(step.tapes) == 2 and step.role is not Role.READ
-        return capture.enclosure.checkpoint if capture.enclosure and may_defer else None
+        if not capture.keeper.is_lean or len(step.tapes) != 2 or not step.tapes.isdisjoint(capture.accumulators):
+            return False
+        assert step.call is not None
+        checkpoint = capture.enclosure and capture.enclosure.checkpoint
+        return record_lightly(step, step.call, checkpoint, capture.values, self._observer.watched)
 
     def _to_tensor(self, original: Any, value: Any, ctx: Any, dtype: Any = None) -> Any:
         capture = self._capture
