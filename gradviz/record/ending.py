@@ -60,6 +60,14 @@ def refuse_nothing_to_check(log: Log, records: Sequence[PassRecord], result: obj
         raise WrongValueError("The code read no trainable variable: name the tensors to differentiate by in `wrt`.")
 
 
+def drop_tracebacks(error: BaseException | None, log: Log) -> None:
+    """Have the run's exceptions let go of their frames, whose variables may hold all of a step's tensors."""
+    raised = [*log.raised, *(each for record in log.passes for each in record.gradients.raised)]
+    for first in (error, *(each.error for each in raised)):
+        for cause in causes_of(first):
+            cause.__traceback__ = None
+
+
 def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     """Give an exception and those that led to it, since a library may raise a copy with more context."""
     for _ in range(_LONGEST_CHAIN):

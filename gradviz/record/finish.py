@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from gradviz.record import assemble
 from gradviz.record.backend import Answers
 from gradviz.record.edits import Edits
+from gradviz.record.ending import drop_tracebacks
 from gradviz.record.links import link_reentries
 from gradviz.record.log import OWN_TAPE, Holder, PassRecord, Step
 from gradviz.record.movement import add_movement
@@ -60,6 +61,7 @@ def finish(answers: Answers, edits: Edits) -> Finished:
         trace.failure, trace.stopped_early = answers.failure(trace), run.was_halted
         if trace.updates and records and trace.has_values and (gauge := answers.gauge()) is not None:
             add_movement(trace, log, records, gauge, answers.keeper.samples)
+    drop_tracebacks(answers.error, log)
     return finished
 
 

@@ -31,6 +31,10 @@ _NOT_REPEATED = (
     "The code {why}, so the toggles were applied to the recorded values: "
     "their effect on later steps and on inner gradients was not checked."
 )
+_NOT_RECALLED = (
+    "Some tensors were let go to save memory and could not be computed again, so what reaches a cut in their pass, "
+    "and which examples its outputs depend on, may not have been checked."
+)
 _NOT_COMPARED = "A rerun does not repeat the comparisons with compiled code or finite differences."
 
 
@@ -59,6 +63,8 @@ class Recording:
             run.rehearsal.parameter_shapes = {weight.shape for weight in self.trace.weights.values()}
         if self._finished is not None and self.trace.shortage is None:
             self.trace.spread = find_spread(self._finished)
+        if self._finished is not None and self._finished.answers.keeper.recall.has_refused:
+            self.trace.unchecked.append(_NOT_RECALLED)
         run.shortages.explain(self.trace)
         self.trace.unchecked += run.rehearsal.notes
 
@@ -81,10 +87,10 @@ class Recording:
         answers, edits = finished.answers, Edits.of(toggles, self.trace)
         limits = answers.limits_of(toggles, finished.steps, finished.records)
         trace = None
-        if answers.keeper.is_lean or answers.needs_code(self.trace):
+        if (needs_code := answers.needs_code(self.trace)) or answers.keeper.is_lean:
             can_repeat = answers.rerecorder(edits) is not None
             trace = self._by_running_again(edits) if can_repeat else None
-            if trace is None:
+            if trace is None and needs_code:
                 why = "did not run the same way a second time" if can_repeat else "cannot be run again with toggles"
                 limits.insert(0, _NOT_REPEATED.format(why=why))
         trace = trace or _on_recorded_values(finished, edits)

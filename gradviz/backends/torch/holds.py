@@ -20,9 +20,9 @@ from gradviz.backends.torch.forward.memory import Live
 from gradviz.backends.torch.forward.values import UNSEEN_EDIT, Values
 from gradviz.backends.torch.log_types import InnerPass, TorchStep, TorchValue
 from gradviz.backends.torch.measure import is_ordinary, on_host, sample_tensors
-from gradviz.backends.torch.summaries import DeviceSummaries, in_full, summary_on_host
+from gradviz.backends.torch.summaries import DeviceSummaries
 from gradviz.record.keeping.holds import Holds
-from gradviz.trace.roles import LEAVES, Role
+from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array, Stats
 
 _HISTOGRAMS_AT_A_PLACE = 4  # of data, for the rules that judge the first few batches' targets
@@ -63,7 +63,8 @@ class TorchHolds(Holds):
             for value in values:
                 live, step = value.live, value.step
                 data = live.stored()
-                live.stats = live.stats or self._measure(value, data)
+                live.stats = live.stats.summarise(False) if live.stats else self._measure(value, data)
+                live.array = None
                 live.device = live.device or data.device
                 live.data = _form(data.shape, data.dtype)
                 if not step.inputs and isinstance(step.origin, np.ndarray):
@@ -118,15 +119,18 @@ class TorchHolds(Holds):
             for live, part in zip(lives, fetched, strict=True):
                 live.data, live.device = part.view(live.data.shape), live.data.device
 
-    def _measure(self, value: TorchValue, data: Tensor) -> Stats:
+    def _may_be_a_target(self, value: TorchValue) -> bool:
+        """Say whether a value needs its histogram: it is data or a stop's result, and among its place's first."""
         step = value.step
-        if step.role is not Role.GRADIENT and value.holder is None and (not value.derived or step.role is Role.STOP):
-            place = step.op, step.stack, len(step.inputs), data.shape if step.role in LEAVES else None
-            self._histograms[place] += 1
-            if self._histograms[place] <= _HISTOGRAMS_AT_A_PLACE:
-                return in_full(on_host(data))
-        if data.is_cpu:
-            return summary_on_host(on_host(data))
+        if step.role is Role.GRADIENT or value.holder is not None or (value.derived and step.role is not Role.STOP):
+            return False
+        place = step.op, step.stack, None if step.inputs else value.live.stored().shape
+        self._histograms[place] += 1
+        return self._histograms[place] <= _HISTOGRAMS_AT_A_PLACE
+
+    def _measure(self, value: TorchValue, data: Tensor) -> Stats:
+        if (with_histogram := self._may_be_a_target(value)) or data.is_cpu:
+            return Stats.of(on_host(data)).summarise(with_histogram)
         stats = Stats(tuple(data.shape), math.nan)
         self._summaries.add(stats, data)
         return stats

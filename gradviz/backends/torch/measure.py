@@ -218,7 +218,7 @@ class Meter:
         shape = tuple(tensor.shape)
         if tensor.layout is not torch.strided:
             tensor = internals.sparse_values(tensor.detach())
-        if tensor.is_meta:
+        if tensor.is_meta or internals.storage_key(tensor) is None:
             return None
         if self._is_lasting and tensor.is_cpu and not self.reads_directly(tensor):
             return _WidenedLater(shape, tensor.detach())

@@ -1,55 +1,23 @@
-"""Statistics with their details, for tensors that will not be there when someone asks.
+"""Statistics with their details, computed on a device for tensors that will not be there when someone asks.
 
-They lack only the histogram, which costs more than all the rest together.
+They lack only the histogram, for which the range would have to be fetched first.
 """
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradviz.trace.stats import MOST_BAD_ROWS, Array, Details, Index, Stats, norm_from_scaled, norm_of
+from gradviz.trace.stats import MOST_BAD_ROWS, Details, Index, Stats, norm_from_scaled
 
-_HOST_PIECE = 2**16  # elements that fit in the cache
-_DEVICE_PIECE = 2**22  # elements, so that the temporaries are small beside a large tensor
+_PIECE = 2**22  # elements, so that the temporaries are small beside a large tensor
+_COUNTS = 7  # whole numbers for each piece: four counts, and three first positions
 _MOST_WAITING = 256  # tensors
-
-
-def summary_on_host(array: Array) -> Stats:
-    """Measure an array that may change afterwards. One with NaN or Inf gets every detail."""
-    flat = array.ravel("K")  # no copy for a transposed array
-    norm = norm_of(flat)
-    if not math.isfinite(norm) or not flat.size or flat.dtype.kind == "c":
-        return in_full(array)
-    zeros = negatives = 0
-    first_zero = first_negative = None
-    low, high, total = math.inf, -math.inf, 0.0
-    for start in range(0, flat.size, _HOST_PIECE):
-        piece = flat[start : start + _HOST_PIECE]
-        least, most = float(piece.min()), float(piece.max())
-        low, high = min(low, least), max(high, most)
-        total += float(piece.sum(dtype=np.float64 if max(-least, most) > 1e30 else None))
-        if least <= 0 <= most:
-            zeros += int(np.count_nonzero(is_zero := piece == 0))
-            first_zero = start + int(is_zero.argmax()) if zeros and first_zero is None else first_zero
-        if least < 0:
-            negatives += int(np.count_nonzero(is_negative := piece < 0))
-            first_negative = start + int(is_negative.argmax()) if first_negative is None else first_negative
-    firsts = (_index(at, array.shape) if array.flags.c_contiguous else None for at in (first_zero, first_negative))
-    mean = min(max(total / flat.size, low), high)
-    details = Details(flat.size, 0, 0, zeros, negatives, low, high, mean, None, next(firsts), next(firsts), ())
-    return Stats(array.shape, norm, details)
-
-
-def in_full(array: Array) -> Stats:
-    """Measure an array that may change afterwards, with its histogram."""
-    stats = Stats.of(array)
-    return Stats(stats.shape, stats.norm, stats.details)
 
 
 class DeviceSummaries:
@@ -62,7 +30,7 @@ class DeviceSummaries:
         """Have the next `flush` fill in `stats` from a dense tensor that is not empty. The tensor is not held."""
         tensor = tensor.abs() if tensor.is_complex() else tensor
         flat = tensor.reshape(-1)
-        reals, counts = zip(*map(_reduced, flat.split(_DEVICE_PIECE)), strict=True)
+        reals, counts = zip(*map(_reduced, flat.split(_PIECE)), strict=True)
         waiting = self._waiting[tensor.device, reals[0].dtype]
         waiting.append((stats, torch.stack(reals), torch.cat([*counts, _bad_rows(tensor)])))
         if len(waiting) >= _MOST_WAITING:
@@ -74,9 +42,7 @@ class DeviceSummaries:
             reals = iter(torch.cat([each for _, each, _ in waiting]).tolist())
             counts = iter(torch.cat([each for _, _, each in waiting]).tolist())
             for stats, its_reals, its_counts in waiting:
-                _fill_in(
-                    stats, [next(reals) for _ in its_reals.unbind()], [next(counts) for _ in range(len(its_counts))]
-                )
+                _fill_in(stats, list(islice(reals, len(its_reals))), list(islice(counts, len(its_counts))))
         self._waiting.clear()
 
 
@@ -106,13 +72,12 @@ def _bad_rows(tensor: Tensor) -> Tensor:
 
 def _fill_in(stats: Stats, reals: list[list[float]], numbers: list[int]) -> None:
     """Combine what `_reduced` gave for each piece, and what `_bad_rows` gave."""
-    width = 7
-    counts = [numbers[at * width : (at + 1) * width] for at in range(len(reals))]
-    bad_row_count, *bad_rows = numbers[len(reals) * width :]
+    counts = [numbers[at * _COUNTS : (at + 1) * _COUNTS] for at in range(len(reals))]
+    bad_row_count, *bad_rows = numbers[len(reals) * _COUNTS :]
     bad, zeros, negatives, nans = (sum(piece[column] for piece in counts) for column in range(4))
 
     def first(column: int) -> Index | None:
-        found = (at * _DEVICE_PIECE + piece[4 + column] for at, piece in enumerate(counts) if piece[column])
+        found = (at * _PIECE + piece[4 + column] for at, piece in enumerate(counts) if piece[column])
         return _index(next(found, None), stats.shape)
 
     lows, highs, scales, sums, norms = zip(*reals, strict=True)
@@ -121,8 +86,22 @@ def _fill_in(stats: Stats, reals: list[list[float]], numbers: list[int]) -> None
     stats.norm = math.nan if nans else math.inf if bad else norm_from_scaled(largest, squares)
     mean = sum(total / finite * scale for scale, total in zip(scales, sums, strict=True)) if finite else None
     low, high = (min(lows), max(highs)) if finite else (None, None)
-    places: Any = (first(0), first(1), first(2), (), tuple(bad_rows[:bad_row_count]), bad_row_count)
-    stats._details = Details(stats.size, nans, bad - nans, zeros, negatives, low, high, mean, *places)
+    stats._details = Details(
+        examined=stats.size,
+        nans=nans,
+        infs=bad - nans,
+        zeros=zeros,
+        negatives=negatives,
+        minimum=low,
+        maximum=high,
+        mean=mean,
+        first_bad=first(0),
+        first_zero=first(1),
+        first_negative=first(2),
+        histogram=(),
+        bad_rows=tuple(bad_rows[:bad_row_count]),
+        bad_row_count=bad_row_count,
+    )
 
 
 def _index(position: int | None, shape: Index) -> Index | None:

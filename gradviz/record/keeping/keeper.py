@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from gradviz.record.cpython.free_memory import return_free_memory
 from gradviz.record.keeping.holds import Holds
 from gradviz.record.keeping.recall import Recall
 from gradviz.record.log import Holder, Log, PassRecord, Value, ancestry
@@ -16,6 +17,7 @@ SMALL = 2**11  # bytes: up to here, a value costs no more than its statistics an
 WAITING = 2**25  # bytes of the newest anchors, which a pass that is yet to come may need
 _FEWEST_WAITING = 4  # so many of the largest anchor may wait in any case
 _MOST_KEPT_PASSES = 6
+_FREED_AT_A_TIME = 2**27  # bytes that are let go before the system gets the free pages back
 
 
 class Keeper:
@@ -31,6 +33,7 @@ class Keeper:
         self.repeats_passes = repeats_passes
         self._counted = self._sorted = 0  # how many steps
         self._bytes = self._device_bytes = 0  # of the large values that are held
+        self._freed = 0  # bytes, since the system last got any back
         self._unsorted: dict[Value, int] = {}  # each with its bytes, like the next three
         self._waiting: dict[Value, int] = {}  # the oldest first
         self._weights: dict[Value, int] = {}
@@ -146,7 +149,12 @@ class Keeper:
         self._holds.let_go(values)
         for value in values:
             value.is_gone = True
-            self._bytes -= self._take(value)
+            size = self._take(value)
+            self._bytes -= size
+            self._freed += size
+        if self._freed > _FREED_AT_A_TIME:
+            self._freed = 0
+            return_free_memory()
 
 
 def _outcome(record: PassRecord) -> object:

@@ -30,6 +30,7 @@ class Recall:
 
     def __init__(self, holds: Holds) -> None:
         self._holds = holds
+        self.has_refused = False  # it has raised `Gone`
         self._back: dict[Value, int] = {}  # each with its bytes
         self._longest = 0  # the most bytes that one call has computed
 
@@ -94,6 +95,7 @@ class Recall:
         """Run the ops, and keep the wanted values and the last `spare` bytes of the others: by default, one part."""
         plan = self._plan(wanted)
         if plan is None:
+            self.has_refused = True
             raise Gone
         sizes = {value: self._holds.size_of(value) for step in plan for value in step.outputs if value.is_gone}
         self._longest = max(self._longest, sum(sizes.values()))
