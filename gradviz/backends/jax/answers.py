@@ -186,7 +186,7 @@ class JaxAnswers(Answers):
         return self._failure(trace, self.error)
 
     def verify(self, trace: Trace, steps: Sequence[JaxStep]) -> None:
-        verify_ops(steps, trace, self.run, self.keeper.recall)
+        verify_ops(steps, trace, self.run)
 
     def compare_compiled(self, trace: Trace, records: Sequence[JaxPass]) -> None:
         differentiator = JaxDifferentiator(self._capture, self._transforms, Edits(), as_run=False)

@@ -156,8 +156,12 @@ def mesh_in_force() -> Any:
 def under_mesh(concrete: Any) -> Iterator[None]:
     """Do as `jax.set_mesh`, which refuses to work inside a transformation. None sets no mesh."""
     concrete = _NO_MESH if concrete is None else concrete
-    with _MESH(concrete), _ABSTRACT_MESH(concrete.abstract_mesh):
+    old, old_abstract = _MESH.swap_local(concrete), _ABSTRACT_MESH.swap_local(concrete.abstract_mesh)
+    try:
         yield
+    finally:
+        _MESH.set_local(old)
+        _ABSTRACT_MESH.set_local(old_abstract)
 
 
 def allow_set_mesh(patches: Patches, is_outermost: Callable[[], bool]) -> None:

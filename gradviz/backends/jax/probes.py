@@ -14,7 +14,6 @@ from gradviz.backends.jax.forward.ops import IDENTITY
 from gradviz.backends.jax.log_types import JaxStep, op_of
 from gradviz.backends.jax.measure import carries_gradient, gradient_like
 from gradviz.backends.jax.vocabulary import IMPLICIT, WHILE
-from gradviz.record.keeping.recall import Gone, Recall
 from gradviz.record.run import Run
 from gradviz.record.verify import Probe, compare_devices, note_no_cpu_kernel, verify
 from gradviz.trace.model import Node, Trace
@@ -24,9 +23,8 @@ from gradviz.trace.stats import Array
 _TAKES_SYMMETRIC = frozenset({"cholesky", "eigh", "eigvalsh"})
 
 
-def verify_ops(steps: Sequence[JaxStep], trace: Trace, run: Run, recall: Recall) -> None:
+def verify_ops(steps: Sequence[JaxStep], trace: Trace, run: Run) -> None:
     """Compare each op's derivative with finite differences, and its result on a device with that on the CPU."""
-    probed: set[object] = set()
 
     def probe_of(node: Node) -> Probe | None:
         step = steps[node.index]
@@ -35,19 +33,11 @@ def verify_ops(steps: Sequence[JaxStep], trace: Trace, run: Run, recall: Recall)
             return None
         is_ours = step.call is None or step.call is IDENTITY or step.op == WHILE
         # A derivative's step repeats its op's rule, and the op is probed itself.
-        if is_ours or step.derivative_of is not None:
-            return None
-        try:
-            recall.bring_back_in_turn(step.inputs)
-        except Gone:
-            if (step.op, step.stack) not in probed:
-                run.note_unchecked(f"The inputs of `{step.op}` were let go, so its derivative was not verified.")
-            return None
-        probed.add((step.op, step.stack))
-        return _probe(step)
+        is_skipped = is_ours or step.derivative_of is not None or any(value.is_gone for value in step.inputs)
+        return None if is_skipped else _probe(step)
 
     verify(trace, probe_of)
-    _compare_with_cpu(steps, trace, recall)
+    _compare_with_cpu(steps, trace)
 
 
 def _floats(arrays: Sequence[jax.Array]) -> list[Array]:
@@ -80,35 +70,24 @@ def _probe(step: JaxStep) -> Probe:
     return Probe({slot: np.array(inputs[slot], inputs[slot].dtype) for slot in slots}, forward, backward)
 
 
-def _compare_with_cpu(steps: Sequence[JaxStep], trace: Trace, recall: Recall) -> None:
-    """Name the first op that ran on another device and gives something else on the CPU.
-
-    Arrays that were let go are computed again only for the first op at each place.
-    """
+def _compare_with_cpu(steps: Sequence[JaxStep], trace: Trace) -> None:
+    """Name the first op that ran on another device and gives something else on the CPU."""
     cpu = jax.devices("cpu")[0]
-    compared: set[object] = set()
     for step in steps:
-        outputs = [value for value in step.outputs if carries_gradient(value.live)]
-        if step.call is None or step.call.key is None or not outputs or len(outputs[0].live.sharding.device_set) != 1:
+        if any(value.is_gone for value in (*step.inputs, *step.outputs)):
             continue
-        (device,) = outputs[0].live.sharding.device_set
-        needed = [*step.inputs, *outputs]
-        is_worth_recalling = (step.op, step.stack) not in compared
-        if device == cpu or (
-            any(v.is_gone for v in needed) and not (is_worth_recalling and recall.is_possible(needed))
-        ):
+        outputs = [value.live for value in step.outputs if carries_gradient(value.live)]
+        if step.call is None or step.call.key is None or not outputs or len(outputs[0].devices()) != 1:
             continue
-        compared.add((step.op, step.stack))
-        recall.forget()
-        recall.bring_back(needed)
+        (device,) = outputs[0].devices()
+        if device == cpu:
+            continue
         try:
             with jax.default_device(cpu), internals.under_mesh(None):
                 on_cpu = _floats(step.call.run(*jax.device_put([value.live for value in step.inputs], cpu)))
         except Exception:  # a kernel for the accelerator alone
             note_no_cpu_kernel(trace, step.op)
             continue
-        if found := compare_devices(
-            trace.nodes[step.index], str(device), _floats([value.live for value in outputs]), on_cpu
-        ):
+        if found := compare_devices(trace.nodes[step.index], str(device), _floats(outputs), on_cpu):
             trace.disagreements.append(found)
             return

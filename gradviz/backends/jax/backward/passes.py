@@ -65,7 +65,7 @@ class JaxDifferentiator(Differentiator):
             )
         except Gone:
             self.capture.run.note_unchecked(
-                f"The pass{at_line(record.stack)} was not repeated to see what reaches its cuts: its arrays were let go."
+                f"The pass{at_line(record.stack)} was not repeated to see what reaches its cuts: its arrays are gone."
             )
             return
         seen.fill_in(second.seen)
