@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from device.programs import network
+from device.programs import network, stepper
 from support.cases import alarms
 from support.device import DEVICE, meters, through_cpu
 from support.on_torch import data
@@ -34,6 +34,21 @@ def test_a_transformer():
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(8, 2, 16, 0.1, batch_first=True).to(DEVICE)
     assert not assert_quiet(lambda: layer(X.view(2, 2, 8))[..., 0].square().mean()).unchecked
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_loop_too_large_to_keep_is_compared_all_the_same(is_wrong):
+    model, x = network(128), data(1024, 128).to(DEVICE)
+    step = stepper(model, torch.optim.SGD(model.parameters(), 0.01))
+
+    def train():
+        for _ in range(5):
+            step(x + x.topk(2)[0].mean())
+
+    with kernel(aten.topk.default, lambda values, places: (values + is_wrong, places)):
+        report = gradviz.check(train, verify=True)
+    assert [report.nodes[finding.node].op for finding in alarms(report)] == ["topk"] * is_wrong, str(report)
+    assert [sentence for sentence in report.unchecked if "training loop" not in sentence] == []
 
 
 class Square(torch.autograd.Function):

@@ -101,7 +101,7 @@ class Large:
 def test_a_nearly_full_device_is_watched_and_its_bad_step_undone(optimizers):
     others = live_bytes()
     training = Large(optimizers)
-    meters.capacity = int(others + 1.1 * (training.peak - others))
+    meters.capacity = int(others + 1.25 * (training.peak - others))
     watcher = gradviz.watch(training.step)
     for _ in range(4):
         watcher(training.x)

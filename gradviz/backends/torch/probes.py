@@ -15,9 +15,10 @@ from gradviz.backends.torch.forward.calls import Call
 from gradviz.backends.torch.invariants import WITHOUT_INVARIANTS, invariants
 from gradviz.backends.torch.log_types import InnerPass, TorchStep
 from gradviz.backends.torch.measure import carries_gradient, on_host
+from gradviz.record.keeping.recall import Recall
 from gradviz.record.run import Run
 from gradviz.record.verify import Probe, compare_devices, note_no_cpu_kernel, verify
-from gradviz.trace.model import Node, Trace
+from gradviz.trace.model import Disagreement, Node, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array
 
@@ -27,7 +28,7 @@ _TAKES_SYMMETRIC = frozenset({"cholesky", "cholesky_ex", "eigh", "eigvalsh"})
 _TAKES_SPECIAL = frozenset({"ctc_loss", "cholesky_solve", "cholesky_inverse", "lstsq"})
 
 
-def verify_ops(steps: Sequence[TorchStep], trace: Trace, run: Run) -> None:
+def verify_ops(steps: Sequence[TorchStep], trace: Trace, run: Run, recall: Recall | None = None) -> None:
     """Compare each op's derivative with finite differences, and its result on a device with that on the CPU."""
 
     def probe_of(node: Node) -> Probe | None:
@@ -39,7 +40,7 @@ def verify_ops(steps: Sequence[TorchStep], trace: Trace, run: Run) -> None:
         if step.op in _TAKES_SPECIAL or call.kwargs.get("hermitian"):
             run.note_unchecked(f"`{step.op}` has a rule only for inputs of a special form, so it was not compared.")
             return None
-        if step.op == "register_hook" or _is_altered(call):
+        if step.op == "register_hook" or _is_altered(call) or _is_gone(step):  # the core notes the last
             return None
         try:  # in float64 where the op can, since rounding then hides nothing
             probe = _probe(step, replace(call, autocast=None), _widened)
@@ -49,7 +50,7 @@ def verify_ops(steps: Sequence[TorchStep], trace: Trace, run: Run) -> None:
         return probe
 
     verify(trace, probe_of)
-    compare_with_cpu(steps, trace, lambda tensor: not tensor.is_cpu)
+    _compare_with_cpu(steps, trace, run, recall)
 
 
 def _runnable_call(step: TorchStep) -> Call | None:
@@ -122,30 +123,56 @@ def _probe(step: TorchStep, call: Call, convert: Callable[[Any], Any]) -> Probe:
     return Probe({slot: np.array(_as_stored(inputs[slot])) for slot in followed}, forward, backward)
 
 
-def compare_with_cpu(steps: Sequence[TorchStep], trace: Trace, is_elsewhere: Callable[[Any], bool]) -> None:
-    """Name the first op that ran on another device and gives something else on the CPU."""
-    for step in steps:
-        call = _runnable_call(step)
-        if call is None or not (step.inputs and step.outputs) or call.draw is not None:
-            continue
-        there = [value.live.elements() for value in step.outputs]
-        if not is_elsewhere(there[0]) or step.role in (Role.CAST, Role.MOVE) or call.autocast is not None:
-            continue
+def _compare_with_cpu(steps: Sequence[TorchStep], trace: Trace, run: Run, recall: Recall | None) -> None:
+    """Name the first op that ran on a device and gives something else on the CPU.
+
+    Of the ops whose tensors were let go, the first at each place in the code is computed again for this.
+    """
+    calls = {step: call for step in steps if (call := _call_on_device(step)) is not None}
+    firsts = {(step.op, step.stack): step for step in reversed(calls)}
+    if recall is not None:
+        recall.offer(value for step in firsts.values() for value in (*step.inputs, *step.outputs))
+    for step, call in calls.items():
         if step.op in WITHOUT_INVARIANTS:
-            sentence = f"`{step.op}` has several right results, so that on the device was not compared with the CPU's."
-            trace.unchecked += [] if sentence in trace.unchecked else [sentence]
-            continue
-        stream = torch.get_rng_state()
-        try:
-            inputs = [value.live.elements().cpu() for value in step.inputs]
-            on_cpu = call.run(inputs)
-        except Exception:
-            note_no_cpu_kernel(trace, step.op)
-            continue
-        if not torch.equal(stream, torch.get_rng_state()):  # it draws, and each device has numbers of its own
-            continue
-        fixed = partial(invariants, step.op, call.function, partial(on_host, inputs[0]))
-        node, device = trace.nodes[step.index], str(there[0].device)
-        if found := compare_devices(node, device, fixed(_arrays(there)), fixed(_arrays(on_cpu))):
-            trace.disagreements.append(found)
-            return
+            run.note_unchecked(
+                f"`{step.op}` has several right results, so the device's was not compared with the CPU's."
+            )
+        elif not _is_gone(step):
+            if found := _disagreement(step, call, trace):
+                trace.disagreements.append(found)
+                return
+        elif firsts[step.op, step.stack] is step:
+            run.note_unchecked("Some ops' operands were let go to save memory, so they were not compared with the CPU.")
+
+
+def _call_on_device(step: TorchStep) -> Call | None:
+    """Give the step's call if it computed on a device what the CPU should compute too."""
+    call = _runnable_call(step)
+    if call is None or not (step.inputs and step.outputs) or step.role in (Role.CAST, Role.MOVE):
+        return None
+    is_repeatable = call.draw is None and call.autocast is None
+    return call if is_repeatable and _device_of(step).type not in ("cpu", "meta") else None
+
+
+def _device_of(step: TorchStep) -> Any:
+    live = step.outputs[0].live
+    return live.device or live.stored().device
+
+
+def _is_gone(step: TorchStep) -> bool:
+    return any(value.is_gone for value in (*step.inputs, *step.outputs))
+
+
+def _disagreement(step: TorchStep, call: Call, trace: Trace) -> Disagreement | None:
+    stream = torch.get_rng_state()
+    try:
+        inputs = [value.live.stored().cpu() for value in step.inputs]
+        on_cpu = call.run(inputs)
+    except Exception:
+        note_no_cpu_kernel(trace, step.op)
+        return None
+    if not torch.equal(stream, torch.get_rng_state()):  # it draws, and each device has numbers of its own
+        return None
+    fixed = partial(invariants, step.op, call.function, partial(on_host, inputs[0]))
+    there = _arrays([value.live.stored() for value in step.outputs])
+    return compare_devices(trace.nodes[step.index], str(_device_of(step)), fixed(there), fixed(_arrays(on_cpu)))
