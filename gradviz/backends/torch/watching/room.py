@@ -26,16 +26,15 @@ class Room:
         self._updates += has_updated
         self._taken.clear()
 
-    def has_space_for(self, tensor: Tensor) -> bool:
-        device = tensor.device
-        needed = self._taken[device] + tensor.nbytes
+    def has_space_for(self, size: int, device: Any) -> bool:
+        needed = self._taken[device] + size
         if needed > _ALWAYS and device not in self._allowed and self._updates >= _UPDATES_TO_PEAK:
             self._allowed[device] = _allowance(device)
         return bool(needed <= max(_ALWAYS, self._allowed.get(device, 0)))
 
     def take(self, tensor: Tensor) -> bool:
         """Claim the space for a copy of the tensor, or say that there is none."""
-        if has_space := self.has_space_for(tensor):
+        if has_space := self.has_space_for(tensor.nbytes, tensor.device):
             self._taken[tensor.device] += tensor.nbytes
         return has_space
 

@@ -86,15 +86,12 @@ class Snapshot:
 
     def copy_gradients(self, pairs: Iterable[tuple[Any, Any]]) -> None:
         """Save these leaves' gradients. Where the device has no room, `zero_grad` can still free them."""
-        copied = []
-        for leaf, gradient in pairs:
-            if id(leaf) in self._parked or id(gradient) in self.copies:
-                continue
-            if Parked.is_possible(gradient) and not self._room.has_space_for(gradient):
-                self._parked[id(leaf)] = leaf, Parked(gradient)
-            else:
-                copied.append(gradient)
-        self.copy(copied)
+        new = [(leaf, grad) for leaf, grad in pairs if id(leaf) not in self._parked and id(grad) not in self.copies]
+        movable = [(leaf, grad) for leaf, grad in new if Parked.is_possible(grad)]
+        size = sum(grad.nbytes for _, grad in movable)
+        if not all(self._room.has_space_for(size, device) for device in {grad.device for _, grad in movable}):
+            self._parked |= {id(leaf): (leaf, Parked(grad)) for leaf, grad in movable}
+        self.copy(grad for leaf, grad in new if id(leaf) not in self._parked)
 
     def restore(self) -> None:
         for data, copy in self.copies.values():
