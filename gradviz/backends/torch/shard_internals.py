@@ -35,9 +35,10 @@ _GROUP = "_fully_shard._fsdp_param_group.FSDPParamGroup"
 # Methods of FSDP. The first ones move weights and gradients about, and are no part of the model's graph.
 PLUMBING = (
     *(f"{_STATE}.{name}" for name in ("_lazy_init", "_register_pre_backward_hook")),
-    *(f"{_GROUP}.{name}" for name in ("unshard", "reshard", "post_backward")),
+    *(f"{_GROUP}.{name}" for name in ("unshard", "post_backward")),
 )
 GATHER = f"{_GROUP}.wait_for_unshard"
+RESHARD = f"{_GROUP}.reshard"
 FREE = "_fully_shard._fsdp_param.FSDPParam.free_unsharded_param"
 
 # Collectives, as methods of a process group and as DTensor's operators. Some names exist only in some versions.
@@ -64,7 +65,7 @@ def find(package: str, path: str) -> Any:
 
 def require() -> None:
     """Raise if a private name is missing. Call it once the code has turned out to be sharded."""
-    names = [*CONVERSIONS.values(), *((FSDP, path) for path in (*PLUMBING, GATHER, FREE))]
+    names = [*CONVERSIONS.values(), *((FSDP, path) for path in (*PLUMBING, GATHER, RESHARD, FREE))]
     for package, path in [*names, (DTENSOR, "DTensor._local_tensor")]:
         if package in sys.modules and find(package, path) is None:
             raise WrongStateError(refusal("torch", f"it has no {package}.{path}"))
@@ -140,10 +141,17 @@ def groups_of(state: Any) -> list[Any]:
 
 def copies_in(group: Any) -> list[tuple[Tensor, Tensor]]:
     """Pair each parameter of a group with the gathered copy that ops read in its place, if that has been made yet."""
-    pairs = [(each.sharded_param, each._unsharded_param) for each in group.fsdp_params if _has_copy(each)]
-    for shard, copy in pairs:
-        _shards[copy] = shard
-    return pairs
+    members = list(filter(_has_copy, group.fsdp_params))
+    for each in members:  # with a number for `reshard_after_forward`, a module holds a larger shard between the passes
+        for copy in (each._unsharded_param, getattr(each, "_sharded_post_forward_param", None)):
+            if copy is not None:
+                _shards[copy] = each.sharded_param
+    return [(each.sharded_param, each._unsharded_param) for each in members]
+
+
+def meshes_of(group: Any) -> list[Any]:
+    """List the meshes over which a group is gathered."""
+    return [info.mesh for info in (group.mesh_info, group.post_forward_mesh_info) if info is not None]
 
 
 def note_copies(modules: Iterable[Any]) -> None:

@@ -1,9 +1,8 @@
-"""One of the two workers of test_sharding.py. It runs every scenario, and writes what it saw as JSON."""
+"""One of the workers of test_sharding.py. It runs a set of scenarios, and writes what it saw as JSON."""
 
 import json
 import math
 import sys
-import traceback
 import warnings
 from datetime import timedelta
 from functools import partial
@@ -14,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
@@ -25,8 +24,9 @@ from gradviz.backends.torch.watching import shards, undo
 from gradviz.errors import UsageError
 from gradviz.record.keeping import keeper
 
-RANK, FOLDER, CHOSEN = int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]
+RANK, FOLDER, WORKERS, SET = int(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
 STEPS = 4
+FAULTS = ["cut", "forward", "backward", "raise", "exception"]
 MESHES = {}
 
 
@@ -97,6 +97,7 @@ FORMS = {
     "hybrid": {"shard": partial(fsdp, mesh="grid")},
     "tensor": {"shard": tensor_parallel, "has_one_batch": True},
     "sequence": {"shard": sequence_parallel, "has_one_batch": True},
+    "partly": {"shard": partial(fsdp, reshard_after_forward=2)},
     "both": {"shard": both, "has_one_batch": True},
 }
 
@@ -108,10 +109,11 @@ class Training:
         if shard:
             shard(self.model)
         self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
+        self.scaler = torch.amp.GradScaler("cpu")
         self.micro_batches, self.has_one_batch = micro_batches, has_one_batch
 
     def loss(self, number, fault=None):
-        seed = 2 * number + (0 if self.has_one_batch else RANK)
+        seed = WORKERS * number + (0 if self.has_one_batch else RANK)
         x = torch.randn(8, 4, generator=torch.Generator().manual_seed(seed))
         return self.model(x, fault).float().square().mean()
 
@@ -269,6 +271,69 @@ def freed():
     return summary(report) | {"plain": plain.weight.grad.norm().item()}
 
 
+def by_hand(training, number, fault):
+    training.model.zero_grad()
+    training.loss(number, fault).backward()
+    with torch.no_grad():
+        for weight in training.model.parameters():
+            weight -= 0.1 * weight.grad
+
+
+def evaluating_first(training, number, fault):
+    """The root's weights stay gathered after a forward pass."""
+    training.step(number, fault)
+    with torch.no_grad():
+        training.loss(number + 1)
+
+
+def scaled(training, number, fault):
+    training.optimizer.zero_grad()
+    training.scaler.scale(training.loss(number, fault)).backward()
+    training.scaler.step(training.optimizer)
+    training.scaler.update()
+
+
+def frozen(training, number, fault):
+    training.model.up.requires_grad_(False)
+    training.step(number, fault)
+
+
+def never_zeroing(training, number, fault):
+    training.loss(number, fault).backward()
+    training.optimizer.step()
+
+
+HABITS = [by_hand, evaluating_first, scaled, frozen, never_zeroing]
+
+
+def with_habit(form, habit):
+    """Another way to write the step: checked, then watched with a bad batch, and held against a plain run."""
+    plain, training = Training(**FORMS[form]), Training(**FORMS[form])
+    step, seen = partial(habit, training), {}
+    watcher = gradviz.watch(step)
+    for number in range(STEPS):
+        habit(plain, number, None)
+        if number == 1:
+            seen = summary(gradviz.check(lambda: [step(each, None) for each in range(STEPS)]))
+            with pytest.raises(gradviz.BadStep) as bad:
+                watcher(number, "forward" if RANK else None)
+            seen["bad"] = str(bad.value)
+        watcher(number, None)
+    return seen | {"goes on": training.state() == plain.state()}
+
+
+def sharded_output():
+    """The code returns a DTensor that is no scalar."""
+    layer = parallelize_module(nn.Linear(4, 6), MESHES["flat"], ColwiseParallel(use_local_output=False))
+    return summary(gradviz.check(layer, torch.ones(2, 4)))
+
+
+def destroying():
+    """The checked code ends as a script does, so this comes last."""
+    training = Training(**FORMS["fsdp"])
+    return summary(gradviz.check(lambda: (training.step(0), dist.destroy_process_group())))
+
+
 def first_fsdp():
     training = Training()
     training.model = FullyShardedDataParallel(training.model, device_id=torch.device("cpu"))
@@ -283,36 +348,16 @@ def first_fsdp():
 
 
 def raising_alone():
-    """The other worker is left in its pass, so this comes last."""
-    shards.PATIENCE = timedelta(seconds=0.2)
-    training = Training(**FORMS["tensor"])
-    for layer in (training.model.first, training.model.norm):
-        layer.requires_grad_(False)
-    try:
-        gradviz.watch(training.step, every=3)(0, "raise" if RANK else None)
-    except RuntimeError as error:
-        return [str(error), *getattr(error, "__notes__", [])]
-
-
-def scenarios():
-    for form in FORMS:
-        yield f"healthy {form}", partial(healthy, form)
-        yield f"watch {form}", partial(watched, form, "backward", [1] if form != "sequence" else [0, 1])
-    for form in ("fsdp", "tensor"):
-        for fault in ("cut", "forward", "backward", "raise", "exception"):
-            yield f"{fault} {form} all", partial(faulty, form, fault, [0, 1], at=0)
-            yield f"{fault} {form} one", partial(faulty, form, fault, [1])
-        yield f"questions {form}", partial(questions, form)
-        yield f"lean healthy {form}", partial(lean, healthy, form)
-        yield f"lean backward {form}", partial(lean, faulty, form, "backward", [1])
-        yield f"lean questions {form}", partial(lean, questions, form)
-        yield f"watch {form} forward", partial(watched, form, "forward", [1], at=0)
-        yield f"watch {form} first worker", partial(watched, form, "forward", [0])
-        yield f"watch {form} raise", partial(watched, form, "raise", [0, 1])
-    for form in ("fsdp", "hybrid", "tensor", "sequence"):
-        yield f"history {form}", partial(history, form)
-    yield from {"in the middle": in_the_middle, "freed": freed, "first fsdp": first_fsdp}.items()
-    yield "raising alone", raising_alone
+    """The first worker is left waiting in its pass, on a group of its own that gives up soon."""
+    group = dist.new_group(timeout=timedelta(seconds=3))
+    MESHES["impatient"] = DeviceMesh.from_group(group, "cpu")
+    training = Training(partial(fsdp, mesh="impatient"))
+    watcher = gradviz.watch(training.step)
+    dist.barrier()
+    with patch.object(shards, "PATIENCE", timedelta(seconds=0.1)), pytest.raises(RuntimeError) as raised:
+        watcher(0, "raise" if RANK else None)
+    dist.barrier()
+    return [str(raised.value), *getattr(raised.value, "__notes__", [])]
 
 
 def lean(scenario, *args):
@@ -321,23 +366,55 @@ def lean(scenario, *args):
         return scenario(*args)
 
 
+def main_scenarios():
+    for form in [form for form in FORMS if form != "partly"]:
+        yield f"healthy {form}", partial(healthy, form)
+        yield f"watch {form}", partial(watched, form, "backward", [0, 1] if form == "sequence" else [1])
+    for form in ("fsdp", "tensor"):
+        for fault in FAULTS:
+            yield f"{fault} {form} one", partial(faulty, form, fault, [1])
+        yield f"questions {form}", partial(questions, form)
+        yield f"watch {form} forward", partial(watched, form, "forward", [1], at=0)
+        yield f"watch {form} raise", partial(watched, form, "raise", [0, 1])
+    for form in ("fsdp", "hybrid", "tensor", "sequence"):
+        yield f"history {form}", partial(history, form)
+    yield from {"in the middle": in_the_middle, "freed": freed, "output": sharded_output}.items()
+
+
+def more_scenarios():
+    for form in ("fsdp", "tensor"):
+        for fault in FAULTS:
+            yield f"{fault} {form} all", partial(faulty, form, fault, [0, 1], at=0)
+        for habit in HABITS:
+            if (form, habit) != ("tensor", scaled):  # PyTorch cannot unscale DTensors and plain tensors together
+                yield f"habit {habit.__name__} {form}", partial(with_habit, form, habit)
+        yield f"lean healthy {form}", partial(lean, healthy, form)
+        yield f"lean backward {form}", partial(lean, faulty, form, "backward", [1])
+        yield f"lean questions {form}", partial(lean, questions, form)
+        yield f"watch {form} first worker", partial(watched, form, "forward", [0])
+    yield from {"first fsdp": first_fsdp, "raising alone": raising_alone}.items()
+
+
+def grid_scenarios():
+    for form in ("hybrid", "both", "partly"):
+        yield f"healthy {form}", partial(healthy, form)
+        yield f"watch {form}", partial(watched, form, "backward", [3])
+        yield f"exception {form}", partial(faulty, form, "exception", [3])
+        yield f"history {form}", partial(history, form)
+
+
 def main():
     undo.SMALL_MODEL = 0  # so that a worker whose update has run could not take it back
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")
-    store = dist.FileStore(str(FOLDER / "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=RANK, world_size=2, timeout=timedelta(seconds=20))
-    MESHES["flat"] = init_device_mesh("cpu", (2,))
-    MESHES["grid"] = init_device_mesh("cpu", (1, 2), mesh_dim_names=("first", "second"))
+    store = dist.FileStore(str(FOLDER / "store"), WORKERS)
+    dist.init_process_group("gloo", store=store, rank=RANK, world_size=WORKERS, timeout=timedelta(seconds=120))
+    MESHES["flat"] = init_device_mesh("cpu", (WORKERS,))
+    MESHES["grid"] = init_device_mesh("cpu", (WORKERS // 2, 2), mesh_dim_names=("first", "second"))
     MESHES["column"] = MESHES["grid"]["first"]
-    seen = {}
-    for name, scenario in scenarios():
-        if not CHOSEN or any(word in name for word in CHOSEN):
-            try:
-                seen[name] = scenario()
-            except Exception:
-                seen[name] = {"crash": traceback.format_exc()}
-            (FOLDER / f"{RANK}.json").write_text(json.dumps(seen))
-    dist.destroy_process_group()
+    scenarios = {"main": main_scenarios, "more": more_scenarios, "grid": grid_scenarios}[SET]
+    seen = {name: scenario() for name, scenario in scenarios()}
+    seen["destroying"] = destroying()
+    (FOLDER / f"{RANK}.json").write_text(json.dumps(seen))
 
 
 main()

@@ -1,33 +1,15 @@
 """DistributedDataParallel, with two real processes on loopback."""
 
-import json
-import os
-import subprocess
-import sys
-from contextlib import ExitStack
 from pathlib import Path
+
+from support.workers import run_workers
 
 WRAPPINGS = ["plain", "small buckets", "unused", "static"]
 
 
-def run_workers(folder):
-    environment = os.environ | {
-        "OMP_NUM_THREADS": "1",
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    with ExitStack() as running:
-        workers = []
-        for rank in range(2):
-            command = [sys.executable, Path(__file__).with_name("ddp_worker.py"), str(rank), folder]
-            workers.append(running.enter_context(subprocess.Popen(command, env=environment)))
-            running.callback(workers[-1].kill)
-        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
-
-
 def test_two_workers(tmp_path):
     """One test, so that the workers start once however the tests are spread over processes."""
-    seen = run_workers(tmp_path)
+    seen = run_workers(Path(__file__).with_name("ddp_worker.py"), tmp_path, 2)
     for worker in seen:
         assert_stopped(worker["forward"], "nonfinite_forward", "hidden = self.norm(")
         assert_stopped(worker["backward"], "nonfinite_backward", "hidden = hidden + (hidden * 0).sqrt()")

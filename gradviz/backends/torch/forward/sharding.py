@@ -134,8 +134,9 @@ class Sharding:
         }
         if package == FSDP:
             hooks |= dict.fromkeys(shard_internals.PLUMBING, self._run_plumbing)
+            hooks |= {shard_internals.GATHER: self._gather, shard_internals.RESHARD: self._reshard}
             # The log and the views in it read the gathered weights later, and reading a freed storage would crash.
-            hooks |= {shard_internals.GATHER: self._gather, shard_internals.FREE: lambda original, member: None}
+            hooks[shard_internals.FREE] = lambda original, member: None
         for path, hook in hooks.items():
             if find(package, path) is not None:
                 owner, _, name = path.rpartition(".")
@@ -156,12 +157,14 @@ class Sharding:
             modules = [each for each in module.modules() if id(each) not in self._met]
             self._met.update(map(id, modules))
             shard_internals.refuse_first_fsdp(modules)
+            meshes = [each.device_mesh for each in module.parameters() if is_dtensor(each)]
             for state in shard_internals.fsdp_states(modules):
                 self._begin(_OWN_BATCH)
                 self._capture.state.keep(shard_internals.fsdp_state, state)
                 for group in shard_internals.groups_of(state):
                     self._note_copies(group)
-            for mesh in dict.fromkeys(each.device_mesh for each in module.parameters() if is_dtensor(each)):
+                    meshes += shard_internals.meshes_of(group)
+            for mesh in dict.fromkeys(meshes):
                 self._lockstep.join(mesh)
 
     @contextmanager
@@ -188,6 +191,10 @@ class Sharding:
             original(group)
             for shard, _ in self._note_copies(group):
                 self._epochs[self._values.holder_of(shard)] = memories.of(shard).epoch
+
+    def _reshard(self, original: Any, group: Any) -> None:
+        self._run_plumbing(original, group)
+        self._note_copies(group)
 
     def _note_copies(self, group: Any) -> list[tuple[Tensor, Tensor]]:
         pairs = shard_internals.copies_in(group)
