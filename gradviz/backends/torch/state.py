@@ -13,6 +13,7 @@ from gradviz.backends.torch.copies import Parked
 from gradviz.backends.torch.forward.calls import tensors_in
 from gradviz.backends.torch.forward.memory import Memories
 from gradviz.backends.torch.randomness import Restore, generator_state, streams_state
+from gradviz.backends.torch.shard_internals import is_dtensor
 from gradviz.record.rehearsal.objects.contents import keep_mapping, own_state
 
 
@@ -113,7 +114,7 @@ def leaf_state(tensor: Tensor) -> Restore:
             tensor.detach_()
         if _is_moved(tensor, data):
             return
-        if internals.storage_key(tensor) and not tensor.is_meta and not tensor.is_set_to(data):
+        if internals.storage_key(tensor) and not (tensor.is_meta or is_dtensor(tensor)) and not tensor.is_set_to(data):
             tensor.data = data
         internals.set_version(tensor, version)
         if tensor.is_leaf:

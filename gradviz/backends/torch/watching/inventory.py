@@ -12,6 +12,7 @@ from gradviz.backends.torch import internals
 from gradviz.backends.torch.forward import keras_hooks
 from gradviz.backends.torch.forward.modules import is_module
 from gradviz.backends.torch.forward.updates import parameters_of
+from gradviz.backends.torch.shard_internals import note_copies, shard_of
 from gradviz.backends.torch.subclasses import with_subclasses
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.internals import keras_global_seeds
@@ -101,7 +102,7 @@ class Inventory:
         """Yield the parameters that the models hold now, leaving out those of unconfirmed models."""
         for module in self.modules:
             if id(module) not in self.unconfirmed:
-                yield from getattr(module, internals.MODULE_TABLES[0]).values()
+                yield from map(shard_of, getattr(module, internals.MODULE_TABLES[0]).values())
         for model in self.keras_models:
             if id(model) not in self.unconfirmed:
                 yield from map(keras_hooks.as_tensor, model.trainable_variables)
@@ -152,6 +153,7 @@ class Inventory:
         self.generators += [
             each for module in self.modules for each in vars(module).values() if type(each) is torch.Generator
         ]
+        note_copies(self.modules)
         self._owners = {id(weight): model for model in reversed(self.models) for weight in _tensors_of(model)}
         self.tensors = {key: tensor for key, tensor in self.tensors.items() if key not in self._owners}
 
@@ -188,7 +190,7 @@ def _tensors_of(owner: Any) -> Iterable[Any]:
     if keras_hooks.is_layer(owner):
         return map(keras_hooks.as_tensor, owner.variables)
     if is_module(owner):
-        return *owner.parameters(), *owner.buffers()
+        return *map(shard_of, owner.parameters()), *owner.buffers()
     optimizer = getattr(owner, "optimizer", owner) if isinstance(owner, _SCHEDULER) else owner
     return parameters_of(optimizer) if hasattr(optimizer, "param_groups") else ()
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from gradviz.backends.torch.copies import Parked, can_leave_device, host_copy, is_unchanged
 from gradviz.backends.torch.internals import MODULE_TABLES, version_of
 from gradviz.backends.torch.randomness import Restore
+from gradviz.backends.torch.shard_internals import local_part
 from gradviz.backends.torch.state import leaf_state
 from gradviz.backends.torch.watching import internals
 from gradviz.backends.torch.watching.room import Room
@@ -70,7 +71,7 @@ class Snapshot:
         for tensor in tensors:
             if id(tensor) in self.copies:
                 continue
-            data = tensor.data if tensor.layout is torch.strided else tensor
+            data = local_part(tensor).data if tensor.layout is torch.strided else tensor
             spare = self._spare.pop(id(tensor), None)
             place = _HOST if can_leave_device(data) and not self._room.take(data) else data.device
             if spare is None or data.layout is not torch.strided or _form(spare, spare.device) != _form(data, place):
@@ -130,7 +131,9 @@ class WriteDetector:
     def __init__(self, tensor: Tensor, is_probed: bool) -> None:
         self.tensor = tensor
         self._version = version_of(tensor)
-        self._probe = _probe(tensor) if is_probed and tensor.layout is torch.strided and tensor.numel() else None
+        self._probe = (
+            _probe(tensor) if is_probed and tensor.layout is torch.strided and local_part(tensor).numel() else None
+        )
 
     def has_changed(self) -> bool:
         if version_of(self.tensor) != self._version:
@@ -172,6 +175,7 @@ def _form(tensor: Tensor, place: Any) -> tuple[object, ...]:
 
 def _probe(tensor: Tensor) -> Tensor:
     """Sample evenly spaced elements, as bytes, so that a NaN equals itself."""
+    tensor = local_part(tensor)
     size = tensor.numel()
     places = torch.arange(0, size, size // _PROBES | 1, device=tensor.device)
     return tensor[torch.unravel_index(places, tensor.shape) if tensor.ndim else None].contiguous().view(torch.uint8)

@@ -20,6 +20,7 @@ from gradviz.backends.torch.watching.inventory import Inventory
 from gradviz.backends.torch.watching.naming import models_of
 from gradviz.backends.torch.watching.norms import NormReader, Pairs
 from gradviz.backends.torch.watching.replicas import Reductions, Workers
+from gradviz.backends.torch.watching.shards import MeshWorkers, Shards
 from gradviz.backends.torch.watching.undo import Backup
 from gradviz.backends.torch.watching.weights import Weights
 from gradviz.record.readings import Abort, Reading
@@ -40,6 +41,7 @@ class TrainingStep:
         self._backup = backup
         self._weights = weights
         self._reductions = Reductions(inventory.modules)
+        self._shards = Shards(inventory.modules, backup)
         self._scale: Any = None
         self._is_in_pass = False
         self._leaves: set[int] = set()  # the ids of those of the last pass
@@ -55,7 +57,7 @@ class TrainingStep:
             return engine(*args, **kwargs)
         self._reading.has_pass = True
         accumulates = kwargs["accumulate_grad"]
-        sources = self._look_ahead(roots, inputs)
+        sources = self._shards.parameters_for(self._look_ahead(roots, inputs))
         wrappers = self._join_team(sources)
         leaves = [source for source in sources if source.is_leaf]
         weights = self._weights.among(leaves)
@@ -66,8 +68,10 @@ class TrainingStep:
             with self._reductions.following(wrappers if accumulates else []):
                 results = engine(*args, **kwargs)
         except Exception as error:
+            if isinstance(self.team, MeshWorkers) and not self.team.have_all_raised(error):
+                raise
             self._reading.backward_error = self._reading.backward_error or error
-            if self.team is None:
+            if self.team is None or isinstance(self.team, MeshWorkers):
                 raise
             # The other workers would hang if this one left now. It stops with them, at the vote before the update.
             if not accumulates:
@@ -77,7 +81,9 @@ class TrainingStep:
             self._is_in_pass = False
         if accumulates:
             self._accumulated |= {id(weight): weight for weight in weights}
-            self._measure(roots, [(weight, weight.grad) for weight in weights])
+            self._measure(roots, pairs := self._shards.gradients_of(weights))
+            if isinstance(self.team, MeshWorkers) and self._reading.is_sampled:
+                self.team.make_whole(self.reader, pairs, models_of(weights, self._inventory), self._scale)
         else:
             self._measure_results(roots, list(zip(sources, results, strict=True)), weights)
         return results
@@ -157,12 +163,13 @@ class TrainingStep:
     def _join_team(self, sources: Sequence[Tensor]) -> list[Any]:
         """List the DistributedDataParallel wrappers that hold these tensors.
 
-        The first one's workers become the team.
+        The first one's workers become the team, or else those over which the tensors are sharded.
         """
         wrappers = self._reductions.wrappers_of(sources)
         if wrappers and self.team is None:
             ddp_internals.require()
-            self.team = Workers(wrappers[0])
+            self.team = Workers([wrappers[0].process_group], wrappers[0].device)
+        self.team = self.team or MeshWorkers.of(sources)
         return wrappers
 
     def _measure_results(self, roots: Sequence[Tensor], pairs: Pairs, weights: Sequence[Tensor]) -> None:

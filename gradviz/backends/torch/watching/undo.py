@@ -18,6 +18,7 @@ from gradviz.backends.torch.copies import is_unchanged
 from gradviz.backends.torch.forward.calls import tensors_in
 from gradviz.backends.torch.forward.keras_hooks import global_seed_state
 from gradviz.backends.torch.randomness import Restore, generator_state, streams_state
+from gradviz.backends.torch.shard_internals import local_part
 from gradviz.backends.torch.watching import internals
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.inventory import Inventory
@@ -121,7 +122,7 @@ class Backup:
             pairs = [
                 (each, self._snapshot.copies[id(each)][1]) for each in weights if id(each) in self._snapshot.copies
             ]
-            pairs = [(each, copy) for each, copy in pairs if each.layout is torch.strided]
+            pairs = [(local_part(each), copy) for each, copy in pairs if each.layout is torch.strided]
             norms = internals.norms_of([each for each, _ in pairs])
             if not pairs or not torch.stack([norm.to(norms[0].device) for norm in norms]).isnan().any():
                 return False
