@@ -102,6 +102,9 @@ FORMS = {
 }
 
 
+GRID_FORMS = ["hybrid", "both", "partly"]  # which need four workers
+
+
 class Training:
     def __init__(self, shard=None, reentrant=None, micro_batches=1, has_one_batch=False):
         torch.manual_seed(0)
@@ -328,6 +331,11 @@ def sharded_output():
     return summary(gradviz.check(layer, torch.ones(2, 4)))
 
 
+def set_up_inside(form):
+    """The checked code makes and shards the model, as a script does."""
+    return summary(gradviz.check(lambda: Training(**FORMS[form]).loop())) | {"plain": plain_parameters(form)}
+
+
 def destroying():
     """The checked code ends as a script does, so this comes last."""
     training = Training(**FORMS["fsdp"])
@@ -367,16 +375,17 @@ def lean(scenario, *args):
 
 
 def main_scenarios():
-    for form in [form for form in FORMS if form != "partly"]:
+    for form in [form for form in FORMS if form not in GRID_FORMS]:
         yield f"healthy {form}", partial(healthy, form)
         yield f"watch {form}", partial(watched, form, "backward", [0, 1] if form == "sequence" else [1])
     for form in ("fsdp", "tensor"):
         for fault in FAULTS:
             yield f"{fault} {form} one", partial(faulty, form, fault, [1])
+        yield f"set-up {form}", partial(set_up_inside, form)
         yield f"questions {form}", partial(questions, form)
         yield f"watch {form} forward", partial(watched, form, "forward", [1], at=0)
         yield f"watch {form} raise", partial(watched, form, "raise", [0, 1])
-    for form in ("fsdp", "hybrid", "tensor", "sequence"):
+    for form in ("fsdp", "tensor", "sequence"):
         yield f"history {form}", partial(history, form)
     yield from {"in the middle": in_the_middle, "freed": freed, "output": sharded_output}.items()
 
@@ -396,7 +405,7 @@ def more_scenarios():
 
 
 def grid_scenarios():
-    for form in ("hybrid", "both", "partly"):
+    for form in GRID_FORMS:
         yield f"healthy {form}", partial(healthy, form)
         yield f"watch {form}", partial(watched, form, "backward", [3])
         yield f"exception {form}", partial(faulty, form, "exception", [3])

@@ -6,7 +6,7 @@ import pytest
 from support.workers import run_workers
 
 WORKER = Path(__file__).with_name("sharded_worker.py")
-TWO_WORKER_FORMS = "fsdp kept resharded reentrant mixed accumulating hybrid tensor sequence both"
+TWO_WORKER_FORMS = "fsdp kept resharded reentrant mixed accumulating tensor sequence"
 LINES = {
     "cut": ["stop_gradient", "x = x.detach()"],
     "forward": ["nonfinite_forward", "hidden = (hidden - 2).log()"],
@@ -26,7 +26,9 @@ def test_two_workers(tmp_path):
         for form in ("fsdp", "tensor"):
             assert_stopped(seen[f"watch {form} forward"], "forward", culprit=1, step=0)
             assert_stopped(seen[f"watch {form} raise"], "raise", culprit=0)
-        for form in ("fsdp", "hybrid", "tensor", "sequence"):
+            assert seen[f"set-up {form}"]["ok"]
+            assert seen[f"set-up {form}"]["parameters"].keys() == seen[f"set-up {form}"]["plain"].keys()
+        for form in ("fsdp", "tensor", "sequence"):
             assert seen[f"history {form}"]["seen"] == pytest.approx(seen[f"history {form}"]["plain"], rel=1e-5)
         assert seen["in the middle"] is True
         assert seen["freed"]["parameters"] == {"weight": [[512, 512], pytest.approx(seen["freed"]["plain"], rel=1e-4)]}

@@ -41,13 +41,16 @@ _STOPPED = "The run was stopped after the NaN or Inf gradient, which had reached
 
 
 class Sharding:
+    """The hooks on FSDP, on DTensor's conversions and on collectives. They do nothing until the code uses one."""
+
     def __init__(self, capture: Capture) -> None:
         self.is_in_use = False
         self._capture = capture
         self._values = capture.values
         self._lockstep = Lockstep(self._on_collective, self._on_parting)
         self._thread = threading.get_ident()
-        self._met: set[int] = set()  # the ids of modules
+        self._met: set[tuple[int, type]] = set()  # each module's id, and its class, which `fully_shard` changes
+        self._groups: set[Any] = set()  # FSDP's
         self._copies: dict[TorchHolder, Tensor] = {}  # FSDP's gathered ones
         self._epochs: dict[TorchHolder, int] = {}  # of each shard's memory, when it was last gathered
         self._is_in_plumbing = False
@@ -71,7 +74,7 @@ class Sharding:
         memories = self._capture.state.memories
         for copy in self._copies.values():  # FSDP will free them
             memories.before_unseen_writes(memories.of(copy))
-        self._copies = {}
+        self._copies, self._groups = {}, set()
 
     @contextmanager
     def alone(self) -> Iterator[None]:
@@ -143,6 +146,7 @@ class Sharding:
                 patches.wrap(find(package, owner), name, hook)
 
     def _begin(self, note: str) -> None:
+        """Note that the run is sharded, and what its report therefore shows."""
         if not self.is_in_use:
             shard_internals.require()
             self.is_in_use = True
@@ -151,24 +155,23 @@ class Sharding:
 
     def _meet(self, module: Any, args: object) -> None:
         """Prepare for a module that is about to run, before FSDP's own hook does anything."""
-        if id(module) in self._met or threading.get_ident() != self._thread:
+        if (id(module), type(module)) in self._met or threading.get_ident() != self._thread:
             return
         with internals.unseen():
-            modules = [each for each in module.modules() if id(each) not in self._met]
-            self._met.update(map(id, modules))
+            modules = [each for each in module.modules() if (id(each), type(each)) not in self._met]
+            self._met.update((id(each), type(each)) for each in modules)
             shard_internals.refuse_first_fsdp(modules)
-            meshes = [each.device_mesh for each in module.parameters() if is_dtensor(each)]
             for state in shard_internals.fsdp_states(modules):
-                self._begin(_OWN_BATCH)
+                shard_internals.require()
                 self._capture.state.keep(shard_internals.fsdp_state, state)
                 for group in shard_internals.groups_of(state):
                     self._note_copies(group)
-                    meshes += shard_internals.meshes_of(group)
-            for mesh in dict.fromkeys(meshes):
+            for mesh in dict.fromkeys(each.device_mesh for each in module.parameters() if is_dtensor(each)):
                 self._lockstep.join(mesh)
 
     @contextmanager
     def _plumbing(self) -> Iterator[None]:
+        """Give a context for moving weights and gradients about, in which nothing is recorded."""
         outer, self._is_in_plumbing = self._is_in_plumbing, True
         try:
             with self._capture.quietly(), internals.unseen():
@@ -197,6 +200,12 @@ class Sharding:
         self._note_copies(group)
 
     def _note_copies(self, group: Any) -> list[tuple[Tensor, Tensor]]:
+        """Make a group's copies stand for their parameters, and return the pairs."""
+        if group not in self._groups:
+            self._groups.add(group)
+            self._begin(_OWN_BATCH)
+            for mesh in shard_internals.meshes_of(group):
+                self._lockstep.join(mesh)
         pairs = shard_internals.copies_in(group)
         for shard, copy in pairs:
             holder = self._values.holders[id(copy)] = self._values.holder_of(shard)
@@ -251,11 +260,13 @@ class Sharding:
                 running[0].role = Role.EXCHANGE
 
     def _on_parting(self, sentence: str) -> NoReturn:
+        """End the code, which is about to wait for a worker that will not come."""
         if self._has_bad_gradient:  # the others have left because of this worker
             self._capture.run.halt(_STOPPED)
         raise OtherWorkerError(sentence)
 
 
 def _forbid_repeating(step: TorchStep) -> None:
+    """Make a step refuse to run again, and keep the rest of its call, which the trace reads."""
     if step.call is not None and step.call.function is not None:
         step.call = replace(step.call, function=NeedsWorkers(f"`{step.op}`{at_line(step.stack)}"))
