@@ -197,6 +197,9 @@ class Answers(ABC):
         """
         raise NotImplementedError
 
+    def leave_device(self) -> None:  # noqa: B027
+        """Give up the device memory that was held only to finish the trace, so that training has its room again."""
+
     # Toggles
 
     def has_compiled_calls(self) -> bool:

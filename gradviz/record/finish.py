@@ -79,10 +79,10 @@ def compare(finished: Finished) -> None:
 
 def _recall_to_verify(finished: Finished) -> None:
     """Bring back the operands and results of the ops that `verify` tries, which are a few from each place."""
-    steps = (finished.steps[node.index] for node, _ in nodes_to_verify(finished.trace))
-    values = [value for step in steps for value in (*step.inputs, *step.outputs)]
-    finished.answers.keeper.recall.offer(values)
-    if any(value.is_gone for value in values):
+    steps = [finished.steps[node.index] for node, _ in nodes_to_verify(finished.trace)]
+    finished.answers.keeper.recall.offer(value for step in steps for value in (*step.inputs, *step.outputs))
+    whole = {(step.op, step.stack) for step in steps if not any(v.is_gone for v in (*step.inputs, *step.outputs))}
+    if any((step.op, step.stack) not in whole for step in steps):
         finished.answers.run.note_unchecked(_NOT_VERIFIED)
 
 

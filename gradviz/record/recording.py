@@ -63,8 +63,9 @@ class Recording:
             run.rehearsal.parameter_shapes = {weight.shape for weight in self.trace.weights.values()}
         if self._finished is not None and self.trace.shortage is None:
             self.trace.spread = find_spread(self._finished)
-        if self._finished is not None and self._finished.answers.keeper.recall.has_refused:
-            self.trace.unchecked.append(_NOT_RECALLED)
+        if self._finished is not None:
+            self.trace.unchecked += [_NOT_RECALLED] if self._finished.answers.keeper.recall.has_refused else []
+            self._finished.answers.leave_device()
         run.shortages.explain(self.trace)
         self.trace.unchecked += run.rehearsal.notes
 

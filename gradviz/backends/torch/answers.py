@@ -152,7 +152,7 @@ class TorchAnswers(Answers):
         return errors.explained(failure, victim, self.log, overwritten, has_missed)
 
     def verify(self, trace: Trace, steps: Sequence[TorchStep]) -> None:
-        verify_ops(steps, trace, self.run)
+        verify_ops(steps, trace, self.run, self.keeper.recall)
 
     def compare_compiled(self, trace: Trace, records: Sequence[TorchPass]) -> None:
         self._hooks.compare_compiled(trace)

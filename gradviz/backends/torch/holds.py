@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gradviz.backends.torch import internals
+from gradviz.backends.torch.allocator import ALLOCATOR
 from gradviz.backends.torch.backward.observer import Observer
 from gradviz.backends.torch.copies import can_leave_device
 from gradviz.backends.torch.forward.calls import Call, map_tensors, plain_autograd
@@ -21,6 +22,7 @@ from gradviz.backends.torch.forward.values import UNSEEN_EDIT, Values
 from gradviz.backends.torch.log_types import InnerPass, TorchStep, TorchValue
 from gradviz.backends.torch.measure import is_ordinary, on_host, sample_tensors
 from gradviz.backends.torch.summaries import DeviceSummaries
+from gradviz.record.failures import describe
 from gradviz.record.keeping.holds import Holds
 from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array, Stats
@@ -132,7 +134,12 @@ class TorchHolds(Holds):
         if (with_histogram := self._may_be_a_target(value)) or data.is_cpu:
             return Stats.of(on_host(data)).summarise(with_histogram)
         stats = Stats(tuple(data.shape), math.nan)
-        self._summaries.add(stats, data)
+        try:
+            self._summaries.add(stats, data)
+        except RuntimeError as error:
+            if not ALLOCATOR.has_refused(describe(error)):
+                raise
+            return Stats.of(on_host(data.cpu())).summarise(False)  # a full device must still be able to let go
         return stats
 
 

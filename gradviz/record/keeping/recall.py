@@ -56,7 +56,8 @@ class Recall:
         lost: set[Value] = set()
         behind = ancestry(wanted, ends_at=lambda step: not any(value.is_gone for value in step.outputs))
         for value in sorted(behind, key=lambda each: each.step.position):
-            if value.is_gone and not (self._can_run(value.step) and lost.isdisjoint(value.step.inputs)):
+            can_run = self._can_run(value.step) and lost.isdisjoint(value.step.inputs)
+            if value.is_gone and not can_run and not self._take_back(value):
                 lost.add(value)
         self.bring_back(value for value in wanted if value not in lost)
 
@@ -75,6 +76,11 @@ class Recall:
         is_given = step.link is not None or not step.inputs or step.role in _NEVER_RECOMPUTED
         return not is_given and self._holds.can_recompute(step)
 
+    def _take_back(self, value: Value) -> bool:
+        if is_back := self._holds.take_back(value):
+            value.is_gone, self._back[value] = False, self._holds.size_of(value)
+        return is_back
+
     def _plan(self, values: Iterable[Value]) -> list[Step] | None:
         """List the ops to run, in their order. None if an anchor is gone."""
         steps: set[Step] = set()
@@ -82,13 +88,12 @@ class Recall:
         for value in todo:  # which grows meanwhile
             if not value.is_gone or value.step in steps:
                 continue
-            if self._holds.take_back(value):
-                value.is_gone, self._back[value] = False, self._holds.size_of(value)
-            elif not self._can_run(value.step):
+            if self._take_back(value):
+                continue
+            if not self._can_run(value.step):
                 return None
-            else:
-                steps.add(value.step)
-                todo += [each for each in value.step.inputs if each.is_gone]
+            steps.add(value.step)
+            todo += [each for each in value.step.inputs if each.is_gone]
         return sorted(steps, key=lambda step: step.position)
 
     def _compute(self, wanted: set[Value], spare: int | None) -> None:
