@@ -214,6 +214,10 @@ class Answers(ABC):
         """Say whether differentiating the recorded values again could miss an effect of a toggle."""
         return has_later_effects(trace)
 
+    def needs_other_workers(self) -> bool:
+        """Say whether the code would wait for other processes if this one ran it again."""
+        return False
+
     def rerecorder(self, edits: Edits) -> Callable[[Run], Recorder] | None:
         """Give what records the code once more, with the edits, from the state that this run began with.
 

@@ -74,6 +74,11 @@ class Recording:
         """The lines of each of the user's files and cells that the run met."""
         return self.run.stacks.lines
 
+    @property
+    def needs_other_workers(self) -> bool:
+        """Whether the code would wait for other processes if this one ran it again."""
+        return self._finished is not None and self._finished.answers.needs_other_workers()
+
     def has_changed(self, file: str) -> bool:
         """Say whether a file's `sources` are not the code that ran, as after an edit since its import."""
         return has_changed(self.sources[file], self.run.stacks.codes_from(file))

@@ -139,7 +139,9 @@ class TorchAnswers(Answers):
     def differentiator(self, edits: Edits, as_run: bool) -> TorchDifferentiator:
         return TorchDifferentiator(self._hooks, edits, as_run, self.explained)
 
-    def gauge(self) -> Gauge:
+    def gauge(self) -> Gauge | None:
+        if self._hooks.sharding.is_in_use:
+            return None
         return Gauge(lambda value: value.live.stored(), lambda holder: holder.live, sample_tensors, distances)
 
     def is_about_missing_gradients(self, error: BaseException) -> bool:
@@ -171,8 +173,11 @@ class TorchAnswers(Answers):
             limits.append(_WITHOUT_TANGENTS)
         return limits
 
+    def needs_other_workers(self) -> bool:
+        return self._hooks.sharding.is_in_use
+
     def rerecorder(self, edits: Edits) -> Callable[[Run], Recorder] | None:
-        if self._hooks.pass_hooks.has_nested_transforms:
+        if self._hooks.pass_hooks.has_nested_transforms or self.needs_other_workers():
             return None
         return lambda run: self._make_recorder(run, edits, self._hooks)
 
@@ -181,6 +186,7 @@ class TorchAnswers(Answers):
         state = State()  # a custom Function may draw random numbers
         with internals.unseen(), grad_mode_kept(), plain_autograd(), ExitStack() as undo:
             undo.callback(state.restore)
+            undo.enter_context(self._hooks.sharding.alone())
             state.keep_streams()
             yield
 

@@ -17,6 +17,7 @@ from gradviz.backends.torch.log_types import TorchLog, TorchStep, TorchValue
 from gradviz.record.eager.failures import advised, blame_earlier_pass, blame_edit
 from gradviz.record.failures import at_line
 from gradviz.record.log import ancestry
+from gradviz.record.workers import OtherWorkerError
 from gradviz.trace.model import Failure, FailureKind
 
 _NO_KERNEL = re.compile(r"not implemented for '\w+'|Could not run '.*' with arguments from|dtypes not supported")
@@ -42,6 +43,7 @@ _STEP_LAST = (
 _FROM_BEFORE = "It was computed before the check, and each training step's pass goes through it."
 _ADVICE = {
     **KERAS_ADVICE,
+    OtherWorkerError.__name__: "The fault is in the other worker's report. All workers must take the same path.",
     r"leaf Variable that requires grad is being used in an in-place": (
         "To update a parameter, do it inside `with torch.no_grad():`. To compute with it, edit a `.clone()`."
     ),
@@ -60,7 +62,8 @@ _ADVICE = {
 
 
 def is_about_missing_gradients(error: BaseException) -> bool:
-    return bool(_MISSING_GRADIENTS.search(str(error)))
+    """Say whether a cut may be all there is to it. Workers part ways if one of them has fewer gradients to reduce."""
+    return isinstance(error, OtherWorkerError) or bool(_MISSING_GRADIENTS.search(str(error)))
 
 
 def is_about_no_graph(error: BaseException) -> bool:

@@ -17,16 +17,19 @@ from gradviz.backends.torch.allocator import ALLOCATOR
 from gradviz.backends.torch.backward.observer import Observer
 from gradviz.backends.torch.copies import can_leave_device
 from gradviz.backends.torch.forward.calls import Call, map_tensors, plain_autograd
+from gradviz.backends.torch.forward.lockstep import NeedsWorkers
 from gradviz.backends.torch.forward.memory import Live
 from gradviz.backends.torch.forward.values import UNSEEN_EDIT, Values
 from gradviz.backends.torch.log_types import InnerPass, TorchStep, TorchValue
 from gradviz.backends.torch.measure import is_ordinary, on_host, sample_tensors
+from gradviz.backends.torch.shard_internals import local_part
 from gradviz.backends.torch.summaries import DeviceSummaries
 from gradviz.record.failures import describe
 from gradviz.record.keeping.holds import Holds
 from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array, Stats
 
+_NOT_FUNCTIONS = (InnerPass, NeedsWorkers)
 _HISTOGRAMS_AT_A_PLACE = 4  # of data, for the rules that judge the first few batches' targets
 _FETCHED_TOGETHER = 2**20  # bytes: a larger tensor is worth a transfer of its own
 
@@ -54,7 +57,11 @@ class TorchHolds(Holds):
             if step.call is not None and not step.call.is_bare:
                 _drop_lenders(step.call)
             for value in step.outputs:
-                if value.holder is None and value.live.tensor is not None and is_ordinary(value.live.tensor):
+                if (
+                    value.holder is None
+                    and value.live.tensor is not None
+                    and is_ordinary(local_part(value.live.tensor))
+                ):
                     self._values.loosen(value)
 
     def sample(self, values: Sequence[TorchValue]) -> Sequence[Array | None]:
@@ -78,12 +85,12 @@ class TorchHolds(Holds):
         if tensor is None or live.epoch != live.memory.epoch:
             return False
         with internals.unseen():
-            live.data, live.device = tensor.detach(), None
+            live.data, live.device = local_part(tensor).detach(), None
         return True
 
     def can_recompute(self, step: TorchStep) -> bool:
         call = step.call
-        if call is None or call.function is None or type(call.function) is InnerPass or step.op == UNSEEN_EDIT:
+        if call is None or call.function is None or type(call.function) in _NOT_FUNCTIONS or step.op == UNSEEN_EDIT:
             return False
         if step.role is Role.CUSTOM and step.op != "register_hook":
             return len(_results_inside(step)) == len(step.outputs)

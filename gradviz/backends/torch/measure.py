@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.allocator import ALLOCATOR
+from gradviz.backends.torch.shard_internals import local_part
 from gradviz.backends.torch.summaries import DeviceSummaries
 from gradviz.record.failures import describe
 from gradviz.record.movement import distance_between, stride_for
@@ -33,6 +34,7 @@ def carries_gradient(tensor: Tensor) -> bool:
 
 def on_host(tensor: Tensor) -> Array:
     """Give the elements as an array, in a dtype that NumPy has. It may share the tensor's memory."""
+    tensor = local_part(tensor)
     if tensor.dtype.is_floating_point and tensor.dtype not in _READ_DIRECTLY:
         tensor = tensor.float()
     return (tensor if tensor.layout is torch.strided else tensor.to_dense()).numpy(force=True)  # type: ignore[no-any-return]
@@ -54,7 +56,7 @@ def sample_tensors(tensors: Sequence[Tensor | None]) -> list[Array | None]:
     samples: list[Array | None] = [None] * len(tensors)
     groups: dict[object, dict[int, Tensor]] = defaultdict(dict)
     with internals.unseen(), torch.no_grad():
-        for position, tensor in enumerate(tensors):
+        for position, tensor in enumerate(map(local_part, tensors)):
             if tensor is not None and _is_dense(tensor):
                 groups[tensor.device, tensor.dtype][position] = tensor.reshape(-1)[:: stride_for(tensor.numel())]
         for group in groups.values():
@@ -172,7 +174,7 @@ class Meter:
             if last is not None and last[0]() is tensor and last[1] == version:
                 return last[2]
             try:
-                measured = self._measure(internals.layers_of(tensor)[-1])
+                measured = self._measure(local_part(internals.layers_of(tensor)[-1]))
             except (RuntimeError, TypeError) as error:
                 if ALLOCATOR.has_refused(describe(error)):  # None would pass for a gradient that did not come
                     raise

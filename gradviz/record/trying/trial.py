@@ -32,6 +32,8 @@ _MOST_NAMES = 4
 
 def try_patches(first: Recording, patches: Sequence[Patch]) -> Recording:
     """Record the code again, with one patch for each file. Raise if a patch cannot be brought to run."""
+    if first.needs_other_workers:
+        raise WrongStateError("One worker cannot run a sharded model: make the edit, and check again on all workers.")
     codes = [PatchedCode(unit) for patch in patches for unit in units_of(patch)]
     trial = _prepared(first, codes, ran_before=())
     recording = trial.record()

@@ -18,6 +18,7 @@ from gradviz.backends.torch.backward.replay import Replay
 from gradviz.backends.torch.forward.calls import Call, Slot, tensors_in
 from gradviz.backends.torch.forward.capture import Capture
 from gradviz.backends.torch.forward.memory import Edit
+from gradviz.backends.torch.forward.sharding import Sharding
 from gradviz.backends.torch.forward.updates import UpdateHooks
 from gradviz.backends.torch.log_types import InnerPass, TorchGradients, TorchHolder, TorchPass, TorchStep, TorchValue
 from gradviz.record.cpython.patches import Patches
@@ -31,11 +32,12 @@ _PASSES_WITH_NAMES = 2  # whose local names are kept; a GAN has two, and later o
 
 
 class PassHooks:
-    def __init__(self, capture: Capture, update_hooks: UpdateHooks, edits: Edits) -> None:
+    def __init__(self, capture: Capture, update_hooks: UpdateHooks, sharding: Sharding, edits: Edits) -> None:
         self._capture = capture
         self._values = capture.values
         self._observer = capture.observer
         self._update_hooks = update_hooks
+        self._sharding = sharding
         self._edits = edits
         self.finished: set[TorchPass] = set()  # those in which a parameter without an entry got no gradient
         self.overwritten: dict[
@@ -52,7 +54,7 @@ class PassHooks:
 
     def run_own(self, record: TorchPass) -> None:
         """Take gradviz's own pass, on the graph that the code built."""
-        root = record.roots[0].live.original()
+        root = self._sharding.seedable(record.roots[0].live.original())
         seeds = record.seeds
         holders = [holder for holder in record.sources if holder.live.requires_grad]
         if root is None or not root.requires_grad or not holders:
@@ -60,7 +62,7 @@ class PassHooks:
             return
         keeps_graph = self._values.has_old_graph
         try:
-            if self.checkpoints.are_used:  # which refuse a pass that names its sources
+            if self.checkpoints.are_used or self._sharding.is_in_use:  # which refuse a pass that names its sources
                 self._accumulate(record, partial(torch.autograd.backward, root, seeds, keeps_graph), is_partial=False)
             else:
                 sources = [holder.live for holder in holders]
@@ -175,7 +177,7 @@ class PassHooks:
         with self._observed(record, is_partial=True):
             results = run()
             for holder, result in zip(holders, results, strict=True):
-                seen.of_sources[holder] = self._observer.meter.of_source(result)
+                seen.of_sources[holder] = self._observer.meter.of_source(self._sharding.whole(result))
         return results
 
     def _accumulate(self, record: TorchPass, run: Callable[[], Any], is_partial: bool) -> Any:
@@ -184,13 +186,14 @@ class PassHooks:
         totals: dict[TorchHolder, Tensor | None] = dict.fromkeys(self.checkpoints.read_twice(record))
         leaves = [h for h in self._capture.log.holders if h.live.requires_grad and h.versions and h.live.is_leaf]
         entering = self._update_hooks.ledger.adding(record, leaves if record.by_user else ())
-        with entering, self._observed(record, is_partial), ExitStack() as hooks:
+        with entering, self._sharding.reducing(record), self._observed(record, is_partial), ExitStack() as hooks:
             for holder in leaves:
                 state.keep_tensor(holder.live)
                 if holder.live.grad is not None:
                     state.memories.before_write(holder.live.grad, Edit("backward", record.stack))
-                node = torch.autograd.graph.get_gradient_edge(holder.live).node
-                hooks.callback(_remove, node, node.register_prehook(partial(self._reach, record, totals, holder)))
+                for receiver in self._sharding.receivers(holder):
+                    node = torch.autograd.graph.get_gradient_edge(receiver).node
+                    hooks.callback(_remove, node, node.register_prehook(partial(self._reach, record, totals, holder)))
             try:
                 return run()
             finally:
@@ -200,7 +203,7 @@ class PassHooks:
     def _reach(
         self, record: TorchPass, totals: dict[TorchHolder, Any], holder: TorchHolder, arriving: Sequence[Tensor]
     ) -> None:
-        gradient = arriving[0]
+        gradient = self._sharding.whole(arriving[0])
         if gradient is None:
             return
         if holder in totals:

@@ -16,6 +16,7 @@ from gradviz.backends.torch.forward.keras_hooks import KerasHooks
 from gradviz.backends.torch.forward.loaders import Loaders
 from gradviz.backends.torch.forward.mode import Mode
 from gradviz.backends.torch.forward.modules import Modules
+from gradviz.backends.torch.forward.sharding import Sharding
 from gradviz.backends.torch.forward.updates import UpdateHooks
 from gradviz.record.cpython.imports import once_imported
 from gradviz.record.cpython.patches import Patches
@@ -29,7 +30,8 @@ class Hooks:
         self.edits = edits
         self.capture = Capture(run)
         self.update_hooks = UpdateHooks(self.capture)
-        self.pass_hooks = PassHooks(self.capture, self.update_hooks, edits)
+        self.sharding = Sharding(self.capture)
+        self.pass_hooks = PassHooks(self.capture, self.update_hooks, self.sharding, edits)
         self.modules = Modules(self.capture)
         self.compiled = TorchCompiledCalls(self.capture)
         self.distributed = Distributed(run)
@@ -37,6 +39,7 @@ class Hooks:
 
     def install(self, patches: Patches) -> None:
         capture, pass_hooks = self.capture, self.pass_hooks
+        self.sharding.install()
         for part in (capture.regions, self.update_hooks, pass_hooks, self.modules, self.loaders):
             part.install(patches)
         self.distributed.install(patches)
@@ -49,7 +52,7 @@ class Hooks:
 
     def compare_compiled(self, trace: Trace) -> None:
         """Compare the compiled calls. The hooks are off by now, so the modules' state is saved beforehand."""
-        if self.compiled.calls and self.distributed.allows_compiled_calls():
+        if self.compiled.calls and self.sharding.allows_compiled_calls() and self.distributed.allows_compiled_calls():
             for module in self.modules.called.values():
                 self.capture.state.keep_module(module)
             self.compiled.compare(trace)
@@ -58,6 +61,7 @@ class Hooks:
         """Let go of the code's tensors and their graph, and keep the elements."""
         with internals.unseen():
             self.capture.state.memories.settle()
+            self.sharding.end()
             self.capture.values.release()
         self.capture.observer.close()
 

@@ -8,7 +8,7 @@ from gradviz.trace.source import Stack
 
 _FUNCTIONS = frozenset(
     {"<module>", "reset_parameters", "_reset_parameters", "_init_weights", "from_pretrained", "post_init"}
-    | {"load_state_dict", "_infer_parameters", "add_weight"}
+    | {"load_state_dict", "_infer_parameters", "add_weight", "fully_shard", "parallelize_module", "distribute_module"}
     | {"zero_grad", "clip_grad_norm_", "clip_grad_value_", "unscale_", "_maybe_opt_step"}
 )
 _CONSTRUCTED_IN = ("torch/nn/", "transformers/models/", "torch/optim/", "torch/utils/data/")

@@ -14,6 +14,7 @@ from torch import Tensor
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.copies import host_copy, write_back
 from gradviz.backends.torch.forward.calls import Call
+from gradviz.backends.torch.shard_internals import local_part
 from gradviz.record.log import Holder, Step, Value
 from gradviz.trace.model import Scope
 from gradviz.trace.source import NO_STACK, Stack
@@ -157,7 +158,7 @@ class Memories:
         self.before_overwriting: Callable[[list[Value[Live, Call | None]]], None] = lambda readers: None
 
     def of(self, tensor: Tensor) -> Memory:
-        key = internals.storage_key(tensor)
+        key = internals.storage_key(tensor := local_part(tensor))
         memory = self._known.get(key or id(tensor))
         if memory is None:
             memory = self._known[key or id(tensor)] = Memory(tensor.untyped_storage() if key else tensor, False)
@@ -172,7 +173,7 @@ class Memories:
 
         A storage that first appears here was made by the run, and is not saved.
         """
-        key = internals.storage_key(tensor)
+        key = internals.storage_key(tensor := local_part(tensor))
         memory = self._known.get(key or id(tensor))
         if memory is None:
             memory = self._known[key or id(tensor)] = Memory(None if key else tensor, False)
@@ -180,7 +181,7 @@ class Memories:
 
     def loosen(self, tensor: Tensor) -> None:
         """Know the tensor's storage only for as long as someone holds it, unless it is a weight's or was written."""
-        key = internals.storage_key(tensor)
+        key = internals.storage_key(tensor := local_part(tensor))
         memory = self._known.get(key) if key else None
         if key and memory is not None and memory.holder is None and not (memory.is_kept and memory.is_dirty):
             memory.weak = memory.weak or weakref.ref(tensor.untyped_storage(), partial(self._forget, key, memory))
@@ -195,11 +196,12 @@ class Memories:
 
     def is_new(self, tensor: Tensor) -> bool:
         """Say whether the run made the tensor, and nothing has been done with it that must be undone."""
-        key = internals.storage_key(tensor) or id(tensor)
+        key = internals.storage_key(tensor := local_part(tensor)) or id(tensor)
         return not self._known[key].is_kept if key in self._known else key in self._born
 
     def note_born(self, results: list[Tensor], sources: list[Tensor]) -> None:
         """Note the storages that an unrecorded op made, so that they are not taken for the user's state."""
+        results, sources = ([*map(local_part, tensors)] for tensors in (results, sources))
         shared = {internals.storage_key(tensor) or id(tensor) for tensor in sources}
         self._born.update({internals.storage_key(tensor) or id(tensor) for tensor in results} - shared)
 
@@ -218,7 +220,7 @@ class Memories:
 
     def before_write(self, tensor: Tensor, edit: Edit) -> Memory | None:
         """Save what a write will destroy, and return the memory. None for scratch space that no value lives in."""
-        key = internals.storage_key(tensor) or id(tensor)
+        key = internals.storage_key(tensor := local_part(tensor)) or id(tensor)
         if key in self._born and key not in self._known:
             return None
         memory = self.of(tensor)

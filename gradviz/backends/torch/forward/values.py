@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -44,6 +44,7 @@ class Values:
         self.has_old_graph = False
         self.unseen_calls = UnseenCalls(run)
         self.older_than_exits: set[int] | None = None  # ids of tensors; None until a value has left the graph
+        self.on_subclass: Callable[[TorchValue, Tensor], None] = lambda value, tensor: None
         self._run = run
         self._state = state
         self._memories = state.memories
@@ -85,6 +86,8 @@ class Values:
                 live.from_gradient = True
         step.outputs.append(value)
         memory.readers.append(value)
+        if type(tensor) is not Tensor:
+            self.on_subclass(value, tensor)
         if is_bound:
             self._by_id[id(tensor)] = value
         return value
