@@ -197,6 +197,9 @@ class Answers(ABC):
         """
         raise NotImplementedError
 
+    def leave_device(self) -> None:  # noqa: B027
+        """Give up the device memory that was held only to finish the trace, so that training has its room again."""
+
     # Toggles
 
     def has_compiled_calls(self) -> bool:
@@ -210,6 +213,10 @@ class Answers(ABC):
     def needs_code(self, trace: Trace) -> bool:
         """Say whether differentiating the recorded values again could miss an effect of a toggle."""
         return has_later_effects(trace)
+
+    def needs_other_workers(self) -> bool:
+        """Say whether the code would wait for other processes if this one ran it again."""
+        return False
 
     def rerecorder(self, edits: Edits) -> Callable[[Run], Recorder] | None:
         """Give what records the code once more, with the edits, from the state that this run began with.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from gradviz.record import assemble
 from gradviz.record.backend import Answers
 from gradviz.record.edits import Edits
+from gradviz.record.ending import drop_tracebacks
 from gradviz.record.links import link_reentries
 from gradviz.record.log import OWN_TAPE, Holder, PassRecord, Step
 from gradviz.record.movement import add_movement
@@ -60,6 +61,7 @@ def finish(answers: Answers, edits: Edits) -> Finished:
         trace.failure, trace.stopped_early = answers.failure(trace), run.was_halted
         if trace.updates and records and trace.has_values and (gauge := answers.gauge()) is not None:
             add_movement(trace, log, records, gauge, answers.keeper.samples)
+    drop_tracebacks(answers.error, log)
     return finished
 
 
@@ -77,10 +79,10 @@ def compare(finished: Finished) -> None:
 
 def _recall_to_verify(finished: Finished) -> None:
     """Bring back the operands and results of the ops that `verify` tries, which are a few from each place."""
-    steps = (finished.steps[node.index] for node, _ in nodes_to_verify(finished.trace))
-    values = [value for step in steps for value in (*step.inputs, *step.outputs)]
-    finished.answers.keeper.recall.offer(values)
-    if any(value.is_gone for value in values):
+    steps = [finished.steps[node.index] for node, _ in nodes_to_verify(finished.trace)]
+    finished.answers.keeper.recall.offer(value for step in steps for value in (*step.inputs, *step.outputs))
+    whole = {(step.op, step.stack) for step in steps if not any(v.is_gone for v in (*step.inputs, *step.outputs))}
+    if any((step.op, step.stack) not in whole for step in steps):
         finished.answers.run.note_unchecked(_NOT_VERIFIED)
 
 
