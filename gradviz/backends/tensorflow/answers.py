@@ -174,6 +174,11 @@ class TensorFlowAnswers(Answers):
     def pull(self, step: TfStep, slots: Sequence[int], arriving: Sequence[Any]) -> Sequence[Any]:
         return pull_through(step, slots, arriving)
 
+    def leave_device(self) -> None:
+        with self.reading():
+            self._first_values = move_to_host(self._hooks, self._first_values)
+        self.result = None
+
     def has_compiled_calls(self) -> bool:
         return bool(self._hooks.functions.calls)
 
@@ -185,14 +190,9 @@ class TensorFlowAnswers(Answers):
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
-        """The last work of every check is a replay, so what is still on a device moves to the host afterwards."""
-        with self.reading(), Patches() as patches:
-            patches.callback(self._leave_devices)
+        with Patches() as patches, self.reading():
             self._hooks.install_for_replay(patches)
             yield
-
-    def _leave_devices(self) -> None:
-        self._first_values = move_to_host(self._hooks, self._first_values)
 
     def close(self) -> None:
         super().close()

@@ -27,6 +27,7 @@ from gradviz.backends.tensorflow.log_types import (
 from gradviz.backends.tensorflow.measure import array_of, carries_gradient, gradient_stats
 from gradviz.backends.tensorflow.vocabulary import kind_of
 from gradviz.record.compiled import NOT_COMPILED, Outcome, has_half_precision, judge
+from gradviz.record.cpython.free_memory import return_free_memory
 from gradviz.record.edits import Edits
 from gradviz.record.ending import causes_of
 from gradviz.record.failures import describe
@@ -68,8 +69,8 @@ def compare_compiled_calls(hooks: Hooks, records: Sequence[TfPass], trace: Trace
         elif any(kind_of(step.op).gives_batch for step in steps):
             run.note_unchecked(f"{call.name} takes its batch from an iterator, so it could not be run again compiled.")
         else:
-            if hooks.capture.keeper.is_lean:  # a graph runs in other threads
-                hooks.capture.holds.trimmer.trim()
+            if hooks.capture.keeper.is_lean:  # a graph runs in other threads, which cannot use what this one has freed
+                return_free_memory()
             run.options.progress(f"Compiling {call.name}…")
             with run.journaled(FRAMEWORK, "PartitionedCall", call.stack), call.flags.as_then():
                 found = _Comparison(hooks, call, steps, trace).run(outer)

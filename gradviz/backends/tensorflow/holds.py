@@ -22,7 +22,6 @@ from gradviz.backends.tensorflow.internals import tensor_id
 from gradviz.backends.tensorflow.log_types import Call, Husk, TfStep, TfTensor, TfValue, attrs_by_name
 from gradviz.backends.tensorflow.measure import Meter, bytes_of, is_matched_on_host, sample_tensors, value_stats
 from gradviz.backends.tensorflow.vocabulary import kind_of
-from gradviz.record.cpython.allocator import Trimmer
 from gradviz.record.keeping.holds import Holds
 from gradviz.record.keeping.recall import Gone
 from gradviz.record.log import Value
@@ -38,7 +37,6 @@ class TensorFlowHolds(Holds):
     def __init__(self, values: dict[int, TfValue], draws: Draws) -> None:
         """`values` are by the id of a tensor. Those that are computed again are entered too."""
         self.meter = Meter()
-        self.trimmer = Trimmer()
         self._values = values
         self._draws = draws
         self._husks: dict[TfValue, Husk] = {}  # of the values that are back for a while
@@ -67,7 +65,6 @@ class TensorFlowHolds(Holds):
         return sample_tensors([value.live for value in values])
 
     def let_go(self, values: Sequence[TfValue]) -> None:
-        self.trimmer.trim_if_growing()
         for value in values:
             tensor = value.live
             husk = self._husks.pop(value, None) or self._first_husk(value)

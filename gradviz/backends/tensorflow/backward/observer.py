@@ -92,8 +92,6 @@ class Observer:
         capture = self._capture
         if seen is None or step.call is None:
             return rule()
-        if capture.keeper.is_lean:
-            capture.holds.trimmer.trim_if_growing()
         for value, gradient in zip(step.outputs, arriving, strict=False):
             if gradient is not None and (stats := self.stats(gradient)) is not None:
                 seen.arrived[value] = stats

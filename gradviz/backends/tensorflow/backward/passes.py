@@ -11,6 +11,7 @@ from gradviz.backends.tensorflow.backward.replay import Replayer
 from gradviz.backends.tensorflow.backward.second_pass import SecondPass
 from gradviz.backends.tensorflow.forward.capture import Capture
 from gradviz.backends.tensorflow.forward.hooks import Hooks
+from gradviz.backends.tensorflow.holds import values_in
 from gradviz.backends.tensorflow.log_types import (
     TfGradients,
     TfHolder,
@@ -21,7 +22,6 @@ from gradviz.backends.tensorflow.log_types import (
 from gradviz.backends.tensorflow.measure import value_stats
 from gradviz.record.backend import Differentiator
 from gradviz.record.edits import Edits
-from gradviz.record.failures import at_line
 from gradviz.record.keeping.recall import Gone
 from gradviz.record.log import Gradients, ancestry
 from gradviz.record.passes import worst_tangent
@@ -30,9 +30,6 @@ from gradviz.trace.roles import Role
 
 # Of an op with any other role, the role already says where gradients pass.
 _MAY_BLOCK = (Role.OTHER, Role.ROUND, Role.RANDOM, Role.ONE_HOT)
-_NOT_REPEATED = (
-    "The tensors of the pass{place} were let go to save memory, so it was not repeated to see all of its gradients."
-)
 
 
 class TensorFlowDifferentiator(Differentiator):
@@ -53,7 +50,6 @@ class TensorFlowDifferentiator(Differentiator):
         except Gone:
             if not (self._as_run and record.forward_mode):
                 raise
-            self._note_gone(record)
             seen = Gradients(dict.fromkeys(record.sources, worst_tangent(record, value_stats)))
         if self._as_run:
             self._reached[record] = seen.arrived
@@ -63,12 +59,7 @@ class TensorFlowDifferentiator(Differentiator):
         try:
             self._second.look_closer(record, seen, others, at_cuts)
         except Gone:
-            self._note_gone(record)
             seen.undecided += [root.step for root in record.roots]
-
-    def _note_gone(self, record: TfPass) -> None:
-        if not self._capture.keeper.is_repeat(record):
-            self._capture.run.note_unchecked(_NOT_REPEATED.format(place=at_line(record.stack)))
 
     def unwatched(self, record: TfPass, seen: TfGradients) -> list[TfHolder]:
         return self._tapes.unwatched(record, seen)
@@ -89,14 +80,13 @@ def _blocked_slots(step: TfStep, capture: Capture, known: dict[str, tuple[int, .
     if call is None or call.backward is not None or step.role not in _MAY_BLOCK:
         return ()
     if call.op not in known:
+        if not capture.keeper.recall.is_possible(values_in(call)):  # another op of its kind may still have its tensors
+            return ()
         known[call.op] = ()
         try:
             (call,) = capture.calls_of([step])
             ones = [tf.ones_like(tensor) for tensor in call.outputs]
             leaving = internals.run_gradient_rule(call.op, call.attrs, call.inputs, call.outputs, ones)
-        except Gone:  # another op of its kind may still have its tensors
-            del known[call.op]
-            return ()
         except Exception:  # a missing rule would raise, which is no silent cut
             return ()
         listed = leaving if isinstance(leaving, list | tuple) else [leaving]

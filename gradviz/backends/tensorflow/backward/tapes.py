@@ -36,6 +36,7 @@ class Tapes:
         self._capture = capture
         self._observer = observer
         self.has_toggles = bool(edits.toggles)
+        capture.keeper.repeats_passes = self.has_toggles
         self.records = {OWN_TAPE: TapeRecord(OWN_TAPE, 0, watches_variables=True)}
         self.replayer = Replayer(capture, self.records, observer, edits)
         self._known: dict[int, TapeRecord] = {}  # by id, since holding a tape would hold its tensors
@@ -71,8 +72,22 @@ class Tapes:
         tape = original(persistent, watch_accessed_variables)
         self._known.pop(id(tape), None)  # an earlier tape had this id
         if self._capture.sees_ops:
+            if not self._active:
+                self._await_pass()
             self._activate(tape, watch_accessed_variables)
         return tape
+
+    def _await_pass(self) -> None:
+        """Have all anchors from here on wait for the pass of a new tape, however many its forward ops make."""
+        keeper = self._capture.keeper
+        keeper.repeats_passes = self.has_toggles  # the last tape may have had no pass
+        keeper.tidy()
+        keeper.repeats_passes = True
+
+    def _end(self, record: TfPass) -> None:
+        keeper = self._capture.keeper
+        keeper.after_pass(record)
+        keeper.repeats_passes = self.has_toggles or bool(self._active)
 
     def _push(self, original: Any, tape: Any) -> None:
         original(tape)
@@ -127,7 +142,7 @@ class Tapes:
         with capture.setting(during=record, stack=record.stack, is_recording=keeps_ops):
             record.gradients, results = self._observer.observe(record.sources, differentiate)
         if record.gradients.raised:  # the results hold stand-ins, which the user's code must never apply
-            capture.keeper.after_pass(record)
+            self._end(record)
             raise record.gradients.raised[0].error
         self._mark_beginning(record)
         self.note_results(record, results)
@@ -168,7 +183,7 @@ class Tapes:
                 capture.origins[key] = Origin(Role.GRADIENT, record.stack)
             dense[source] = result
         self._leftovers.note_gradients(record, dense)
-        capture.keeper.after_pass(record)
+        self._end(record)
         if not any(holder.is_variable and holder.live.trainable for holder in capture.log.holders):
             capture.loops.note_update()  # with no variable in sight, only rebinding a tensor can be the update
 
@@ -276,7 +291,7 @@ class Tapes:
             return tangent
 
         tangents = tf.nest.map_structure(fetch, primals)
-        capture.keeper.after_pass(record)
+        self._end(record)
         return tangents
 
     def unwatched(self, record: TfPass, seen: TfGradients) -> list[TfHolder]:

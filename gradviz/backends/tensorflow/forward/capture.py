@@ -30,6 +30,7 @@ from gradviz.backends.tensorflow.log_types import (
 )
 from gradviz.backends.tensorflow.measure import carries_gradient
 from gradviz.record.keeping.keeper import Keeper
+from gradviz.record.keeping.recall import Gone
 from gradviz.record.log import OWN_TAPE, Holder, Log, Raised, Value
 from gradviz.record.optimizers import OptimizerFacts
 from gradviz.record.rehearsal.loops import LoopNotes
@@ -63,7 +64,7 @@ class Enclosure:
 
 
 class Capture:
-    def __init__(self, run: Run, streams: state.Streams, draws: Draws, has_toggles: bool) -> None:
+    def __init__(self, run: Run, streams: state.Streams, draws: Draws) -> None:
         self.run = run
         self.loops: LoopNotes = run
         self.log: TfLog = Log(run.stacks, existing)
@@ -83,7 +84,7 @@ class Capture:
         self.redrawn: list[TfStep] = []  # random ops that a derivative would run again with other draws
         self.values: dict[int, TfValue] = {}  # by tensor id
         self.holds = TensorFlowHolds(self.values, draws)
-        self.keeper = Keeper(self.log, self.holds, repeats_passes=has_toggles)
+        self.keeper = Keeper(self.log, self.holds)
         self.holders: dict[int, TfHolder] = {}  # by the id of the handle, or of the tensor
         self.origins: dict[int, Origin] = {}
         self.current: dict[TfHolder, TfValue] = {}  # each variable's newest version, until it is written
@@ -156,6 +157,9 @@ class Capture:
         try:
             self.keeper.recall.bring_back(values)
             yield
+        except Gone:  # also for a rule that was dropped
+            self.keeper.recall.has_refused = True
+            raise
         finally:
             self.keeper.recall.forget()
 

@@ -26,9 +26,7 @@ class Hooks:
     def __init__(self, run: Run, edits: Edits, earlier: Hooks | None = None) -> None:
         """With `earlier`, the run repeats that one: same draws, same streams, same layer names."""
         streams = Streams(earlier.capture.streams if earlier else None)
-        self.capture: Capture = Capture(
-            run, streams, Draws(earlier.capture.draws if earlier else None), bool(edits.toggles)
-        )
+        self.capture: Capture = Capture(run, streams, Draws(earlier.capture.draws if earlier else None))
         self.numerics = NumericsChecks(self.capture)
         self.observer = Observer(self.capture)
         self._ops = OpHooks(self.capture, self.observer)
