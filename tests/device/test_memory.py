@@ -14,7 +14,7 @@ import gradviz
 from gradviz.backends.torch import summaries
 from gradviz.trace.stats import Stats
 
-SCALARS = 1024  # bytes: the seeds of the passes
+SCALARS = 64  # bytes: one number stands in for each tensor that only lends its form to an op
 
 
 def deep_model(width, depth):
@@ -57,7 +57,7 @@ def test_the_report_of_a_small_run_holds_nothing_either(raises):
 
     def loss():
         h = model(x)
-        return (h @ h if raises else h + torch.zeros_like(h)).square().mean()
+        return h @ h if raises else h + torch.zeros_like(h)
 
     before = live_bytes()
     report = gradviz.check(loss)
@@ -82,6 +82,25 @@ def test_activations_and_gradients_are_measured_where_they_are(first):
 
     shallow, deep = used(4), used(44)
     assert deep.bytes_to_host - shallow.bytes_to_host < x.nbytes and deep.syncs - shallow.syncs < 20
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_reads_of_a_small_run_do_not_grow_with_the_ops(dtype):
+    w, x = nn.Parameter(0.1 * data(32, 32).to(DEVICE, dtype)), data(20, 32).to(DEVICE, dtype)
+
+    def syncs(depth):
+        def loss():
+            h = x
+            for _ in range(depth):
+                h = h + 0.1 * (h @ w).relu() + 0 * h
+            return h.mean()
+
+        with metered() as used:
+            report = gradviz.check(loss)
+        assert_norms(report, {"w": plain_gradients(loss, {"w": w})["w"].cpu()})
+        return used.syncs
+
+    assert 0 < syncs(40) == syncs(4)
 
 
 @pytest.mark.parametrize("scale", [1.0, 1e-30, 1e30, 0.0])

@@ -13,6 +13,7 @@ from gradviz.backends.torch import errors, internals
 from gradviz.backends.torch.backward.observer import FRAMEWORK
 from gradviz.backends.torch.backward.passes import TorchDifferentiator
 from gradviz.backends.torch.backward.replay import pull_through
+from gradviz.backends.torch.copies import can_leave_device
 from gradviz.backends.torch.forward.calls import grad_mode_kept, plain_autograd
 from gradviz.backends.torch.forward.hooks import Hooks
 from gradviz.backends.torch.log_types import TorchHolder, TorchPass, TorchStep, TorchValue
@@ -116,9 +117,11 @@ class TorchAnswers(Answers):
         with self.reading():
             self._hooks.capture.holds.flush()
             self._hooks.capture.holds.move_to_host(self.log.steps)
+            for record in {*self.log.passes, *records}:
+                record.names = {}
+                if record.seeds:  # in place, since an inner pass's call shares the list
+                    record.seeds[:] = [seed.cpu() if _is_on_device(seed) else seed for seed in record.seeds]
         self.result = None
-        for record in self.log.passes:
-            record.names = {}
 
     def empty_trace(self) -> Trace:
         update_hooks, distributed = self._hooks.update_hooks, self._hooks.distributed
@@ -158,6 +161,8 @@ class TorchAnswers(Answers):
 
     def compare_compiled(self, trace: Trace, records: Sequence[TorchPass]) -> None:
         self._hooks.compare_compiled(trace)
+        for call in self._hooks.compiled.calls.values():
+            call.arguments = None  # copies of a batch, which may lie on a device
 
     def pull(self, step: TorchStep, slots: Sequence[int], arriving: Sequence[Any]) -> Sequence[Any]:
         return pull_through(step, slots, arriving)
@@ -202,6 +207,10 @@ class TorchAnswers(Answers):
         if (left := exit_behind(loss, self.log)) is None:
             return None
         return self._values.leaf(torch.tensor(np.array(loss)), Role.CONSTANT, left, np.asarray(loss))
+
+
+def _is_on_device(seed: torch.Tensor | None) -> bool:
+    return seed is not None and can_leave_device(seed)
 
 
 def _size(value: TorchValue) -> int:

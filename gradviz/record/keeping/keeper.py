@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable
 
 from gradviz.record.cpython.free_memory import return_free_memory
@@ -15,7 +16,8 @@ BUDGET = 2**26  # bytes of large values, up to which a run keeps everything
 DEVICE_BUDGET = 2**20  # the same for those on an accelerator
 SMALL = 2**11  # bytes: up to here, a value costs no more than its statistics and its step
 WAITING = 2**25  # bytes of the newest anchors, which a pass that is yet to come may need
-_FEWEST_WAITING = 4  # so many of the largest anchor may wait in any case
+_FEWEST_WAITING = 4  # so many of the largest recent anchor may wait in any case
+_RECENT = 64  # anchors
 _MOST_KEPT_PASSES = 6
 _FREED_AT_A_TIME = 2**27  # bytes that are let go before the system gets the free pages back
 
@@ -38,7 +40,8 @@ class Keeper:
         self._waiting: dict[Value, int] = {}  # the oldest first
         self._weights: dict[Value, int] = {}
         self._pinned: dict[Value, int] = {}
-        self._waiting_bytes = self._largest_anchor = 0
+        self._waiting_bytes = 0
+        self._recent_sizes = deque([0], _RECENT)
         self._firsts: dict[object, PassRecord] = {}  # the first pass with each outcome
         self._repeats: set[PassRecord] = set()
         self._to_pin: list[PassRecord] = []
@@ -88,10 +91,10 @@ class Keeper:
         return before - self.held_bytes
 
     def _count(self) -> None:
+        """Add the large values of the new steps to those that are held."""
         steps, holds = self.log.steps, self._holds
         for step in steps[self._counted :]:
             for value in step.outputs:
-                # A weight's first value is the model itself, and later the copy that puts it back.
                 if (size := holds.size_of(value)) > SMALL and not _is_first_weight(value):
                     self._unsorted[value] = size
                     self._bytes += size
@@ -112,7 +115,7 @@ class Keeper:
             else:
                 self._waiting[value] = self._unsorted.pop(value)
                 self._waiting_bytes += size
-                self._largest_anchor = max(self._largest_anchor, size)
+                self._recent_sizes.append(size)
         self._let_go(passing)
         while self._to_pin:
             self._pin(self._to_pin.pop())
@@ -124,9 +127,15 @@ class Keeper:
         for value in ancestry(record.roots, self._behind_pins, lambda step: step.role is Role.STOP):
             if value in self._waiting or value in self._weights:
                 self._pinned[value] = self._take(value)
+            elif value.is_gone and self.recall.is_anchor(value) and self._holds.take_back(value):
+                value.is_gone, self._pinned[value] = False, self._holds.size_of(value)
+                self._bytes += self._pinned[value]
 
     def _trim_waiting(self) -> None:
-        excess = self._waiting_bytes - max(WAITING, _FEWEST_WAITING * self._largest_anchor)
+        """Let go of the oldest anchors, as far as those that wait are too many."""
+        if self._waiting_bytes <= WAITING:
+            return
+        excess = self._waiting_bytes - max(WAITING, _FEWEST_WAITING * max(self._recent_sizes))
         oldest = []
         for value, size in self._waiting.items():
             if excess <= 0:
@@ -141,6 +150,7 @@ class Keeper:
         return sum(group.pop(value, 0) for group in (self._unsorted, self._waiting, self._weights, self._pinned))
 
     def _let_go(self, values: list[Value]) -> None:
+        """Have the backend measure and drop the values. Weights and gradients leave a sample, for `movement`."""
         if not values:
             return
         results = self.log.passes[-1].results if self.log.passes else ()
@@ -167,10 +177,12 @@ def _outcome(record: PassRecord) -> object:
 
 
 def _is_first_weight(value: Value) -> bool:
+    """Say whether it is a variable's first value: the model itself, and later the copy that puts it back."""
     return value.holder is not None and value.holder.is_variable and value.holder.versions[0] is value
 
 
 def _is_current_weight(value: Value) -> bool:
+    """Say whether it is a variable's latest value, which the model holds anyway."""
     return value.holder is not None and value.holder.is_variable and value.holder.versions[-1] is value
 
 

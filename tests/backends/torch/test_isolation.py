@@ -9,7 +9,6 @@ import torch
 from support.on_torch import assert_norms, data, ids_of, only_alarm, plain_gradients, run_script, small_model, weights
 from support.witness import Witness
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradviz
 
@@ -150,40 +149,6 @@ def test_a_very_deep_chain():
 
     report = gradviz.check(loss)
     assert report.rerun(release=[only_alarm(report, "stop_gradient").node]).parameters["w"].norm == 1.0
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_reads_from_the_device_do_not_grow_with_the_ops(monkeypatch, dtype):
-    """With direct reading off, the CPU is treated as an accelerator, where each of these reads is a sync."""
-    monkeypatch.setattr("gradviz.backends.torch.measure.Meter.reads_directly", staticmethod(lambda tensor: False))
-    monkeypatch.setattr("gradviz.backends.torch.internals.is_plain_float32", lambda tensor: False)
-    reads = []
-    for name in ("numpy", "tolist"):
-        original = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda *a, read=original, **k: reads.append(1) or read(*a, **k))
-
-    class ScalarReads(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            reads.extend([1] * (func is torch.ops.aten._local_scalar_dense.default))
-            return func(*args, **(kwargs or {}))
-
-    def count(depth):
-        w, x = nn.Parameter(0.1 * data(32, 32).to(dtype)), data(40, 32).to(dtype)
-
-        def loss():
-            h = x
-            for _ in range(depth):
-                h = h + 0.1 * (h @ w).relu() + 0 * h
-            return h.mean()
-
-        reads.clear()
-        with ScalarReads():
-            report = gradviz.check(loss)
-        total = len(reads)
-        assert_norms(report, plain_gradients(loss, {"w": w}))
-        return total
-
-    assert 0 < count(40) == count(4)
 
 
 def test_the_meta_device_has_no_values_and_shows_the_structure():

@@ -250,6 +250,26 @@ def test_what_could_not_be_looked_at_again_is_listed(monkeypatch):
     assert released.parameters["first"].state == "flowing" and not released.unchecked
 
 
+def test_data_that_waited_through_a_long_evaluation_still_serve_the_pass(monkeypatch):
+    monkeypatch.setattr(keeper, "WAITING", 0)
+    model, target = small_model(), data(16, 1, seed=1)
+
+    def loss_of(x):
+        h = model[:2](x)
+        return functional.mse_loss(model[2](h.t().reshape(16, 6)), target)
+
+    def run():
+        with torch.no_grad():
+            loss_of(X)
+            for seed in range(20):
+                loss_of(data(16, 4, seed=seed))
+        loss_of(X).backward()
+
+    report = gradviz.check(run)
+    monkeypatch.undo()
+    assert report.findings == gradviz.check(run).findings and not report.ok and not report.unchecked
+
+
 def test_letting_go_of_everything_frees_what_was_counted(monkeypatch):
     monkeypatch.undo()
     model, _ = counted_model(census := Census())
@@ -260,6 +280,7 @@ def test_letting_go_of_everything_frees_what_was_counted(monkeypatch):
     assert kept.let_go_of_everything() == held and kept.held_bytes == census.alive() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it is about the allocator of glibc")
 def test_the_process_does_not_grow_by_the_holes_that_tensors_leave(tmp_path):
     code = """

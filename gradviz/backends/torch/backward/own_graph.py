@@ -232,7 +232,12 @@ class PassHooks:
             keeper.recall.forget()
             keeper.after_pass(record)
             if keeper.is_lean:
-                record.names = {name: item for name, item in record.names.items() if not _has_activations(item)}
+                record.names = {name: item for name, item in record.names.items() if not self._has_activations(item)}
+
+    def _has_activations(self, item: object) -> bool:
+        """Say whether an object holds results that are neither a loss nor a source, and so need no name."""
+        results = (tensor for tensor in tensors_in(item) if tensor.grad_fn is not None and tensor.numel() > 1)
+        return any(id(tensor) not in self._values.holders for tensor in results)
 
     def _is_in_users_rule(self) -> bool:
         return self._observer.running is not None and self._observer.running[0].role is Role.CUSTOM
@@ -278,10 +283,6 @@ class PassHooks:
 
 def raised_in(observer: Observer, error: Exception) -> Raised:
     return Raised(errors.classify_backward(error), error, observer.running[0] if observer.running else None)
-
-
-def _has_activations(item: object) -> bool:
-    return any(tensor.grad_fn is not None and tensor.numel() > 1 for tensor in tensors_in(item))
 
 
 def _remove(node: Node, handle: Any) -> None:

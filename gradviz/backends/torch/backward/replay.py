@@ -128,7 +128,7 @@ class Replay:
 
     def _inner_gradients(self, inner: InnerPass, recorded: list[Tensor]) -> list[Any]:
         pairs = [
-            (t, seed)
+            (t, None if seed is None else seed.to(t.device))
             for root, seed in zip(inner.roots, inner.seeds, strict=True)
             if (t := self._tensor(root)).requires_grad
         ]

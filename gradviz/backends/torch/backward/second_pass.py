@@ -78,8 +78,12 @@ class SecondPass:
 
 
 def _fitted(seed: Tensor | None, root: TorchValue) -> Tensor | None:
-    """Drop the axis that `jacrev` adds to a seed. It has one entry for a scalar loss; a whole Jacobian is refused."""
-    elements = root.live.elements()
+    """Put a seed on its root's device, without the axis that `jacrev` adds.
+
+    That axis has one entry for a scalar loss; a whole Jacobian is refused.
+    """
+    elements = root.live.stored()
+    seed = None if seed is None else seed.to(root.live.device or elements.device)
     if seed is None or seed.ndim <= elements.ndim:
         return seed
     if seed.numel() != elements.numel():
