@@ -185,7 +185,12 @@ class TensorFlowAnswers(Answers):
     def needs_code(self, trace: Trace) -> bool:
         return not self._hooks.sessions.has_work and super().needs_code(trace)  # a graph has only its values
 
+    def needs_other_workers(self) -> bool:
+        return self._hooks.capture.has_other_workers
+
     def rerecorder(self, edits: Edits) -> Callable[[Run], Recorder] | None:
+        if self.needs_other_workers():
+            return None
         return lambda run: self._make_recorder(run, edits, self._hooks, self._first_values)
 
     @contextmanager

@@ -185,6 +185,30 @@ def test_a_toggle_runs_the_code_again_with_the_same_draws(has_tape):
     assert_norms(released.parameters, plain_gradients(lambda: loss(tf.identity, drawn[0]), named))
 
 
+def test_a_toggle_reaches_a_tangent():
+    w = weights(WIDTH, WIDTH)
+
+    def loss(cut=tf.stop_gradient):
+        with tf.autodiff.ForwardAccumulator(X, tf.ones_like(X)) as accumulator:
+            out = cut(tf.tanh(X @ w)) @ w
+        return tf.reduce_mean(accumulator.jvp(out, unconnected_gradients="zero") ** 2 + out**2)
+
+    report = gradviz.check(loss, wrt={"w": w})
+    released = report.rerun(release=[node.id for node in report.nodes.values() if node.op == "StopGradient"])
+    assert_norms(released.parameters, plain_gradients(partial(loss, tf.identity), {"w": w}))
+
+
+def test_a_toggle_finds_its_op_in_a_saved_model_that_had_never_run(tmp_path):
+    module = tf.Module()
+    module.w = weights(WIDTH, 1)
+    module.loss = tf.function(lambda: tf.reduce_sum(tf.stop_gradient(X @ module.w)), input_signature=[])
+    tf.saved_model.save(module, tmp_path)
+    loaded = tf.saved_model.load(tmp_path)
+    report = gradviz.check(lambda: loaded.loss(), wrt={"w": loaded.w})
+    released = report.rerun(release=[only_alarm(report, "stop_gradient").node])
+    assert_norms(released.parameters, {"w": tf.reduce_sum(X, 0)})
+
+
 def test_a_cut_is_measured_however_much_data_its_pass_took(monkeypatch):
     monkeypatch.setattr(keeper, "WAITING", 0)
     named = {"first": weights(WIDTH, WIDTH), "second": weights(WIDTH, 1)}

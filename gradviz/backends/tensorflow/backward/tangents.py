@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -42,7 +43,7 @@ def toggled_tangent(
         return list(internals.plain_tape_gradient(by_seed, [g for g, _ in pairs], [seed], [t for _, t in pairs]))
 
     with internals.outside_forward_mode():
-        tape = replayer.tape_for(record)
+        tape = replayer.tape_for(replace(record, roots=[root]))
         # The accumulator made its tangent along with the value, so on the tapes that were active then.
         with capture.setting(during=record, stack=record.stack, tapes=root.step.tapes - {record.tape}):
             seen, results = observer.observe([], differentiate)

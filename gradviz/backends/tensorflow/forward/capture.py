@@ -91,6 +91,7 @@ class Capture:
         self.written_at: dict[TfHolder, Stack] = {}
         self.keras_train_steps: set[CodeType] = set()  # the code of `Model.train_step`, in each Keras
         self.has_exits = False  # a derived value has left TensorFlow, as through `.numpy()`
+        self.has_other_workers = False  # a strategy has replicas in other processes
         self.held_writes = 0  # how many ops were kept from writing a file
 
     @property

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import tensorflow as tf
+
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.forward.capture import Capture
 from gradviz.record.cpython.patches import Patches
@@ -20,6 +22,12 @@ _PER_THREAD = ("loops", "tapes", "is_recording", "during", "derivative_of", "sta
 def current_replica() -> int | None:
     """Give the running replica's number within this process. None unless there are several."""
     return internals.replica_of(threading.current_thread())
+
+
+def has_other_workers(strategy: Any) -> bool:
+    """Say whether some of a strategy's replicas are in other processes."""
+    is_collective = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+    return bool(is_collective and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices))
 
 
 def follow_replicas(patches: Patches, around: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
@@ -65,10 +73,11 @@ class Replicas:
         patches.wrap(*internals.MERGE_CALL, self._merge_call)
         patches.wrap(*internals.RUN_REPLICAS, self._run_replicas)
 
-    def _run_replicas(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _run_replicas(self, original: Any, strategy: Any, *args: Any, **kwargs: Any) -> Any:
         self._capture.run.loops.before_op()
+        self._capture.has_other_workers |= has_other_workers(strategy)
         self._later = _LaterNotes()
-        results = original(*args, **kwargs)
+        results = original(strategy, *args, **kwargs)
         for note in self._later.notes:
             note(self._capture.loops)
         return results

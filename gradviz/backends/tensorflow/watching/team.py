@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradviz.backends.tensorflow.forward.replicas import has_other_workers
 from gradviz.record.backend import Team
 from gradviz.trace.stats import Array
 
 
 def team_of(strategy: Any) -> Team | None:
-    is_collective = isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
-    has_others = is_collective and strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
-    return _Workers(strategy) if has_others else None
+    return _Workers(strategy) if has_other_workers(strategy) else None
 
 
 class _Workers:
