@@ -91,7 +91,9 @@ class Meter:
         dense = gradient.dense_shape
         shape = None if dense is None else tuple(int(length) for length in internals.view_of(dense))
         if not devices.is_on_host(gradient.values):
-            return self.of_tensor(devices.summed_rows(gradient.values, gradient.indices, shape and shape[0]), shape)
+            return self.of_tensor(
+                devices.summed_rows(gradient.values, gradient.indices, shape[0] if shape else None), shape
+            )
         values = np.asarray(internals.view_of(gradient.values))
         rows = np.asarray(internals.view_of(gradient.indices)).reshape(-1)
         order = np.argsort(rows, kind="stable")
@@ -150,4 +152,4 @@ def distances(pairs: Sequence[tuple[TfTensor, TfTensor]]) -> list[float | None]:
         stats = meter.of_tensor(devices.difference(before, after))
         return stats and stats.shrink()
 
-    return [stats and stats.norm for stats in [of_difference(*pair) for pair in pairs]]
+    return [None if stats is None else stats.norm for stats in [of_difference(*pair) for pair in pairs]]

@@ -173,7 +173,8 @@ class Capture:
         version = self.current.get(holder)
         if version is None or version.is_gone:
             return
-        self.keeper.before_overwriting([version])
+        if not self.keeper.repeats_passes:  # else a pass that read it may be still to come
+            self.keeper.before_overwriting([version])
         if version is holder.versions[0] and not version.is_gone:
             version.live = devices.to_host(version.live) if saved is None else saved
 

@@ -181,7 +181,7 @@ class OpHooks:
         if not capture.keeper.is_lean or len(step.tapes) != 2 or not step.tapes.isdisjoint(capture.accumulators):
             return False
         assert step.call is not None
-        checkpoint = capture.enclosure and capture.enclosure.checkpoint
+        checkpoint = capture.enclosure.checkpoint if capture.enclosure else None
         return record_lightly(step, step.call, checkpoint, capture.values, self._observer.watched)
 
     def _to_tensor(self, original: Any, value: Any, ctx: Any, dtype: Any = None) -> Any:

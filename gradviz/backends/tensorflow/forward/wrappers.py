@@ -140,7 +140,7 @@ class Wrappers:
         start = len(capture.log.steps)
         args = tf.nest.map_structure(lambda x: tf.identity(x) if tf.is_tensor(x) else x, tuple(args))
         handed = [x for x in tf.nest.flatten(args, expand_composites=True) if _is_float_tensor(x)]
-        checkpoint = capture.enclosure and capture.enclosure.checkpoint
+        checkpoint = capture.enclosure.checkpoint if capture.enclosure else None
         if name == _RECOMPUTE_GRAD and checkpoint is None:
             checkpoint = capture.checkpoint_from(len(capture.log.steps))
         enclosure = Enclosure(name, start, name == _RECOMPUTE_GRAD, checkpoint)
