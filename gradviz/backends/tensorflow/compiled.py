@@ -69,13 +69,18 @@ def compare_compiled_calls(hooks: Hooks, records: Sequence[TfPass], trace: Trace
         elif any(kind_of(step.op).gives_batch for step in steps):
             run.note_unchecked(f"{call.name} takes its batch from an iterator, so it could not be run again compiled.")
         else:
-            if hooks.capture.keeper.is_lean:  # a graph runs in other threads, which cannot use what this one has freed
-                return_free_memory()
             run.options.progress(f"Compiling {call.name}…")
             with run.journaled(FRAMEWORK, "PartitionedCall", call.stack), call.flags.as_then():
                 found = _Comparison(hooks, call, steps, trace).run(outer)
+            _make_room(hooks)
             if found is not None:
                 trace.disagreements.append(found)
+
+
+def _make_room(hooks: Hooks) -> None:
+    """Return a lean run's free memory, since a graph's threads and the thread of eager ops do not share theirs."""
+    if hooks.capture.keeper.is_lean:
+        return_free_memory()
 
 
 def _still_trains(call: CompiledCall) -> Disagreement:
@@ -123,6 +128,7 @@ class _Comparison:
         compiled = Outcome()
         error = None
         self._hooks.capture.variables.go_back_to(call.before)
+        _make_room(self._hooks)
         call.randomness.restore()
         try:
             if outer is None or call.error is not None:
