@@ -20,6 +20,7 @@ _FEWEST_WAITING = 4  # so many of the largest recent anchor may wait in any case
 _RECENT = 64  # anchors
 _MOST_KEPT_PASSES = 6
 _FREED_AT_A_TIME = 2**27  # bytes that are let go before the system gets the free pages back
+_FREED_BY_A_PASS = 2**24  # the same after a pass, which has also freed what the framework saved for it
 
 
 class Keeper:
@@ -74,6 +75,7 @@ class Keeper:
             sources = set(record.sources)
             self._let_go([value for value in self._weights if _is_outdated(value, sources)])
             self._trim_waiting()
+            self._return_memory(_FREED_BY_A_PASS)
 
     def before_overwriting(self, values: Iterable[Value]) -> None:
         """Let go of those values that are not worth a copy. The backend then copies the ones that are not `is_gone`."""
@@ -162,7 +164,11 @@ class Keeper:
             size = self._take(value)
             self._bytes -= size
             self._freed += size
-        if self._freed > _FREED_AT_A_TIME:
+        self._return_memory(_FREED_AT_A_TIME)
+
+    def _return_memory(self, after: int) -> None:
+        """Give the system its free pages back, if more than so many bytes were let go since the last time."""
+        if self._freed > after:
             self._freed = 0
             return_free_memory()
 

@@ -143,7 +143,12 @@ class Observer:
 
     def before(self, node: Node, look: Callable[[TorchGradients, Sequence[Tensor | None]], None]) -> None:
         """Have each watched pass call `look` with what it has seen, and with what arrives at the node."""
-        self._handles.append(node.register_prehook(lambda arriving: self._seen and look(self._seen, arriving)))
+
+        def hook(arriving: Sequence[Tensor | None]) -> None:
+            if self._seen is not None:
+                look(self._seen, arriving)
+
+        self._handles.append(node.register_prehook(hook))
 
     def watched_hook(self, step: TorchStep, hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def watched(gradient: Tensor) -> Any:
