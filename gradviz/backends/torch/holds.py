@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -155,7 +155,7 @@ def _results_inside(step: TorchStep) -> list[TorchValue]:
     return [value for value in step.inputs if value.step.rule is step] if step.role is Role.CUSTOM else []
 
 
-@cache
+@lru_cache(1024)
 def _form(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """Make a tensor without elements, which stands in for all those of its shape that are gone."""
     with torch.inference_mode(False):

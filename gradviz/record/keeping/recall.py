@@ -61,11 +61,15 @@ class Recall:
                 lost.add(value)
         self.bring_back(value for value in wanted if value not in lost)
 
-    def bring_back_in_turn(self, values: Iterable[Value]) -> None:
-        """Do the same for one op of a walk backwards: earlier ones are forgotten, and the next ones come along."""
+    def bring_back_in_turn(self, values: Iterable[Value], at: Step | None = None) -> None:
+        """Do the same for one op of a walk backwards: earlier ones are forgotten, and the next ones come along.
+
+        If the walk says which step it is `at`, only what it has passed is forgotten. A side trip for an early value,
+        such as a mask that every layer reads, then does not cost the part in hand.
+        """
         wanted = set(values)
         if any(value.is_gone for value in wanted):
-            self.forget()
+            self._drop([value for value in self._back if at is None or value.step.position > at.position])
             self._compute(wanted, spare=None)
 
     def forget(self) -> None:

@@ -131,7 +131,7 @@ class Sweep:
                 yield node.inputs[0], arriving[0]
         else:
             step = self._steps[node.index]
-            self._answers.keeper.recall.bring_back_in_turn([*step.inputs, *step.outputs])
+            self._answers.keeper.recall.bring_back_in_turn([*step.inputs, *step.outputs], at=step)
             leaving = self._answers.pull(step, floats, arriving)
             for slot, gradient in zip(floats, leaving, strict=True):
                 if gradient is not None and not self._is_of_statistic(node, gradient):
