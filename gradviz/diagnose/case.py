@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -44,7 +45,11 @@ class Case:
         self.covered: set[int] = set()  # nodes that a finding already accounts for
         self.died: dict[str, list[int]] = {}  # for a parameter that flowed at first, the passes since
         self._flows: dict[int, Flow] = {}
-        self.requested = {name for backward in trace.passes for name in backward.requested}
+        self.asking: dict[str, list[int]] = {}  # by parameter: the passes that ask for it
+        for number, backward in enumerate(trace.passes):
+            for name in backward.requested:
+                self.asking.setdefault(name, []).append(number)
+        self.requested = set(self.asking)
         weights = [w for w in trace.weights.values() if w.trainable or w.named or w.name in self.requested]
         self.by_pass = tuple({w.name: _in_pass(w, backward) for w in weights} for backward in trace.passes)
         if not trace.has_values:  # the norms are those of stand-in data
@@ -83,6 +88,16 @@ class Case:
             place = tuple((frame, frame._span) for frame in backward.stack.running)
             found.setdefault((place, backward.requested), []).append(number)
         return {numbers[0]: numbers for numbers in found.values()}
+
+    @cached_property
+    def first_bad_gradient(self) -> float:
+        """The index of the first node that ran after a NaN or Inf gradient was taken or applied. Inf if none did."""
+        trace = self.trace
+        pairs = zip(trace.passes, self.by_pass, strict=True)
+        ends = [each.end for each, states in pairs if any(p.state is State.NONFINITE for p in states.values())]
+        applied = (trace.tensors[tensor] for update in trace.updates for tensor in update.tensors)
+        ends += [tensor.producer + 1 for tensor in applied if tensor.value is not None and not tensor.value.is_finite]
+        return min(ends, default=math.inf)
 
     @cached_property
     def updated(self) -> set[str]:
@@ -175,9 +190,8 @@ class Case:
         for found in self.trace.disagreements:  # the verdict is about the code as the user runs it
             if found.comparison is Comparison.COMPILED and weight.name in found.gradients:
                 return _parameter(weight, found.gradients[weight.name])
-        pairs = list(zip(self.trace.passes, self.by_pass, strict=True))
-        owners = [states[weight.name] for backward, states in pairs if weight.name in backward.requested]
-        candidates = owners or [states[weight.name] for _, states in pairs]
+        owners = [self.by_pass[number][weight.name] for number in self.asking.get(weight.name, ())]
+        candidates = owners or [states[weight.name] for states in self.by_pass]
         if self.trace.failure is not None and not owners and all(c.state is State.NONE for c in candidates):
             candidates = []  # the exception may have come before its turn
         unknown = Parameter(State.UNKNOWN, None, weight.shape, weight.dtype)
@@ -186,8 +200,7 @@ class Case:
 
     def _has_died(self, name: str) -> bool:
         """Say whether an update has left the parameter behind dead units, and if so note that in `died`."""
-        passes = self.trace.passes
-        asking = (number for number in reversed(range(len(passes))) if name in passes[number].requested)
+        asking = reversed(self.asking[name])
         since = list(takewhile(lambda number: self.by_pass[number][name].state is State.ZERO, asking))[::-1]
         if not since or not any(update.passes <= since[0] for update in self.trace.updates[:1]):
             return False

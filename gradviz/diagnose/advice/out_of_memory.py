@@ -56,8 +56,10 @@ def of_one_request(trace: Trace, shortage: Shortage, where: str, node: Node | No
     """Word a request that is larger than all the memory that was in use."""
     message = join(_figures(trace, shortage, with_tensors=False), "This one request is more than all that was in use.")
     if node is not None and node.inputs:
-        forms = [words.form(trace.tensors[tensor]) for tensor in node.inputs]
-        message += f" The inputs of {words.op_as_typed(node)} are {first_few(forms, _MOST_TENSORS)}."
+        forms = [
+            words.form(trace.tensors[tensor]) for tensor in node.inputs if trace.producer(tensor).rule != node.index
+        ]
+        message += f" {words.op_as_typed(node)} takes {first_few(forms, _MOST_TENSORS) or 'no tensor'}."
     fix = (
         "Check the shapes here, since a broadcast or a size that is wrong makes a huge tensor. If they are meant, "
         "compute it in parts, or use a smaller batch or shorter sequences."

@@ -26,7 +26,7 @@ def in_result(trace: Trace, node: Node, dtype: str) -> tuple[str, str]:
         fix = "Keep the inputs inside the range that it is defined for."
         return words.phrase(trace, f"nonfinite {node.op}", cause), words.phrase(trace, f"keep finite {node.op}", fix)
     if node.role is Role.CHOLESKY:
-        fix = f"Build it from a factor: `m = a @ a.T + 1e-3 * {spell(trace, 'identity_matrix', 'n')}`."
+        fix = f"Build it from a factor: `m = a @ a.T`, then `m + 1e-3 * {spell(trace, 'identity_matrix', 'n')}`."
         return "the matrix is not positive definite", fix
     if cause and dtype in _LARGEST:
         cause += f", and {dtype} ends at {_LARGEST[dtype]}"

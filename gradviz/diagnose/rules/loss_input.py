@@ -394,7 +394,7 @@ def _is_all_ones(trace: Trace, probabilities: int) -> bool:
 
 def _least_squared_error(targets: Details, low: float, high: float) -> float:
     """Estimate from the histogram the mean squared error of the best outputs within a range."""
-    if targets.minimum is None:
+    if targets.minimum is None or not targets.histogram:
         return 0.0
     step = _width(targets) / len(targets.histogram)
     centres = (targets.minimum + step * (position + 0.5) for position in range(len(targets.histogram)))

@@ -91,7 +91,7 @@ def _lacking(case: Case) -> Iterator[_Lack]:
     """Find the parameters that have no usable gradient in the whole run, or that lose it in a later iteration."""
     passes = case.trace.passes
     for name, parameter in case.parameters.items():
-        asking = [number for number, backward in enumerate(passes) if name in backward.requested]
+        asking = case.asking.get(name, [])
         states = {number: case.by_pass[number][name].state for number in asking or range(len(passes))}
         if parameter.state in (State.NONE, State.ZERO) or (parameter.state is State.UNKNOWN and asking):
             if matching := case.died.get(name) or [
@@ -172,7 +172,7 @@ def _excuse(case: Case, flow: Flow, barrier: Barrier, name: str) -> _Excuse | No
             return _Excuse(gate=gate)
         if harmless_zeros.is_ignored_shift(case, flow, barrier, name):
             return _Excuse(is_ignored_shift=True)
-        if dead_units.may_be_chance(case.trace, barrier, sum(name in each.requested for each in case.trace.passes)):
+        if dead_units.may_be_chance(case.trace, barrier, len(case.asking.get(name, ()))):
             return _Excuse(may_be_chance=True)
     return None if case.must_flow(name) else _Excuse(is_not_asked=True)
 

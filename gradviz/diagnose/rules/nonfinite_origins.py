@@ -30,16 +30,9 @@ def in_values(trace: Trace) -> dict[int, tuple[int, ...]]:
 
 def comes_from_earlier_pass(case: Case, node: Node) -> bool:
     """Whether a non-finite leaf is a gradient, or a weight updated with a bad one. That pass has the finding."""
-    trace = case.trace
     if node.role is Role.GRADIENT:
         return True
-    if node.role not in (Role.PARAMETER, Role.STATE):
-        return False
-    earlier = [states for record, states in zip(trace.passes, case.by_pass, strict=True) if record.end <= node.index]
-    if any(parameter.state is State.NONFINITE for states in earlier for parameter in states.values()):
-        return True
-    applied = (trace.tensors[tensor] for update in trace.updates for tensor in update.tensors)
-    return any(tensor.producer < node.index and is_nonfinite(tensor.value) for tensor in applied)
+    return node.role in (Role.PARAMETER, Role.STATE) and node.index >= case.first_bad_gradient
 
 
 def bad_from_the_start(case: Case) -> dict[int, str]:
@@ -79,8 +72,9 @@ def in_gradients(case: Case, number: int) -> Iterator[tuple[Node, int | None]]:
 
 def _spoiled_parameters(case: Case, number: int) -> Iterator[str]:
     """The parameters with a non-finite gradient in this pass, apart from those that only other passes train."""
+    own = set(case.trace.passes[number].requested)
     for name, parameter in case.by_pass[number].items():
-        is_for_others = name in case.requested and name not in case.trace.passes[number].requested
+        is_for_others = name in case.requested and name not in own
         if parameter.state is State.NONFINITE and case.must_flow(name) and not is_for_others:
             yield name
 

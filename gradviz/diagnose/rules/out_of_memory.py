@@ -21,7 +21,7 @@ def findings(case: Case) -> Iterator[Finding]:
     first = failures[0] if failures else None
     node = None if first is None or first.node is None else trace.nodes[first.node]
     place = advice.place(node, is_backward=first in in_passes)
-    if shortage.work is not Work.CODE and not (first and _is_outsized(shortage)):
+    if shortage.work is not Work.CODE:
         wording = advice.in_own_work(trace, shortage, place)
     elif _is_outsized(shortage):
         wording = advice.of_one_request(trace, shortage, place, node)
