@@ -15,7 +15,7 @@ from gradviz.backends.torch.backward.observer import FRAMEWORK, Edges, Observer,
 from gradviz.backends.torch.errors import classify_forward
 from gradviz.backends.torch.forward import arguments
 from gradviz.backends.torch.forward.arguments import Kwargs
-from gradviz.backends.torch.forward.calls import Call, autocast_for, tensors_in
+from gradviz.backends.torch.forward.calls import Call, Modes, autocast_for, tensors_in
 from gradviz.backends.torch.forward.host import Host
 from gradviz.backends.torch.forward.housekeeping import is_housekeeping
 from gradviz.backends.torch.forward.memory import Edit, Region
@@ -25,7 +25,7 @@ from gradviz.backends.torch.forward.writes import Writes
 from gradviz.backends.torch.holds import TorchHolds
 from gradviz.backends.torch.log_types import TorchStep, TorchValue
 from gradviz.backends.torch.measure import carries_gradient
-from gradviz.backends.torch.randomness import Draw
+from gradviz.backends.torch.randomness import CUDNN_DROPOUT, Draw, uses_cudnn_dropout
 from gradviz.backends.torch.state import State
 from gradviz.backends.torch.vocabulary import TRAINING_MODES, OpKind
 from gradviz.record.keeping.keeper import Keeper
@@ -40,6 +40,7 @@ _UNRECORDED = Edit("An in-place op", NO_STACK)
 class Capture:
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.modes = Modes()  # around the run
         self.state = State()
         self.observer = Observer(run.journal)
         self.values = Values(run, self.state, self.observer)
@@ -241,6 +242,9 @@ class Capture:
         if kind.draws and tensors:
             self.state.keep_stream(tensors[0].device)
             call.draw = Draw(kwargs.get("generator") or tensors[0].device)
+            if uses_cudnn_dropout(kind.name, args):
+                call.draw.rewind()  # so that a toggle gets the same masks
+                self.run.note_unchecked(CUDNN_DROPOUT)
         edit = Edit(kind.name, stack)
         if targets or kind.keeps_statistics:
             self.writes.before(call, given, arguments.statistics_of(kind, args, kwargs), edit)
