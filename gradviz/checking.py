@@ -122,6 +122,7 @@ def report_of(run: Run, policy: Policy, incident: Incident | None = None) -> Rep
         return report
     collect_now()  # the log of the abandoned run is full of cycles
     trace = replace(run.shortages.without_graph(), incident=incident)
+    trace.unchecked += run.rehearsal.notes
     return Report(trace, diagnose(trace, policy), policy)
 
 

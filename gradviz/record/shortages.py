@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from gradviz.paths import OWN_FOLDER
 from gradviz.record.allocator import Allocator, process_peak
+from gradviz.record.cpython.garbage import collect_now
 from gradviz.record.ending import causes_of
 from gradviz.record.failures import describe
 from gradviz.record.keeping.keeper import Keeper
@@ -29,14 +30,14 @@ class Shortages:
         self._allocators = allocators
         self._stacks = stacks
         self._held = 0
+        self._has_run_out = False  # also if only a trace shows it
 
     def note_error_of_code(self, error: BaseException) -> None:
         """Take in the exception that ended the code. If memory ran out, free what its frames still hold."""
         if self._is_shortage(exception := describe(error)):
             work = Work.MEASURING if _is_from_measuring(error) else Work.CODE
             self._note(exception, work, self._stacks.of_traceback(error.__traceback__))
-            for cause in causes_of(error):
-                traceback.clear_frames(cause.__traceback__)
+            _clear_frames(error)
 
     @contextmanager
     def surviving(self, work: Work) -> Iterator[None]:
@@ -55,11 +56,15 @@ class Shortages:
         has_room = False
         try:
             yield
-            has_room = self.first is None
+            has_room = not self._has_run_out
         finally:
             if not has_room:
                 with suppress(Exception):  # letting a tensor go measures it, for which there may be no room
                     keeper.let_go_of_everything()
+                for record in keeper.log.passes:
+                    for raised in record.gradients.raised:
+                        _clear_frames(raised.error)
+                collect_now()
 
     def explain(self, trace: Trace) -> None:
         """Mark each failure that is for lack of memory, withdraw each such disagreement, and set `trace.shortage`."""
@@ -95,11 +100,17 @@ class Shortages:
         self.first = self.first or self._shortage(exception, work, stack)
 
     def _shortage(self, exception: str, work: Work, stack: Stack) -> Shortage:
+        self._has_run_out = True
         allocators, device_peak = self._allocators(), 0
         refusing = next(allocator for allocator in allocators if allocator.has_refused(exception))
         with suppress(Exception):  # a device that has run out may refuse every call
             device_peak = refusing.device_peak()
         return Shortage(exception, work, stack, refusing.requested(exception), device_peak, process_peak())
+
+
+def _clear_frames(error: BaseException) -> None:
+    for cause in causes_of(error):
+        traceback.clear_frames(cause.__traceback__)
 
 
 def _is_from_measuring(error: BaseException) -> bool:

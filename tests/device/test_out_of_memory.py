@@ -63,7 +63,6 @@ def test_wherever_memory_runs_out_that_is_the_one_finding_and_training_goes_on(t
         outcomes.append(report.ok)
         if not report.ok:
             assert "on the device" in only_shortage(report).message
-            assert live_bytes() == training.resting, (share, str(report))
         assert is_same(before, training.state())
         training.leave_room(max(share, 1.0))
         training.step()
@@ -102,10 +101,21 @@ def test_a_step_that_fits_without_the_check_is_not_blamed():
     assert "gradviz" in finding.message and "The check ran out of memory" in finding._title
 
 
+def test_gradients_from_before_come_back_on_a_full_device():
+    training = Training(rows=2048)
+    training.loss().backward()
+    before = [parameter.grad.cpu() for parameter in training.model.parameters()]
+    training.resting = live_bytes()
+    training.leave_room(0.1)
+    only_shortage(gradviz.check(lambda: (training.optimizer.zero_grad(), training.step())))
+    assert is_same(before, [parameter.grad.cpu() for parameter in training.model.parameters()])
+
+
 def test_a_watched_backward_pass_raises_as_it_would_alone():
     training = Training(rows=2, width=256)
     step = gradviz.watch(training.step)
     step()
+    training.resting = live_bytes()
     training.leave_room(0.2)
     with pytest.raises(torch.OutOfMemoryError) as caught:
         step()

@@ -21,7 +21,8 @@ _OWN_WORK = {
     Work.PROBING: "measuring whether an output depends on other examples or on its label",
 }
 _SMALLER_CHECK = (
-    "Check with a smaller batch, on which gradients take the same paths. The training itself needs no change."
+    "Check with a smaller batch, on which gradients take the same paths. If the code runs without gradviz, the "
+    "training itself needs no change."
 )
 _WITHOUT_CHECK = (
     "If the code runs without gradviz, only the check needs the smaller batch: it takes some memory of its own, and "
@@ -47,9 +48,11 @@ def in_own_work(trace: Trace, shortage: Shortage, where: str) -> Wording:
 
 def of_kept_tensors(trace: Trace, shortage: Shortage, where: str) -> Wording:
     """Word a request that would have fitted in what gradviz was keeping."""
-    cause = f"gradviz was keeping {_size(shortage.held)} of tensors, which would have covered the request."
-    fix = f"Check with a smaller batch, on which gradients take the same paths. {_WITHOUT_CHECK}"
-    return Wording(f"The check ran out of memory{where}", join(_figures(trace, shortage), cause), fix)
+    cause = (
+        f"gradviz was keeping {_size(shortage.held)} of tensors, which would have covered the request unless the code "
+        "holds them too."
+    )
+    return Wording(f"The check ran out of memory{where}", join(_figures(trace, shortage), cause), _SMALLER_CHECK)
 
 
 def of_one_request(trace: Trace, shortage: Shortage, where: str, node: Node | None) -> Wording:
