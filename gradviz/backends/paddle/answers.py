@@ -35,7 +35,7 @@ class DynamicAnswers(PaddleAnswers):
     def __init__(
         self, hooks: Hooks, result: object, error: BaseException | None, make_recorder: Callable[..., Recorder]
     ) -> None:
-        super().__init__(hooks.capture.run, hooks.capture.log, result, error)
+        super().__init__(hooks.capture.run, hooks.capture.log, result, error, hooks.capture.keeper)
         self._hooks = hooks
         self._values = hooks.capture.values
         self._make_recorder = make_recorder
@@ -56,7 +56,9 @@ class DynamicAnswers(PaddleAnswers):
         if self._wrt:
             asked = [leaf for _, leaf, _ in self._wrt]
         else:  # reading an input's `.grad` asks for its gradient, as naming it does
-            inputs = (value.live.tensor for step in self.log.steps if step.role is Role.INPUT for value in step.outputs)
+            inputs = (
+                value.live.original() for step in self.log.steps if step.role is Role.INPUT for value in step.outputs
+            )
             asked = [tensor for tensor in inputs if id(tensor) in updates.inspected]
         for tensor in asked:
             hold_if_met(self._values, tensor)
@@ -90,6 +92,9 @@ class DynamicAnswers(PaddleAnswers):
                 if not record.by_user and not self._hooks.edits.toggles:
                     self._hooks.pass_hooks.run_own(record)
             self._hooks.let_go()
+        self.result = None  # like the names, it may hold activations and their graph
+        for record in self.log.passes:
+            record.names = {}
 
     def complete_nodes(self, trace: Trace, steps: Sequence[LiveStep], records: Sequence[LivePass]) -> None:
         """Also put in the lines that were guessed from a name. They are only shown, so the log never has them."""
@@ -124,6 +129,8 @@ class DynamicAnswers(PaddleAnswers):
     def compare_compiled(self, trace: Trace, records: Sequence[LivePass]) -> None:
         with self.reading():
             self._hooks.compiled.compare(trace)
+        for call in self._hooks.compiled.calls.values():
+            call.arguments = None
 
     def pull(self, step: LiveStep, slots: Sequence[int], arriving: Sequence[Any]) -> Sequence[Any]:
         return pull_through(step, slots, arriving)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,16 +23,18 @@ _READ = paddle.Tensor.numpy  # as it is before any run has hooked it
 
 @dataclass(slots=True, eq=False)
 class Live:
-    array: Array | None  # bfloat16 as float32; None if the tensor holds nothing
+    array: Array | None  # bfloat16 as float32; None if the tensor holds nothing, or the elements were let go
     dtype: str
     shape: tuple[int, ...]
-    tensor: Tensor = None  # while the run lasts
+    tensor: Tensor = None  # while the run lasts, and is not lean
     place: Any = None
     storage: int = 0
     epoch: int = 0  # how often the storage had been written
     requires_grad: bool = False
     hidden_by: Boundary | None = None  # it would require a gradient but for this
     from_gradient: bool = False  # computed from a gradient that has no graph
+    weak: weakref.ref[Tensor] | None = None  # in place of `tensor`, in a lean run
+    nbytes: int = 0  # of `array`
     _stats: Stats | None = None
 
     @classmethod
@@ -40,7 +43,13 @@ class Live:
         shape = tuple(tensor.shape) if array is None else array.shape
         place = None if array is None else tensor.place
         storage = internals.storage_of(tensor)
-        return cls(array, dtype_name(tensor), shape, tensor, place, storage, requires_grad=not tensor.stop_gradient)
+        live = cls(array, dtype_name(tensor), shape, tensor, place, storage, requires_grad=not tensor.stop_gradient)
+        live.nbytes = 0 if array is None else array.nbytes
+        return live
+
+    def original(self) -> Any:
+        """Give the code's tensor, for as long as the run goes on and the log or the code holds it. Else None."""
+        return self.tensor if self.weak is None else self.weak()
 
     @property
     def is_float(self) -> bool:

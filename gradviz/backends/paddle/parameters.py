@@ -64,7 +64,7 @@ class PaddleNaming(Naming):
     def label_leaves(self) -> None:
         for step in self._log.steps:
             if step.role in (Role.STATE, Role.INPUT) and step.origin is None:
-                tensor = step.outputs[0].live.tensor
+                tensor = step.outputs[0].live.original()
                 step.label = self._name(tensor) or ""
                 step.role = Role.STATE if id(tensor) in self._places else step.role
 
@@ -73,7 +73,7 @@ class PaddleNaming(Naming):
         lines = {}
         for step in self._log.steps:
             if step.op == "stop_gradient" and isinstance(step.origin, Boundary) and step.origin.stack is None:
-                name = self._names.get(id(step.outputs[0].live.tensor))
+                name = self._names.get(id(step.outputs[0].live.original()))
                 if name and (line := guess_flag_line([name], "stop_gradient", True, stacks)) is not None:
                     lines[step] = line
         return lines

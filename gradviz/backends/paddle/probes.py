@@ -30,7 +30,7 @@ def verify_ops(steps: Sequence[LiveStep], trace: Trace, run: Run) -> None:
 
     def probe_of(node: Node) -> Probe | None:
         step = steps[node.index]
-        if step.op in ("register_hook", UNSEEN_EDIT):
+        if step.op in ("register_hook", UNSEEN_EDIT) or any(value.is_gone for value in step.inputs):
             return None
         if step.call is None or step.call.function is None or isinstance(step.call.function, InnerPass):
             run.note_unchecked(f"`{step.op}` cannot be run by itself, so it was not compared with finite differences.")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,7 +26,7 @@ class State:
     """For each object that the run may change, what puts it back."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[Snapshot, int], tuple[Any, Restore]] = {}
+        self._kept: dict[tuple[Snapshot, object], tuple[Any, Restore]] = {}  # with the owner, or a weak reference
 
     def keep(self, snapshot: Snapshot, owner: Any) -> bool:
         """Take the snapshot of the owner, unless it has been taken. Returns whether it was new."""
@@ -38,6 +41,16 @@ class State:
         if (_tensor, id(tensor)) not in self._kept:
             self._kept[_tensor, id(tensor)] = tensor, _tensor(tensor, live)
 
+    def loosen(self, tensor: Tensor) -> None:
+        """Let a saved tensor, such as a loader's batch, be freed when the code drops it. Call `forget` then."""
+        if (key := (_tensor, id(tensor))) in self._kept:
+            self._kept[key] = weakref.ref(tensor), self._kept[key][1]
+
+    def forget(self, tensor_id: int, is_written: bool) -> None:
+        """Drop the copy of a tensor that is being freed, unless its memory was written, which another may share."""
+        if (kept := self._kept.pop((_tensor, tensor_id), None)) and is_written:
+            self._kept[_tensor, object()] = kept
+
     def keep_attributes(self, owner: Any) -> None:
         if self.keep(attributes, owner):
             for tensor in tensors_in(vars(owner)):
@@ -47,15 +60,16 @@ class State:
         self.keep(streams, None)
 
     def restore(self) -> None:
-        has_tensors = any(snapshot is _tensor for snapshot, _ in self._kept)
+        has_tensors = any(snapshot is _tensor for snapshot, _ in list(self._kept))
         with internals.dynamic_mode() if has_tensors else nullcontext():
-            for _, restore in reversed(self._kept.values()):
+            for _, restore in reversed(list(self._kept.values())):
                 restore()
 
     def go_back_to(self, earlier: State) -> None:
         """Put everything as it was when the earlier run began, until `restore`."""
         for (snapshot, _), (owner, _) in earlier._kept.items():
-            self.keep(snapshot, owner)
+            if type(owner) is not weakref.ref or (owner := owner()) is not None:
+                self.keep(snapshot, owner)
         earlier.restore()
 
     def clear(self) -> None:
@@ -82,12 +96,14 @@ def streams_rewound() -> Iterator[None]:
 
 
 def _tensor(tensor: Tensor, live: Live | None = None) -> Restore:
-    before = live or Live.of(tensor)
-    memory = tensor.detach()
+    """Save a tensor on the host. What this gives does not keep the tensor itself alive."""
+    before = replace(live or Live.of(tensor), tensor=None)
+    find, memory = weakref.ref(tensor), tensor.detach()
     is_leaf, is_stopped = tensor.is_leaf, tensor.stop_gradient
-    restore_gradient = gradient_of(tensor) if is_leaf else lambda: None
+    restore_gradient = gradient_of(tensor, to_host=True) if is_leaf else lambda: None
 
     def restore() -> None:
+        tensor = memory if (found := find()) is None else found
         if before.array is not None and tensor.dtype == memory.dtype and tensor.is_dense():  # else see `storage`
             now = on_host(memory)
             if now is None or not np.array_equal(now, before.array, equal_nan=before.is_float):
@@ -114,10 +130,19 @@ def storage(tensor: Tensor) -> Restore:
     return restore
 
 
-def gradient_of(tensor: Tensor) -> Restore:
-    gradient = tensor.grad
-    kept = _copy(gradient) if gradient is not None and internals.has_elements(gradient) else None
-    return lambda: put_gradient(tensor, None if kept is None else _copy(kept))
+def gradient_of(tensor: Tensor, to_host: bool = False) -> Restore:
+    """Save a tensor's `.grad`, without keeping the tensor alive. A sparse one stays on its device."""
+    find, gradient = weakref.ref(tensor), tensor.grad
+    make: Callable[[], Any] | None = None
+    if gradient is not None and internals.has_elements(gradient):
+        is_moved = to_host and gradient.is_dense()
+        make = replace(Live.of(gradient), tensor=None).fresh_tensor if is_moved else partial(_copy, _copy(gradient))
+
+    def restore() -> None:
+        if (found := find()) is not None:
+            put_gradient(found, make and make())
+
+    return restore
 
 
 def _copy(gradient: Tensor) -> Any:

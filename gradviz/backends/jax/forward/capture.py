@@ -19,7 +19,7 @@ from gradviz.backends.jax.holds import JaxHolds
 from gradviz.backends.jax.log_types import JaxLog, JaxPass, JaxStep, JaxValue
 from gradviz.backends.jax.meter import Meter
 from gradviz.backends.jax.remains import as_held
-from gradviz.backends.jax.vocabulary import CALLBACKS, FRAMEWORK
+from gradviz.backends.jax.vocabulary import FRAMEWORK
 from gradviz.record.keeping.keeper import Keeper
 from gradviz.record.log import OWN_TAPE, Log, Raised, Value
 from gradviz.record.run import Run
@@ -88,8 +88,9 @@ class Capture:
             with self.run.journaled(FRAMEWORK, step.op, step.stack):
                 with internals.unrecorded():
                     outputs = compute()
-                # Dispatch is asynchronous: without the wait, a later op would take the blame.
-                return jax.block_until_ready(outputs) if self.run.journal or step.op in CALLBACKS else outputs
+                # Dispatch is asynchronous. Without the wait a later op would take the blame, and reading a result for
+                # which there was no memory aborts the process.
+                return jax.block_until_ready(outputs)
         except Exception as error:
             self.log.raised.append(Raised(FailureKind.FORWARD, error, step))
             raise

@@ -31,6 +31,7 @@ class PassHooks:
         self._values = capture.values
         self._training = updates
         self._edits = edits
+        self._places: set[Stack] = set()  # of the passes that have names
         self.finished: set[LivePass] = set()  # those in which a source without an entry got no gradient
         self.complete: set[LivePass] = set()  # those in which that holds for every leaf
         self.overwritten: dict[
@@ -44,7 +45,7 @@ class PassHooks:
         patches.wrap(*internals.place_of(internals.PARTIAL_BACKWARD), self._grad)
 
     def run_own(self, record: LivePass) -> None:
-        root = record.roots[0].live.tensor
+        root = record.roots[0].live.original()
         if root.stop_gradient:
             self.finished.add(record)
             self.complete.add(record)
@@ -60,11 +61,16 @@ class PassHooks:
         values = [self._values.of(root, stack, is_tracked=True) for root in roots]
         record = PassRecord(values, [], stack, OWN_TAPE, len(log.steps))
         record.seeds = [None if seed is None else on_host(seed) for seed in seeds or ()] or None
-        if len(log.passes) < _PASSES_WITH_NAMES or not accumulates:
+        if len(log.passes) < _PASSES_WITH_NAMES or not (accumulates or stack in self._places):
+            self._places.add(stack)
             record.names = run.stacks.user_locals()
         log.passes.append(record)
         self._training.note_pass(record, accumulates)
         return record
+
+    def _end(self, record: LivePass) -> None:
+        self._capture.keeper.recall.forget()
+        self._capture.keeper.after_pass(record)
 
     def _backward(self, original: Any, roots: Any, seeds: Any, *args: Any) -> None:
         capture = self._capture
@@ -73,8 +79,9 @@ class PassHooks:
             original(roots, seeds, *args)
             return
         capture.run.note_pass()
-        with capture.busy():
+        with capture.busy(), ExitStack() as ending:
             record = self._begin(roots, seeds, stack, accumulates=True)
+            ending.callback(self._end, record)
             if not self._edits.toggles:
                 self._accumulate(record, partial(original, roots, seeds, *args))
                 return
@@ -93,10 +100,12 @@ class PassHooks:
         if stack is None:
             return run()
         capture.run.note_pass()
-        with capture.busy():
+        with capture.busy(), ExitStack() as ending:
             sources = [values.hold(tensor, self._as_source(tensor, stack)) for tensor in inputs]
             given = [None if seed is None else values.of(seed, stack) for seed in seeds or [None] * len(roots)]
             record = self._begin(roots, seeds, stack, accumulates=False)
+            if not creates:  # else it is part of a later pass
+                ending.callback(self._end, record)
             record.sources = [values.holder_of(tensor) for tensor in inputs]
             for holder in record.sources:
                 holder.is_source = True
@@ -109,7 +118,7 @@ class PassHooks:
         return holder.versions[-1] if holder is not None and holder.versions and value.holder is None else value
 
     def _toggled(self, record: LivePass) -> dict[LiveHolder, Any]:
-        record.gradients, gradients = second_pass(self._capture.log, self._edits, record)
+        record.gradients, gradients = second_pass(self._capture.keeper, self._edits, record)
         self.finished.add(record)
         self.complete.add(record)
         if record.gradients.raised:

@@ -50,7 +50,7 @@ class DynamicDifferentiator(Differentiator):
     def _second_pass(
         self, record: LivePass, failed: Collection[LiveStep | None] = (), cuts_as_sources: bool = False
     ) -> LiveGradients:
-        return second_pass(self._log, self._edits, record, failed, cuts_as_sources)[0]
+        return second_pass(self._hooks.capture.keeper, self._edits, record, failed, cuts_as_sources)[0]
 
     def _observed(self, record: LivePass) -> LiveGradients:
         """Give what the pass showed, and what only a second one can: past an exception, or for other parameters."""
@@ -58,7 +58,8 @@ class DynamicDifferentiator(Differentiator):
         seen = Gradients(dict(first.of_sources), dict(first.arrived), dict(first.left), list(first.raised))
         is_finished = record in pass_hooks.finished
         has_others = any(holder.weight is not None and holder not in record.sources for holder in self._log.holders)
-        if not is_finished or (has_others and record not in pass_hooks.complete):
+        is_complete = record in pass_hooks.complete or self._hooks.capture.keeper.is_repeat(record)
+        if not is_finished or (has_others and not is_complete):
             second_look.complete(self._hooks.capture.run, record, seen, is_finished, partial(self._second_pass, record))
         return seen
 

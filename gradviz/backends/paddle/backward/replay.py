@@ -14,13 +14,14 @@ from gradviz.backends.paddle.backward.observer import Observer, is_followed, own
 from gradviz.backends.paddle.backward.reach import followed_inputs, steps_behind
 from gradviz.backends.paddle.forward.calls import InnerPass
 from gradviz.backends.paddle.internals import Tensor
-from gradviz.backends.paddle.log_types import LiveGradients, LiveHolder, LiveLog, LivePass, LiveStep, LiveValue
+from gradviz.backends.paddle.log_types import LiveGradients, LiveHolder, LivePass, LiveStep, LiveValue
 from gradviz.backends.paddle.measure import measure, on_host, to_tensor
 from gradviz.backends.paddle.state import streams_rewound
 from gradviz.backends.paddle.vocabulary import ALL_OR_NONE
 from gradviz.errors import WrongStateError
 from gradviz.record.edits import Edits
 from gradviz.record.failures import at_line
+from gradviz.record.keeping.keeper import Keeper
 from gradviz.record.log import Gradients
 from gradviz.record.second_look import past_failures
 from gradviz.trace.roles import Role
@@ -44,7 +45,7 @@ def seeds_of(record: LivePass, roots: Sequence[Tensor]) -> list[Any]:
 
 
 def second_pass(
-    log: LiveLog,
+    keeper: Keeper,
     edits: Edits,
     record: LivePass,
     failed: Collection[LiveStep | None] = (),
@@ -56,7 +57,7 @@ def second_pass(
     def attempt(passed: Collection[LiveStep | None]) -> LiveGradients:
         nonlocal gradients
         with closing(Observer()) as observer, internals.dynamic_mode():
-            seen, gradients = _Replay(log, edits, observer, passed, cuts_as_sources).differentiate(record)
+            seen, gradients = _Replay(keeper, edits, observer, passed, cuts_as_sources).differentiate(record)
         return seen
 
     with streams_rewound():
@@ -87,9 +88,15 @@ def pull_through(step: LiveStep, slots: Sequence[int], arriving: Sequence[Array 
 
 class _Replay:
     def __init__(
-        self, log: LiveLog, edits: Edits, observer: Observer, failed: Collection[LiveStep | None], cuts_as_sources: bool
+        self,
+        keeper: Keeper,
+        edits: Edits,
+        observer: Observer,
+        failed: Collection[LiveStep | None],
+        cuts_as_sources: bool,
     ) -> None:
-        self._log = log
+        self._log = keeper.log
+        self._recall = keeper.recall
         self._edits = edits
         self._observer = observer
         self._failed = failed  # these pass zeros
@@ -124,8 +131,9 @@ class _Replay:
         entries = map(self._tensor, followed_inputs(step, self._log, self._edits))
         followed = [tensor for tensor in entries if not tensor.stop_gradient]
         if not followed:
-            return [value.live.fresh_tensor() for value in step.outputs]
+            return list(map(self._recorded, step.outputs))
         if step in self._failed:
+            self._recall.bring_back(step.outputs)
             return [_standing_for(value, _zeros_from(followed, value)) for value in step.outputs]
         if step.call is not None and isinstance(step.call.function, InnerPass):
             outputs = self._inner_gradients(step.call.function, step.outputs)
@@ -137,6 +145,7 @@ class _Replay:
         edges = {} if is_rule else own_edges(step.op, inputs)
         inputs = [edges.get(slot, tensor) for slot, tensor in enumerate(inputs)]
         if ends is not None:
+            self._recall.bring_back(step.outputs)
             entry = inputs[step.inputs.index(ends[0])] if ends[0] in step.inputs else followed[0]
             outputs = [_standing_for(value, entry if value is ends[1] else None) for value in step.outputs]
         elif step.role is Role.STOP:
@@ -163,7 +172,7 @@ class _Replay:
             roots, seeds = map(list, zip(*pairs, strict=True))
             gradients = paddle.grad(roots, wanted, seeds, create_graph=True, allow_unused=True)
             found = {id(source): g for source, g in zip(wanted, gradients, strict=True) if g is not None}
-        zeros = (paddle.zeros_like(value.live.fresh_tensor()) for value in results)
+        zeros = (paddle.zeros(value.live.shape, value.live.dtype) for value in results)
         return [found.get(id(source), zero) for source, zero in zip(sources, zeros, strict=True)]
 
     def _for_consumers(self, value: LiveValue, tensor: Tensor) -> Any:
@@ -182,8 +191,13 @@ class _Replay:
 
     def _tensor(self, value: LiveValue) -> Any:
         if value not in self._tensors:
-            self._tensors[value] = value.live.fresh_tensor()
+            self._tensors[value] = self._recorded(value)
         return self._tensors[value]
+
+    def _recorded(self, value: LiveValue) -> Any:
+        """Make a tensor of a value's elements, with no history. Raises `Gone` if they were let go for good."""
+        self._recall.bring_back([value])
+        return value.live.fresh_tensor()
 
 
 def _taking_gradient(tensor: Tensor) -> Any:

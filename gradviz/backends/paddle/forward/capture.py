@@ -18,13 +18,16 @@ from gradviz.backends.paddle.forward.boundaries import Boundaries, Boundary
 from gradviz.backends.paddle.forward.calls import Call, Slot, new_tensors, swapped, tensors_in
 from gradviz.backends.paddle.forward.housekeeping import is_housekeeping
 from gradviz.backends.paddle.forward.ops import hook_ops
+from gradviz.backends.paddle.forward.recomputed import RecomputedBlocks
 from gradviz.backends.paddle.forward.values import Values, Write
+from gradviz.backends.paddle.holds import PaddleHolds
 from gradviz.backends.paddle.internals import Tensor
 from gradviz.backends.paddle.log_types import LiveHolder, LiveStep, LiveValue
 from gradviz.backends.paddle.measure import FRAMEWORK, is_tensor
 from gradviz.backends.paddle.state import State
 from gradviz.backends.paddle.vocabulary import OpKind
 from gradviz.record.cpython.patches import Patches
+from gradviz.record.keeping.keeper import Keeper
 from gradviz.record.log import Raised
 from gradviz.record.run import Run
 from gradviz.record.source.names import named_objects
@@ -42,6 +45,8 @@ class Capture:
         self.observer = Observer(run.journal)
         self.values = Values(run.stacks, self.state, self.observer, self.tensors_in_sight)
         self.log = self.values.log
+        self.keeper = Keeper(self.log, PaddleHolds(self.values))
+        self.recomputed = RecomputedBlocks(self.keeper)
         self.boundaries = Boundaries(run, self.log)
         self.is_quiet = False  # while set, nothing is recorded
         self.is_busy = False  # gradviz itself is at work, so not even writes count
@@ -104,6 +109,7 @@ class Capture:
         self.run.count_op()
         self.is_quiet = self.is_busy = True
         try:
+            self.keeper.tidy()
             return self._recorded(kind, function, args, kwargs, targets, stack)
         finally:
             self.is_quiet = self.is_busy = False
@@ -176,6 +182,7 @@ class Capture:
         if outputs:
             self._finish(add(), outputs, edges, boundary, bool(targets))
             self._note_fill(values.log.steps[-1], args)
+            self.recomputed.note_op(values.log.steps[-1])
         if _has_sparse_gradient(kind, call):  # a replay gives each input an edge of its own
             call.args[-1] = False
         if kind.keeps_statistics:

@@ -44,7 +44,8 @@ class CustomRules:
             return apply(function, *args, **kwargs)
         run = partial(function, *args[_RECOMPUTE_SETTINGS:], **kwargs)
         if boundaries.current is not None or not all(tensor.stop_gradient for tensor in tensors_in(run.args)):
-            return run()
+            with self._capture.recomputed.inside():
+                return run()
         with paddle.no_grad(), boundaries.inside(Boundary("recompute", stack, self._capture.log.scope)):
             return run()
 

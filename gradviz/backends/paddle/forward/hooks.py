@@ -23,6 +23,8 @@ class Hooks:
         self.pass_hooks = PassHooks(self.capture, self.updates, edits)
         self.layers = Layers(self.capture)
         self.compiled = ToStaticCalls(self.capture)
+        self.capture.keeper.repeats_passes = bool(edits.toggles)
+        self.capture.values.id_tables += [self.updates.inspected, self.layers.fed]
 
     def install(self, patches: Patches) -> None:
         others = Crossings(self.capture, self.updates), Flags(self.capture, self.updates), CustomRules(self.capture)

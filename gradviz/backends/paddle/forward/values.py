@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -33,9 +35,23 @@ class Write:
     is_update: bool = False
 
 
+@dataclass(slots=True)
+class _NodeWatch:
+    """A hook that does nothing. It is freed with its node, whose address the next one may get."""
+
+    by_node: dict[int, list[LiveValue]]
+    address: int
+
+    def __call__(self, gradient: Tensor) -> None:
+        pass
+
+    def __del__(self) -> None:
+        self.by_node.pop(self.address, None)
+
+
 class Values:
     def __init__(self, stacks: Stacks, state: State, observer: Observer, in_sight: Callable[[], list[Any]]) -> None:
-        self.log: LiveLog = Log(stacks, lambda live: live.tensor)
+        self.log: LiveLog = Log(stacks, Live.original)
         self.holders: dict[int, LiveHolder] = {}  # by the tensor's id, as are the next two
         self.flags: dict[int, tuple[Any, Boundary]] = {}  # where the run set `stop_gradient`
         self.unused: dict[int, Any] = {}  # parameters that the run has made and not yet used: edits are set-up
@@ -47,6 +63,8 @@ class Values:
         self._by_id: dict[int, LiveValue] = {}
         self._by_node: dict[int, list[LiveValue]] = {}
         self._nodes: list[Any] = []  # so that no node's address is used twice
+        self._is_loose = False
+        self.id_tables: list[set[int]] = []  # of others, from which a tensor that is freed must go
 
     def known(self, tensor: Tensor) -> LiveValue | None:
         return self._by_id.get(id(tensor))
@@ -59,7 +77,7 @@ class Values:
         value = self._by_id.get(id(tensor))
         if value is None:
             value = self._meet(tensor, stack)
-        elif value.live.epoch != len(self.writes.get(value.live.storage, ())):
+        elif self.is_overwritten(value):
             value = self._refresh(tensor, value)
         boundary = self.flags[id(tensor)][1] if id(tensor) in self.flags else value.live.hidden_by
         if not is_tracked or boundary is None or value.step.origin is boundary:
@@ -70,6 +88,9 @@ class Values:
         step.scope = boundary.scope
         step.origin = boundary
         return self.produce(step, tensor)
+
+    def is_overwritten(self, value: LiveValue) -> bool:
+        return value.live.epoch != len(self.writes.get(value.live.storage, ()))
 
     def add(self, op: str, role: Role, inputs: list[LiveValue], stack: Stack) -> LiveStep:
         return self.log.add(op, role, inputs, stack, RECORDED)
@@ -89,7 +110,10 @@ class Values:
         if is_bound:
             self.bind(tensor, value)
             if value.live.requires_grad and (node := tensor.grad_fn) is not None:
-                self._nodes.append(node)
+                if self._is_loose and not tensor.is_leaf:
+                    internals.add_gradient_hook(tensor, _NodeWatch(self._by_node, node.node_ptr()))
+                else:
+                    self._nodes.append(node)
                 siblings = self._by_node.get(node.node_ptr(), ())
                 self._by_node[node.node_ptr()] = [*(v for v in siblings if v.step is step), value]
         return value
@@ -168,14 +192,32 @@ class Values:
         self._observer.attach(step, (), tensors)
         return step
 
+    def loosen(self, steps: Sequence[LiveStep]) -> None:
+        """Know these steps' tensors, and all later nodes of the graph, only for as long as the code holds them."""
+        self._is_loose = True
+        for value in (value for step in steps for value in step.outputs if value.live.tensor is not None):
+            live = value.live
+            if value.step.role is Role.INPUT:
+                self._state.loosen(live.tensor)
+            live.tensor, live.weak = None, weakref.ref(live.tensor, partial(self._forget, id(live.tensor), value))
+
     def release(self) -> None:
         # Newest first, so that freeing one node never frees a long chain, which would recurse.
         for step in reversed(self.log.steps):
             for value in step.outputs:
-                value.live.tensor = None
+                value.live.tensor = value.live.weak = None
         while self._nodes:
             self._nodes.pop()
-        self._by_id, self._by_node, self.flags, self.unused = {}, {}, {}, {}
+        self._by_node.clear()
+        self._by_id, self.flags, self.unused = {}, {}, {}
+
+    def _forget(self, key: int, value: LiveValue, _: object) -> None:
+        """Drop a tensor that is being freed, since the next one may get its id."""
+        self._by_id.pop(key, None)
+        for table in self.id_tables:
+            table.discard(key)
+        if value.step.role is Role.INPUT:
+            self._state.forget(key, is_written=self.is_overwritten(value))
 
     def _meet(self, tensor: Tensor, stack: Stack) -> LiveValue:
         self.unused.pop(id(tensor), None)
@@ -201,7 +243,7 @@ class Values:
             is_own = all(holder is self.holders[id(tensor)] for holder in holders_near(writers))
             if write.is_update or not writers or (is_own and not _may_come_from_host(writers[0])):
                 return self.hold(tensor, self.leaf(tensor, Role.STATE, write.stack))
-            if writers[0].step.role is Role.ASSIGN and writers[0].live.tensor is tensor:
+            if writers[0].step.role is Role.ASSIGN and writers[0].live.original() is tensor:
                 self.bind(tensor, writers[0])
                 return self.hold(tensor, writers[0])
             return self.hold(tensor, self.assign(tensor, writers, write.stack, writers[0].step.op))
