@@ -111,19 +111,25 @@ def _report(target: Target, options: Options, policy: Policy) -> Report:
 
 def report_of(run: Run, policy: Policy, incident: Incident | None = None) -> Report:
     """Record and diagnose a run. If memory runs out, the report says so and keeps no tensors, so training can go on."""
+    report = None
     with run.shortages.surviving(Work.BUILDING):
-        recording = Recording(run, backend_of, LIBRARIES)
-        recording.trace.incident = incident
-        _require_frozen_to_match(recording, policy)
-        run.progress.begin("Looking for faults")
-        report = Report._of(recording, policy)
-        if recording.trace.shortage is not None:
-            report.close()
-        return report
-    collect_now()  # the log of the abandoned run is full of cycles
-    trace = replace(run.shortages.without_graph(), incident=incident)
-    trace.unchecked += run.rehearsal.notes
-    return Report(trace, diagnose(trace, policy), policy)
+        report = _recorded_report(run, policy, incident)
+    if report is None:
+        trace = replace(run.shortages.without_graph(), incident=incident)
+        trace.unchecked += run.rehearsal.notes if hasattr(run, "rehearsal") else []  # which may not have begun
+        report = Report(trace, diagnose(trace, policy), policy)
+    if report._trace.shortage is not None:
+        report.close()
+        collect_now()  # exceptions and their frames form cycles
+    return report
+
+
+def _recorded_report(run: Run, policy: Policy, incident: Incident | None) -> Report:
+    recording = Recording(run, backend_of, LIBRARIES)
+    recording.trace.incident = incident
+    _require_frozen_to_match(recording, policy)
+    run.progress.begin("Looking for faults")
+    return Report._of(recording, policy)
 
 
 def _require_frozen_to_match(recording: Recording, policy: Policy) -> None:

@@ -33,7 +33,8 @@ class Allocator:
         return re.search(self.refusal, exception) is not None
 
 
-PYTHON_ALLOCATOR = Allocator(r"^\w*MemoryError\b|\bstd::bad_alloc\b")
+# A framework may quote the exception of a callback inside its own.
+PYTHON_ALLOCATOR = Allocator(r"^\w*MemoryError\b|\bMemoryError[:(]|\bUnable to allocate \d|\bstd::bad_alloc\b")
 
 
 def process_peak() -> int:

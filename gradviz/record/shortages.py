@@ -111,6 +111,8 @@ class Shortages:
 def _clear_frames(error: BaseException) -> None:
     for cause in causes_of(error):
         traceback.clear_frames(cause.__traceback__)
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            frame.f_locals  # noqa: B018  Before Python 3.13 this is a copy, which only reading it brings up to date.
 
 
 def _is_from_measuring(error: BaseException) -> bool:

@@ -64,7 +64,7 @@ def test_wherever_memory_runs_out_that_is_the_one_finding_and_training_goes_on(t
         if not report.ok:
             assert "on the device" in only_shortage(report).message
         assert is_same(before, training.state())
-        training.leave_room(max(share, 1.0))
+        training.leave_room(max(share, 1.02))  # a few small tensors may stay
         training.step()
         report.close()
     assert not outcomes[0] and outcomes[-1]

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from gradviz.record.allocator import Allocator, size_named_in
 
-# The same exception stands for a full disk, a quota and too many open files.
-_REFUSAL = r"(?s)\bResourceExhaustedError\b.*(\bOOM\b|[Oo]ut of memory|allocate memory)"
+# The same exception stands for some other limits. A graph's gives its reason last, where it may have been cut off.
+_REFUSAL = r"(?s)\bResourceExhaustedError\b(?!.*(No space left|open files|[Qq]uota|too large|Too many links))"
 _TENSOR = re.compile(r"allocating tensor with shape ?\[([\d,]*)\] and type (\w+)")
 
 

@@ -13,6 +13,7 @@ from gradviz.trace.model import Node, Trace
 from gradviz.trace.roles import LEAVES, Role
 from gradviz.trace.stats import Stats
 
+_RECEIVED = "it takes in other workers' values", "Look at the other workers' reports: one shows where it begins."
 _OPS_AFTER_SOFTMAX = 3  # a cast or a gather may stand between a softmax and its logarithm
 
 
@@ -39,6 +40,8 @@ def backward(trace: Trace, node: Node, gradient: Stats | None, matrix: SingularM
     if found := _at_singular_point(trace, node, gradient):
         cause, fix = found
         return f"{evidence}: {cause}.", fix
+    if node.role is Role.EXCHANGE:
+        return f"{evidence}: {_RECEIVED[0]}.", _RECEIVED[1]
     if node.role is Role.CUSTOM:
         fix = "Guard the custom rule against division by zero, overflow, and roots or logarithms of zero."
         return f"{evidence}.", fix
@@ -91,6 +94,8 @@ def _outside_domain(trace: Trace, node: Node, result: Stats) -> tuple[str, str] 
     not_positive = negatives or _zeros(given)
     if (label := operands.ignored_label_behind(trace, node)) is not None:
         return f"{labels.all_ignored(label)}, so the mean divides 0 by 0", labels.KEEP_SOME
+    if node.role is Role.EXCHANGE:
+        return _RECEIVED
     if node.role is Role.LOG and not_positive:
         if not negatives and _follows_softmax(trace, node):
             return not_positive, f"Take the logarithm from the logits: `{spell(trace, 'log_softmax', 'logits')}`."

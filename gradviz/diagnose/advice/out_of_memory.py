@@ -17,7 +17,6 @@ _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _OWN_WORK = {
     Work.MEASURING: "measuring a tensor",
     Work.BUILDING: "building the report",
-    Work.COMPARING: "comparing the run with its compiled form or with finite differences",
     Work.PROBING: "measuring whether an output depends on other examples or on its label",
 }
 _SMALLER_CHECK = (
@@ -39,10 +38,11 @@ def place(node: Node | None, is_backward: bool) -> str:
 
 def in_own_work(trace: Trace, shortage: Shortage, where: str) -> Wording:
     """Word a shortage that gradviz met while it worked for itself."""
-    cause = f"gradviz itself ran out of memory while {_OWN_WORK[shortage.work]}. That shows no fault in your code."
-    fix = _SMALLER_CHECK
-    if shortage.work is Work.COMPARING:
-        fix += " Or leave the comparison out, with `compiled=False` and without `verify`."
+    if shortage.work is Work.COMPARING:  # which runs the user's compiled code, so either may be the cause
+        cause = "The run had room, and the comparison with its compiled form or with finite differences had none."
+        fix = f"{_SMALLER_CHECK} Or leave the comparison out, with `compiled=False` and without `verify`."
+    else:
+        cause, fix = f"gradviz itself ran out of memory while {_OWN_WORK[shortage.work]}.", _SMALLER_CHECK
     return Wording(f"The check ran out of memory{where}", join(cause, _figures(trace, shortage)), fix)
 
 

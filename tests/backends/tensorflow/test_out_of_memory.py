@@ -44,7 +44,7 @@ def test_compiled_code_that_alone_is_refused_memory_is_no_mismatch():
 
     size = tf.constant([2**23, 2**23])
     report = gradviz.check(lambda: loss(size))
-    finding = only_alarm(report, "out_of_memory", "loss(size)")
+    finding = only_alarm(report, "out_of_memory", "tf.random.uniform")
     assert finding.severity == "warning" and "compiled=False" in finding.fix
     assert gradviz.check(lambda: loss(size), compiled=False).ok
     assert not gradviz.check(lambda: loss(size), allow="out_of_memory").ok
