@@ -13,18 +13,23 @@ import torch
 from torch import Tensor
 
 from gradviz.backends.torch import internals
+from gradviz.backends.torch.allocator import ALLOCATOR
 from gradviz.backends.torch.backward.observer import Observer
 from gradviz.backends.torch.copies import can_leave_device
 from gradviz.backends.torch.forward.calls import Call, map_tensors, plain_autograd
+from gradviz.backends.torch.forward.lockstep import NeedsWorkers
 from gradviz.backends.torch.forward.memory import Live
 from gradviz.backends.torch.forward.values import UNSEEN_EDIT, Values
 from gradviz.backends.torch.log_types import InnerPass, TorchStep, TorchValue
 from gradviz.backends.torch.measure import is_ordinary, on_host, sample_tensors
-from gradviz.backends.torch.summaries import DeviceSummaries, in_full, summary_on_host
+from gradviz.backends.torch.shard_internals import local_part
+from gradviz.backends.torch.summaries import DeviceSummaries
+from gradviz.record.failures import describe
 from gradviz.record.keeping.holds import Holds
-from gradviz.trace.roles import LEAVES, Role
+from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array, Stats
 
+_NOT_FUNCTIONS = (InnerPass, NeedsWorkers)
 _HISTOGRAMS_AT_A_PLACE = 4  # of data, for the rules that judge the first few batches' targets
 _FETCHED_TOGETHER = 2**20  # bytes: a larger tensor is worth a transfer of its own
 
@@ -52,7 +57,11 @@ class TorchHolds(Holds):
             if step.call is not None and not step.call.is_bare:
                 _drop_lenders(step.call)
             for value in step.outputs:
-                if value.holder is None and value.live.tensor is not None and is_ordinary(value.live.tensor):
+                if (
+                    value.holder is None
+                    and value.live.tensor is not None
+                    and is_ordinary(local_part(value.live.tensor))
+                ):
                     self._values.loosen(value)
 
     def sample(self, values: Sequence[TorchValue]) -> Sequence[Array | None]:
@@ -63,7 +72,8 @@ class TorchHolds(Holds):
             for value in values:
                 live, step = value.live, value.step
                 data = live.stored()
-                live.stats = live.stats or self._measure(value, data)
+                live.stats = live.stats.summarise(False) if live.stats else self._measure(value, data)
+                live.array = None
                 live.device = live.device or data.device
                 live.data = _form(data.shape, data.dtype)
                 if not step.inputs and isinstance(step.origin, np.ndarray):
@@ -75,12 +85,12 @@ class TorchHolds(Holds):
         if tensor is None or live.epoch != live.memory.epoch:
             return False
         with internals.unseen():
-            live.data, live.device = tensor.detach(), None
+            live.data, live.device = local_part(tensor).detach(), None
         return True
 
     def can_recompute(self, step: TorchStep) -> bool:
         call = step.call
-        if call is None or call.function is None or type(call.function) is InnerPass or step.op == UNSEEN_EDIT:
+        if call is None or call.function is None or type(call.function) in _NOT_FUNCTIONS or step.op == UNSEEN_EDIT:
             return False
         if step.role is Role.CUSTOM and step.op != "register_hook":
             return len(_results_inside(step)) == len(step.outputs)
@@ -118,17 +128,25 @@ class TorchHolds(Holds):
             for live, part in zip(lives, fetched, strict=True):
                 live.data, live.device = part.view(live.data.shape), live.data.device
 
-    def _measure(self, value: TorchValue, data: Tensor) -> Stats:
+    def _may_be_a_target(self, value: TorchValue) -> bool:
+        """Say whether a value needs its histogram: it is data or a stop's result, and among its place's first."""
         step = value.step
-        if step.role is not Role.GRADIENT and value.holder is None and (not value.derived or step.role is Role.STOP):
-            place = step.op, step.stack, len(step.inputs), data.shape if step.role in LEAVES else None
-            self._histograms[place] += 1
-            if self._histograms[place] <= _HISTOGRAMS_AT_A_PLACE:
-                return in_full(on_host(data))
-        if data.is_cpu:
-            return summary_on_host(on_host(data))
+        if step.role is Role.GRADIENT or value.holder is not None or (value.derived and step.role is not Role.STOP):
+            return False
+        place = step.op, step.stack, None if step.inputs else value.live.stored().shape
+        self._histograms[place] += 1
+        return self._histograms[place] <= _HISTOGRAMS_AT_A_PLACE
+
+    def _measure(self, value: TorchValue, data: Tensor) -> Stats:
+        if (with_histogram := self._may_be_a_target(value)) or data.is_cpu:
+            return Stats.of(on_host(data)).summarise(with_histogram)
         stats = Stats(tuple(data.shape), math.nan)
-        self._summaries.add(stats, data)
+        try:
+            self._summaries.add(stats, data)
+        except RuntimeError as error:
+            if not ALLOCATOR.has_refused(describe(error)):
+                raise
+            return Stats.of(on_host(data.cpu())).summarise(False)  # a full device must still be able to let go
         return stats
 
 
