@@ -33,6 +33,11 @@ def imported_backends() -> list[Backend]:
     return [backend_of(framework) for framework in FRAMEWORKS if is_imported(framework)]
 
 
+def supported_frameworks() -> list[str]:
+    """List the imported frameworks whose version is supported. No part of any other's backend may be imported."""
+    return [name for name in filter(is_imported, FRAMEWORKS) if not isinstance(backend_of(name), Unsupported)]
+
+
 def watching_of(framework: str) -> Watching:
     """Import the part of a backend that serves `watch`. Raise if the framework's version is not supported."""
     if isinstance(backend := backend_of(framework), Unsupported):
