@@ -34,7 +34,7 @@ from gradviz.record import assemble
 from gradviz.record.assemble import Measures
 from gradviz.record.backend import Answers, Recorder
 from gradviz.record.edits import Edits
-from gradviz.record.ending import first_failure
+from gradviz.record.ending import causes_of, first_failure
 from gradviz.record.failures import describe
 from gradviz.record.log import OWN_TAPE, ancestry
 from gradviz.record.movement import Gauge
@@ -198,6 +198,25 @@ class JaxAnswers(Answers):
     def pull(self, step: JaxStep, slots: Sequence[int], arriving: Sequence[jax.Array | None]) -> list[jax.Array | None]:
         return op_of(step).pull([value.live for value in step.inputs], tuple(slots), list(arriving))
 
+    def leave_device(self) -> None:
+        """Let go of every large array, if any lay on a device. A toggle on a lean run runs the code again anyway."""
+        if not (self.keeper.is_lean and self._capture.holds.has_met_device):
+            return
+        self.keeper.let_go_of_everything()
+        self._capture.drop_arrays()
+        for call in self._calls.compiled:
+            call.arrays = ()
+        for record, run in self._transforms.runs.items():
+            record.names, run.names, run.residuals = {}, {}, {}
+        raised = [*self.log.raised, *(each for record in self.log.passes for each in record.gradients.raised)]
+        for error in (self.error, self._calls.tracing_error, *(each.error for each in raised)):
+            for cause in causes_of(error):
+                cause.__traceback__ = None  # whose frames hold the code's arrays
+        if self._target is not None:
+            self._target.leaves = []
+        self.result = self._result.result = self._wrt = None
+        self._leaves, self._namespaces = [], []
+
     def has_compiled_calls(self) -> bool:
         return bool(self._calls.compiled)
 
@@ -223,6 +242,7 @@ class JaxAnswers(Answers):
         return self._failure(toggled, None if any(self.error is each for each in by_passes) else self.error)
 
     def close(self) -> None:
+        self.leave_device()  # the trace's statistics may still be waiting for their details
         super().close()
         self._capture.close()
         self._calls.compiled.clear()

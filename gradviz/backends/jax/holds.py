@@ -27,6 +27,7 @@ class JaxHolds(Holds):
         self._by_id = by_id
         self._meter = meter
         self._remains: dict[JaxValue, Remains] = {}  # also of the values that are back for a while
+        self.has_met_device = False
         self._histograms: Counter[object] = Counter()
 
     def size_of(self, value: JaxValue) -> int:
@@ -35,7 +36,8 @@ class JaxHolds(Holds):
         return live.size * live.dtype.itemsize if is_array else 0
 
     def is_on_device(self, value: JaxValue) -> bool:
-        return is_on_device(value.live)
+        self.has_met_device |= (found := is_on_device(value.live))
+        return found
 
     def sample(self, values: Sequence[JaxValue]) -> Sequence[Array | None]:
         return samples_of([value.live for value in values])

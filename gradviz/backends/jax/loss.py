@@ -19,7 +19,7 @@ class ReturnedValue:
 
     def __init__(self, capture: Capture, result: object, jacobians: list[JaxPass], wrote_variables: bool) -> None:
         self._capture = capture
-        self._result = result
+        self.result = result
         self._jacobians = jacobians
         self._wrote_variables = wrote_variables
         self.value = _value_of_loss(capture, pick_loss(result))
@@ -54,7 +54,7 @@ class ReturnedValue:
             # A derivative that is zero everywhere may have no history, so what its function read counts too.
             roots = [root for record in passes for root in record.roots]
             return not parameters.isdisjoint(ancestry([returned, *roots]))
-        handed_back = (capture.values.get(id(leaf)) for leaf in jax.tree_util.tree_leaves(self._result))
+        handed_back = (capture.values.get(id(leaf)) for leaf in jax.tree_util.tree_leaves(self.result))
         trains = any(map(lineage.is_updated, [*handed_back, *parameters])) or self._wrote_variables
         # An inner loop feeds its gradients, with the weights, to a new loss. A gradient's norm has gradients alone.
         trains_others = not (parameters - lineage.versions.keys()).isdisjoint(ancestry([returned]))

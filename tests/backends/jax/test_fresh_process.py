@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -102,3 +103,11 @@ for attempt in (gradviz.check, lambda f, x: gradviz.watch(f)(x)):
         print(error)
 """
     assert output_of(program, tmp_path).count("cannot record JAX") == 2
+
+
+@pytest.mark.parametrize("marks", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
+def test_on_four_devices(marks):
+    tests = Path(__file__).with_name("on_four_devices.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "-p", "no:cacheprovider", str(tests)]
+    done = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

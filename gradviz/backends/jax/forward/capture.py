@@ -147,15 +147,22 @@ class Capture:
         """Remember what an array was made from. It becomes a leaf only if an op uses it."""
         self._from_host[id(array)] = (array, origin, self.places.stack())
 
-    def close(self) -> None:
+    def drop_arrays(self) -> None:
+        """Let go of the arrays that are held beside the log."""
+        self.meter.flush()
         self.places.close()
+        self.residuals.end_doubt()
+        self._from_host.clear()
+        self.first_arguments = None
+        for parameter in self.lineage.parameters:
+            parameter.first_array, parameter.last_arrays = None, []
+
+    def close(self) -> None:
+        self.drop_arrays()
         self.lineage.close()
         self.values.clear()
         self.holds.close()
         self.meter.close()
-        self.residuals.end_doubt()
-        self._from_host.clear()
-        self.first_arguments = None
 
 
 def _as_written(origin: object) -> object:

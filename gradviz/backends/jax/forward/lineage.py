@@ -137,8 +137,6 @@ class Lineage:
         return value in self.versions and value in self.from_gradients
 
     def close(self) -> None:
-        for parameter in self.parameters:
-            parameter.first_array, parameter.last_arrays = None, []
         self.versions.clear()
         self.from_gradients.clear()
         self._from_weights.clear()
