@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ from gradviz.record.keeping.holds import Holds
 from gradviz.trace.roles import LEAVES
 from gradviz.trace.stats import Array
 
+_ARRAYS = (internals.ConcreteArray, np.ndarray, Remains)
 _HISTOGRAMS_AT_A_PLACE = 4  # of data, for the rules that judge the first few batches' targets
 
 
@@ -32,8 +34,8 @@ class JaxHolds(Holds):
 
     def size_of(self, value: JaxValue) -> int:
         live = value.live
-        is_array = isinstance(live, internals.ConcreteArray | np.ndarray | Remains) and has_numbers(live)
-        return live.size * live.dtype.itemsize if is_array else 0
+        is_array = issubclass(type(live), _ARRAYS) and has_numbers(live)
+        return math.prod(live.shape) * live.dtype.itemsize if is_array else 0
 
     def is_on_device(self, value: JaxValue) -> bool:
         self.has_met_device |= (found := is_on_device(value.live))

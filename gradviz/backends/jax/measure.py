@@ -50,7 +50,7 @@ def carries_gradient(array: jax.Array) -> bool:
 
 def has_numbers(array: jax.Array) -> bool:
     """Say whether there is anything to measure, unlike in a key or a reference."""
-    return _traits(_dtype(array))[2] and not isinstance(array, jax.Ref)
+    return _traits(_dtype(array))[2] and type(array) is not jax.Ref
 
 
 def is_array(candidate: object) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 
 from gradviz.backends.jax import internals, reductions
 from gradviz.backends.jax.log_types import JaxValue
-from gradviz.backends.jax.measure import array_of, has_numbers
+from gradviz.backends.jax.measure import has_numbers
 from gradviz.record.device_meter import DeviceMeter
 from gradviz.record.movement import distance_between, sample_arrays
 from gradviz.trace.stats import Array, Stats
@@ -20,7 +21,12 @@ def is_on_device(array: object) -> bool:
     """Say whether an array is sharded, or lies elsewhere than on the default CPU device."""
     if type(array) is not internals.ConcreteArray:
         return False
-    device, *others = array.sharding.device_set
+    return _is_elsewhere(array.sharding)
+
+
+@lru_cache(maxsize=256)
+def _is_elsewhere(sharding: jax.sharding.Sharding) -> bool:
+    device, *others = sharding.device_set
     return bool(others or device.platform != "cpu" or device.id)
 
 
@@ -77,5 +83,4 @@ def samples_of(arrays: Sequence[Any]) -> list[Array | None]:
 
 
 def _in_place(array: jax.Array) -> Array:
-    with internals.unrecorded():
-        return np.asarray(array_of(array))
+    return np.asarray(array, getattr(array, "dtype", None))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -136,16 +137,27 @@ def keep_storage(tensor: Tensor) -> Callable[[], object]:
     return lambda: tensor.get_tensor()._share_data_with(kept)
 
 
+def graph_node(tensor: Tensor) -> Any:
+    """Give `grad_fn`. Paddle 3.3 leaks a reference at each read, which would keep the whole graph for good."""
+    node = tensor.grad_fn
+    if node is not None:
+        before = sys.getrefcount(node)
+        tensor.grad_fn  # noqa: B018
+        for _ in range(2 * (sys.getrefcount(node) - before)):  # none, once Paddle is mended
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
+    return node
+
+
 def node_of(tensor: Tensor) -> int | None:
     """The address of its node in the graph."""
-    node = tensor.grad_fn
+    node = graph_node(tensor)
     return None if node is None else int(node.node_ptr())
 
 
 def ends_of_graph(tensors: Iterable[Tensor], known: Container[int] = ()) -> list[int]:
     """The first nodes behind the tensors that are a leaf's or known."""
     ends, seen = [], set[int]()
-    todo = [tensor.grad_fn for tensor in tensors]
+    todo = list(map(graph_node, tensors))
     while todo:
         node = todo.pop()
         if node is not None and (address := node.node_ptr()) not in seen:

@@ -151,7 +151,7 @@ class PassHooks:
         entering = self._training.ledger.adding(record, holders if record.by_user else ())
         with entering, self._observed(record, is_partial=False), ExitStack() as hooks:
             for holder in holders:
-                if (tensor := holder.live).grad_fn is not None:
+                if internals.graph_node(tensor := holder.live) is not None:
                     number = internals.add_gradient_hook(tensor, partial(reach, holder))
                     hooks.callback(internals.remove_gradient_hook, tensor, number)
                 if tensor.is_leaf and tensor.grad is not None:

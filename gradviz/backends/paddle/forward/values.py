@@ -109,7 +109,7 @@ class Values:
         step.outputs.append(value)
         if is_bound:
             self.bind(tensor, value)
-            if value.live.requires_grad and (node := tensor.grad_fn) is not None:
+            if value.live.requires_grad and (node := internals.graph_node(tensor)) is not None:
                 if self._is_loose and not tensor.is_leaf:
                     internals.add_gradient_hook(tensor, _NodeWatch(self._by_node, node.node_ptr()))
                 else:
@@ -224,7 +224,7 @@ class Values:
         if not tensor.is_leaf:
             if tensor.stop_gradient:  # only the attribute leaves a tensor its graph
                 self.flags.setdefault(id(tensor), (tensor, Boundary("stop_gradient", None)))
-            step = self.adopt(tensor.grad_fn.name().removesuffix("GradNode").lower(), [tensor], stack)
+            step = self.adopt(internals.graph_node(tensor).name().removesuffix("GradNode").lower(), [tensor], stack)
             step.label = "computed unseen"
             # `create_parameter(...) * 0.1` has lost its leaf, and is what the user takes for the parameter.
             is_orphan = not step.inputs and not tensor.stop_gradient
