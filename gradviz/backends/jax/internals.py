@@ -155,9 +155,12 @@ def mesh_in_force() -> Any:
 @contextmanager
 def under_mesh(concrete: Any) -> Iterator[None]:
     """Do as `jax.set_mesh`, which refuses to work inside a transformation. None sets no mesh."""
-    concrete = _NO_MESH if concrete is None else concrete
-    old, old_abstract = _MESH.swap_local(concrete), _ABSTRACT_MESH.swap_local(concrete.abstract_mesh)
+    old, old_abstract = _MESH.get_local(), _ABSTRACT_MESH.get_local()
     try:
+        if concrete != mesh_in_force():  # to the caches of `jit`, an empty mesh differs from none
+            concrete = _NO_MESH if concrete is None else concrete
+            _MESH.set_local(concrete)
+            _ABSTRACT_MESH.set_local(concrete.abstract_mesh)
         yield
     finally:
         _MESH.set_local(old)

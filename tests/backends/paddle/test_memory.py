@@ -138,6 +138,7 @@ def test_what_the_run_wrote_through_a_passing_tensor_is_put_back():
     np.testing.assert_array_equal(weight.grad.numpy(), gradient)
 
 
-@pytest.mark.parametrize("path", cases_of("paddle"))
+# Paddle converts equal source only once in a process, so `to_static` would name the file of the casebook's own run.
+@pytest.mark.parametrize("path", [case for case in cases_of("paddle") if "static" not in case.id])
 def test_case_when_lean(path, tmp_path):
     Case(path, tmp_path).assert_passes()
