@@ -5,15 +5,14 @@ from __future__ import annotations
 from importlib import import_module
 from importlib.util import find_spec
 
-from gradviz.record import FRAMEWORKS
+from gradviz.backends import supported_frameworks
 from gradviz.record.allocator import PYTHON_ALLOCATOR, Allocator
-from gradviz.record.cpython.imports import is_imported
 from gradviz.record.failures import describe
 
 
 def imported_allocators() -> list[Allocator]:
     """List those of the frameworks that the user has imported, and Python's."""
-    modules = (f"{__package__}.{framework}.allocator" for framework in FRAMEWORKS if is_imported(framework))
+    modules = (f"{__package__}.{framework}.allocator" for framework in supported_frameworks())
     return [*(import_module(name).ALLOCATOR for name in modules if find_spec(name)), PYTHON_ALLOCATOR]
 
 

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from jupyter_client.manager import start_new_kernel
 
 TRAINING = """
@@ -23,6 +24,7 @@ IMPATIENT = "import gradviz.record.progress\ngradviz.record.progress.QUIET_SECON
 LAST = r"Looking for faults… \(2 updates, 8 backward passes, \d+ ops, \d+ s\)"
 
 
+@pytest.mark.slow
 def test_the_command_tells_it_on_stderr(tmp_path):
     (tmp_path / "train.py").write_text(f"{IMPATIENT}{TRAINING}train()")
     command = [sys.executable, "-m", "gradviz", "run", "train.py"]
