@@ -28,7 +28,7 @@ _TAKES_SYMMETRIC = frozenset({"cholesky", "cholesky_ex", "eigh", "eigvalsh"})
 _TAKES_SPECIAL = frozenset({"ctc_loss", "cholesky_solve", "cholesky_inverse", "lstsq"})
 
 
-def verify_ops(steps: Sequence[TorchStep], trace: Trace, run: Run, recall: Recall | None = None) -> None:
+def verify_ops(steps: Sequence[TorchStep], trace: Trace, run: Run, recall: Recall) -> None:
     """Compare each op's derivative with finite differences, and its result on a device with that on the CPU."""
 
     def probe_of(node: Node) -> Probe | None:
@@ -123,15 +123,14 @@ def _probe(step: TorchStep, call: Call, convert: Callable[[Any], Any]) -> Probe:
     return Probe({slot: np.array(_as_stored(inputs[slot])) for slot in followed}, forward, backward)
 
 
-def _compare_with_cpu(steps: Sequence[TorchStep], trace: Trace, run: Run, recall: Recall | None) -> None:
+def _compare_with_cpu(steps: Sequence[TorchStep], trace: Trace, run: Run, recall: Recall) -> None:
     """Name the first op that ran on a device and gives something else on the CPU.
 
     Of the ops whose tensors were let go, the first at each place in the code is computed again for this.
     """
     calls = {step: call for step in steps if (call := _call_on_device(step)) is not None}
     firsts = {(step.op, step.stack): step for step in reversed(calls)}
-    if recall is not None:
-        recall.offer(value for step in firsts.values() for value in (*step.inputs, *step.outputs))
+    recall.offer(value for step in firsts.values() for value in (*step.inputs, *step.outputs))
     for step, call in calls.items():
         if step.op in WITHOUT_INVARIANTS:
             run.note_unchecked(

@@ -23,6 +23,7 @@ class Room:
         self._taken: Counter[Any] = Counter()
 
     def end_step(self, has_updated: bool) -> None:
+        """Free the space for the next step, which writes its copies into the same memory."""
         self._updates += has_updated
         self._taken.clear()
 
