@@ -30,6 +30,7 @@ def test_two_workers(tmp_path):
             assert seen[f"set-up {form}"]["parameters"].keys() == seen[f"set-up {form}"]["plain"].keys()
         for form in ("fsdp", "tensor", "sequence"):
             assert seen[f"history {form}"]["seen"] == pytest.approx(seen[f"history {form}"]["plain"], rel=1e-5)
+        assert list(seen["healthy fsdp"]["loss"]["parameters"]) == list(seen["healthy fsdp"]["plain"])
         assert seen["in the middle"] is True
         assert seen["freed"]["parameters"] == {"weight": [[512, 512], pytest.approx(seen["freed"]["plain"], rel=1e-4)]}
         assert seen["output"]["ok"]

@@ -23,6 +23,7 @@ from gradviz.backends.torch.forward.calls import Call, Slot, tensors_in
 from gradviz.backends.torch.forward.capture import Capture
 from gradviz.backends.torch.forward.lockstep import Lockstep, NeedsWorkers
 from gradviz.backends.torch.forward.memory import Edit
+from gradviz.backends.torch.forward.modules import named_parameters
 from gradviz.backends.torch.log_types import TorchHolder, TorchPass, TorchStep, TorchValue
 from gradviz.backends.torch.shard_internals import DTENSOR, FSDP, find, is_dtensor, local_part
 from gradviz.record.cpython.imports import once_imported
@@ -161,8 +162,12 @@ class Sharding:
             modules = [each for each in module.modules() if (id(each), type(each)) not in self._met]
             self._met.update((id(each), type(each)) for each in modules)
             shard_internals.refuse_first_fsdp(modules)
-            for state in shard_internals.fsdp_states(modules):
+            if states := shard_internals.fsdp_states(modules):
                 shard_internals.require()
+                shard_internals.note_copies(modules)
+                for _, parameter in named_parameters(module):  # so that they are listed in the model's order
+                    self._values.holder_of(parameter)
+            for state in states:
                 self._capture.state.keep(shard_internals.fsdp_state, state)
                 for group in shard_internals.groups_of(state):
                     self._note_copies(group)
