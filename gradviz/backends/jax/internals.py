@@ -50,7 +50,8 @@ unrecorded: Callable[[], AbstractContextManager[None]] = core.eval_context
 eval_jaxpr = core.eval_jaxpr
 
 _mesh_in_force = mesh.get_concrete_mesh
-_MESH, _ABSTRACT_MESH = config.device_context, config.abstract_mesh_context_manager
+_mesh_settings: Any = mesh if hasattr(mesh, "device_context") else config  # remove `config` when JAX 0.10 is dropped
+_MESH, _ABSTRACT_MESH = _mesh_settings.device_context, _mesh_settings.abstract_mesh_context_manager
 _NO_MESH = mesh.empty_concrete_mesh
 _flatten = ad.ft.flatten
 _linearize = ad.linearize
