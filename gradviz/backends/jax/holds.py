@@ -51,7 +51,7 @@ class JaxHolds(Holds):
                 self._remains[value] = self._remains_of(value.live)
             if value.holder is not None:
                 value.holder.live = self._remains[value]
-            value.live = self._remains[value]  # type: ignore[assignment]
+            value.live = self._remains[value]
             if isinstance(value.step.origin, np.ndarray):
                 value.step.origin = Remains(value.step.origin)
 

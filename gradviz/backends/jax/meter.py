@@ -17,7 +17,7 @@ from gradviz.record.movement import distance_between, sample_arrays
 from gradviz.trace.stats import Array, Stats
 
 
-def is_on_device(array: object) -> bool:
+def is_on_device(array: Any) -> bool:
     """Say whether an array is sharded, or lies elsewhere than on the default CPU device."""
     if type(array) is not internals.ConcreteArray:
         return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,6 +10,8 @@ from types import BuiltinFunctionType, FrameType
 from typing import Any, TypeAlias
 
 import paddle
+
+from gradviz.record.cpython.references import read_without_leak
 
 Tensor: TypeAlias = Any  # a `paddle.Tensor`, whose types mypy does not read
 
@@ -139,13 +140,7 @@ def keep_storage(tensor: Tensor) -> Callable[[], object]:
 
 def graph_node(tensor: Tensor) -> Any:
     """Give `grad_fn`. Paddle 3.3 leaks a reference at each read, which would keep the whole graph for good."""
-    node = tensor.grad_fn
-    if node is not None:
-        before = sys.getrefcount(node)
-        tensor.grad_fn  # noqa: B018
-        for _ in range(2 * (sys.getrefcount(node) - before)):  # none, once Paddle is mended
-            ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
-    return node
+    return read_without_leak(tensor, "grad_fn")  # once it does not, `tensor.grad_fn` will do
 
 
 def node_of(tensor: Tensor) -> int | None:

@@ -206,7 +206,8 @@ class _Backward:
         run = self._capture.run
         try:
             with run.journaled(FRAMEWORK, step.op, step.stack, backward=True):
-                return jax.block_until_ready(rule())  # as for an op, so that a failure is laid to this derivative
+                jax.block_until_ready(leaving := rule())  # as for an op, so that a failure is laid to this derivative
+                return leaving
         except Exception as error:
             has_no_rule = step.op in _HINTS or isinstance(error, NotImplementedError)
             kind = FailureKind.NO_RULE if has_no_rule and step.role is not Role.CUSTOM else FailureKind.BACKWARD

@@ -90,7 +90,8 @@ class Capture:
                     outputs = compute()
                 # Dispatch is asynchronous. Without the wait a later op would take the blame, and reading a result for
                 # which there was no memory aborts the process.
-                return jax.block_until_ready(outputs)
+                jax.block_until_ready(outputs)
+                return outputs
         except Exception as error:
             self.log.raised.append(Raised(FailureKind.FORWARD, error, step))
             raise

@@ -58,8 +58,8 @@ class RecomputedBlocks:
                 inside.append((value, tensor))
         new, self._new = self._new, []
         for saved in new:
-            if value := next((value for value, tensor in inside if _is_same(saved.tensor, tensor)), None):
-                saved.tensor, saved.value, saved.entries = None, value, self._entries
+            if same := [value for value, tensor in inside if _is_same(saved.tensor, tensor)]:
+                saved.tensor, saved.value, saved.entries = None, same[0], self._entries
 
     def _pack(self, tensor: Tensor) -> _Saved:
         self._new.append(saved := _Saved(tensor.detach()))
