@@ -11,6 +11,7 @@ from support.cases import Case, alarms, cases_of
 from support.lean import turn_lean
 
 import gradviz
+from gradviz.backends.jax.holds import JaxHolds
 from gradviz.record.keeping import keeper
 
 ROWS, WIDTH = 12, 8
@@ -123,6 +124,17 @@ def test_a_returned_loss_over_many_batches_is_differentiated():
 
     found = [each.norm for each in gradviz.check(total, WEIGHTS).parameters.values()]
     assert found == pytest.approx(list(map(np.linalg.norm, jax.grad(total)(WEIGHTS))), rel=1e-4)
+
+
+def test_a_pass_computes_each_value_again_only_a_few_times(monkeypatch):
+    def recurrent(weights, xs):
+        _, states = jax.lax.scan(lambda h, row: (jnp.tanh(h @ weights[1] + row),) * 2, xs[0], xs @ weights[0])
+        return states.mean()
+
+    steps, recompute = [], JaxHolds.recompute
+    monkeypatch.setattr(JaxHolds, "recompute", lambda self, step: steps.append(step.id) or recompute(self, step))
+    report = gradviz.check(recurrent, WEIGHTS, BATCHES, compiled=False)
+    assert report.ok and 0 < len(steps) < 4 * len(report.nodes)
 
 
 def test_a_pullback_works_after_other_passes():

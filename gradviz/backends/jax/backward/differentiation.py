@@ -173,7 +173,7 @@ class _Backward:
     def through(self, step: JaxStep, slots: Slots, arriving: list[jax.Array | None]) -> None:
         # Forward mode passes through a while loop, and the picture of such a pass is drawn by this reverse one.
         op = IDENTITY if step.op == WHILE and self._record.forward_mode else op_of(step)
-        self._capture.keeper.recall.bring_back_in_turn(step.inputs)
+        self._capture.keeper.recall.bring_back_in_turn(step.inputs, at=step)
         leaving = self._attempt(step, lambda: op.pull([value.live for value in step.inputs], slots, arriving))
         if leaving is None:
             return
