@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 
 import jax
@@ -16,21 +15,22 @@ from gradviz.backends.jax.measure import has_numbers
 from gradviz.backends.jax.meter import Meter, is_on_device, samples_of
 from gradviz.backends.jax.remains import Remains, as_held
 from gradviz.backends.jax.vocabulary import UNREPEATABLE
+from gradviz.record.keeping.histograms import Histograms
 from gradviz.record.keeping.holds import Holds
-from gradviz.trace.roles import LEAVES
 from gradviz.trace.stats import Array
 
 _ARRAYS = (internals.ConcreteArray, np.ndarray, Remains)
-_HISTOGRAMS_AT_A_PLACE = 4  # of data, for the rules that judge the first few batches' targets
 
 
 class JaxHolds(Holds):
+    """A value that is gone has `Remains` in place of its array."""
+
     def __init__(self, by_id: dict[int, JaxValue], meter: Meter) -> None:
         self._by_id = by_id
         self._meter = meter
         self._remains: dict[JaxValue, Remains] = {}  # also of the values that are back for a while
         self.has_met_device = False
-        self._histograms: Counter[object] = Counter()
+        self._histograms = Histograms()
 
     def size_of(self, value: JaxValue) -> int:
         live = value.live
@@ -82,14 +82,12 @@ class JaxHolds(Holds):
         self._remains.clear()
 
     def _summarise(self, value: JaxValue) -> None:
-        step, stats = value.step, self._meter.of_value(value)
+        stats = self._meter.of_value(value)
         assert stats is not None
-        if step.during is not None:  # a gradient
+        if value.step.during is None:
+            stats.summarise(self._histograms.is_due(value))
+        else:  # a gradient
             stats.shrink()
-            return
-        is_data = step.role in LEAVES or not value.derived
-        self._histograms[step.stack, step.op] += is_data
-        stats.summarise(is_data and self._histograms[step.stack, step.op] <= _HISTOGRAMS_AT_A_PLACE)
 
     def _remains_of(self, array: jax.Array) -> Remains:
         """Make the remains, which take the array out of the table when it dies, before another can get its id."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,18 +13,19 @@ from gradviz.backends.paddle.forward.values import Values
 from gradviz.backends.paddle.log_types import LiveStep, LiveValue
 from gradviz.backends.paddle.measure import on_host
 from gradviz.backends.paddle.state import streams_rewound
+from gradviz.record.keeping.histograms import Histograms
 from gradviz.record.keeping.holds import Holds
 from gradviz.record.movement import sample_arrays
-from gradviz.trace.roles import LEAVES, Role
+from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array
-
-_HISTOGRAMS_AT_A_PLACE = 4  # of data, for the rules that judge the first few batches' targets
 
 
 class PaddleHolds(Holds):
+    """A value's elements are its copy on the host. The tensor itself is known only while the code holds it."""
+
     def __init__(self, values: Values) -> None:
         self._values = values
-        self._histograms: Counter[object] = Counter()
+        self._histograms = Histograms()
 
     def size_of(self, value: LiveValue) -> int:
         return value.live.nbytes
@@ -42,10 +42,8 @@ class PaddleHolds(Holds):
     def let_go(self, values: Sequence[LiveValue]) -> None:
         for value in values:
             step = value.step
-            is_data = step.role in LEAVES or not value.derived
-            self._histograms[step.stack, step.op] += is_data
             if (stats := value.live.stats) is not None:
-                stats.summarise(is_data and self._histograms[step.stack, step.op] <= _HISTOGRAMS_AT_A_PLACE)
+                stats.summarise(self._histograms.is_due(value))
             value.live.array = None
             if isinstance(step.origin, np.ndarray):
                 step.origin = np.empty(0)  # which still says that it came from NumPy

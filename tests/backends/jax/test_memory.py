@@ -18,13 +18,17 @@ ROWS, WIDTH = 12, 8
 RANDOM = np.random.default_rng(0)
 WEIGHTS = [jnp.asarray(RANDOM.standard_normal((WIDTH, WIDTH)) / 3, jnp.float32) for _ in range(2)]
 BATCHES = RANDOM.uniform(1, 2, (40, ROWS, WIDTH)).astype(np.float32)
-QUICK_CASES = ("given/jax_where_trap", "given/jax_apply_updates_result_dropped", "own/jax_ok_maml_inner_loop")
+QUICK_CASES = ("given/jax_where_trap", "given/jax_apply_updates_result_dropped")
 
 
 @pytest.fixture(autouse=True)
 def _lean(monkeypatch):
     turn_lean(monkeypatch)
     monkeypatch.setattr(keeper, "WAITING", 0)
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def loss(weights, x):
@@ -98,7 +102,9 @@ def test_checkpointed_blocks_are_not_kept(monkeypatch):
     assert lean < peak_of(checkpointed_accumulation, 16, monkeypatch) / 3
 
 
-@pytest.mark.parametrize("function", [accumulation, scanned_accumulation, checkpointed_accumulation, checkpointed_loss])
+@pytest.mark.parametrize(
+    "function", [accumulation, *map(slow, [scanned_accumulation, checkpointed_accumulation, checkpointed_loss])]
+)
 def test_a_nan_in_the_40th_micro_batch_is_located_as_if_all_were_kept(function, monkeypatch):
     batches = BATCHES.copy()
     batches[39, 2, 1] = -1

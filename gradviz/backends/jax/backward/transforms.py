@@ -112,7 +112,8 @@ class Transforms:
             (scaled,) = run.roots
             self._capture.log.scaled_losses[scaled] = (scaled.step.inputs[-1], float(read(scale)))
 
-        def pullback(residuals: Held, cotangent: Any) -> Any:
+        def pullback(_: Held, cotangent: Any) -> Any:
+            """It is bound to the residuals only so that they live as long as it does."""
             seeds = [as_array(leaf) for leaf in tree.tree_leaves(cotangent)]
             fits = [jax.typeof(x).shape for x in seeds] == [jax.typeof(x).shape for x in tree.tree_leaves(output)]
             if self._capture.levels() != levels or not fits:  # jacrev maps it; for a misfit JAX has its own error

@@ -1,0 +1,26 @@
+"""Which of the values that are let go are worth a histogram, which costs many times what the other details do."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from gradviz.record.log import Value
+from gradviz.trace.roles import LEAVES, Role
+
+_AT_A_PLACE = 4
+
+
+class Histograms:
+    """Only data gets one, and only the first few from each place, for the rules that judge a loss's targets."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[object] = Counter()
+
+    def is_due(self, value: Value) -> bool:
+        """Count a value that is about to be let go, and say whether it gets a histogram."""
+        step = value.step
+        if value.holder is not None or step.role is Role.GRADIENT or (value.derived and step.role not in LEAVES):
+            return False
+        place = step.op, step.stack, value.live.shape
+        self._counts[place] += 1
+        return self._counts[place] <= _AT_A_PLACE
