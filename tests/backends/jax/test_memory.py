@@ -11,19 +11,24 @@ from support.cases import Case, alarms, cases_of
 from support.lean import turn_lean
 
 import gradviz
+from gradviz.backends.jax.holds import JaxHolds
 from gradviz.record.keeping import keeper
 
 ROWS, WIDTH = 12, 8
 RANDOM = np.random.default_rng(0)
 WEIGHTS = [jnp.asarray(RANDOM.standard_normal((WIDTH, WIDTH)) / 3, jnp.float32) for _ in range(2)]
 BATCHES = RANDOM.uniform(1, 2, (40, ROWS, WIDTH)).astype(np.float32)
-QUICK_CASES = ("given/jax_where_trap", "given/jax_apply_updates_result_dropped", "own/jax_ok_maml_inner_loop")
+QUICK_CASES = ("given/jax_where_trap", "given/jax_apply_updates_result_dropped")
 
 
 @pytest.fixture(autouse=True)
 def _lean(monkeypatch):
     turn_lean(monkeypatch)
     monkeypatch.setattr(keeper, "WAITING", 0)
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def loss(weights, x):
@@ -97,7 +102,9 @@ def test_checkpointed_blocks_are_not_kept(monkeypatch):
     assert lean < peak_of(checkpointed_accumulation, 16, monkeypatch) / 3
 
 
-@pytest.mark.parametrize("function", [accumulation, scanned_accumulation, checkpointed_accumulation, checkpointed_loss])
+@pytest.mark.parametrize(
+    "function", [accumulation, *map(slow, [scanned_accumulation, checkpointed_accumulation, checkpointed_loss])]
+)
 def test_a_nan_in_the_40th_micro_batch_is_located_as_if_all_were_kept(function, monkeypatch):
     batches = BATCHES.copy()
     batches[39, 2, 1] = -1
@@ -123,6 +130,17 @@ def test_a_returned_loss_over_many_batches_is_differentiated():
 
     found = [each.norm for each in gradviz.check(total, WEIGHTS).parameters.values()]
     assert found == pytest.approx(list(map(np.linalg.norm, jax.grad(total)(WEIGHTS))), rel=1e-4)
+
+
+def test_a_pass_computes_each_value_again_only_a_few_times(monkeypatch):
+    def recurrent(weights, xs):
+        _, states = jax.lax.scan(lambda h, row: (jnp.tanh(h @ weights[1] + row),) * 2, xs[0], xs @ weights[0])
+        return states.mean()
+
+    steps, recompute = [], JaxHolds.recompute
+    monkeypatch.setattr(JaxHolds, "recompute", lambda self, step: steps.append(step.id) or recompute(self, step))
+    report = gradviz.check(recurrent, WEIGHTS, BATCHES, compiled=False)
+    assert report.ok and 0 < len(steps) < 4 * len(report.nodes)
 
 
 def test_a_pullback_works_after_other_passes():

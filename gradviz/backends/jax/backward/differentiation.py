@@ -173,7 +173,7 @@ class _Backward:
     def through(self, step: JaxStep, slots: Slots, arriving: list[jax.Array | None]) -> None:
         # Forward mode passes through a while loop, and the picture of such a pass is drawn by this reverse one.
         op = IDENTITY if step.op == WHILE and self._record.forward_mode else op_of(step)
-        self._capture.keeper.recall.bring_back_in_turn(step.inputs)
+        self._capture.keeper.recall.bring_back_in_turn(step.inputs, at=step)
         leaving = self._attempt(step, lambda: op.pull([value.live for value in step.inputs], slots, arriving))
         if leaving is None:
             return
@@ -206,7 +206,8 @@ class _Backward:
         run = self._capture.run
         try:
             with run.journaled(FRAMEWORK, step.op, step.stack, backward=True):
-                return jax.block_until_ready(rule())  # as for an op, so that a failure is laid to this derivative
+                jax.block_until_ready(leaving := rule())  # as for an op, so that a failure is laid to this derivative
+                return leaving
         except Exception as error:
             has_no_rule = step.op in _HINTS or isinstance(error, NotImplementedError)
             kind = FailureKind.NO_RULE if has_no_rule and step.role is not Role.CUSTOM else FailureKind.BACKWARD
