@@ -39,8 +39,8 @@ test-all: .venv/test-installed .venv-tf218/test-installed browser ## Also the sl
 .venv-colab/test-installed: override NEWER_PYTHON = $(COLAB_PYTHON)
 test-colab: .venv-colab/test-installed ## TensorFlow, PyTorch and the magics, with the versions that Google Colab has
 	.venv-colab/bin/python $(PYTEST) -m "not slow" tests/contract tests/backends/tensorflow tests/backends/torch \
-		tests/frontends/magics tests/fixing tests/rehearsal tests/test_versions.py -k "not (jax or paddle or pytensor)"
-	.venv-colab/bin/python -m pytest tests/test_versions.py -k "jax and not (paddle or pytensor)"
+		tests/frontends/magics tests/rehearsal -k "not (jax or flax or orbax or paddle or pytensor)"
+	.venv-colab/bin/python -m pytest tests/test_versions.py -k "not (paddle or pytensor)"
 
 test-pymc: .venv-pymc/test-installed
 	.venv-pymc/bin/python -m pytest tests/backends/pytensor/test_pymc.py

@@ -186,6 +186,13 @@ def test_a_missing_private_name_is_refused_by_name(framework, name):
     assert "cannot record" in last and name.rpartition(".")[2] in last and "pip install" in last
 
 
+def test_a_backend_that_cannot_be_imported_does_not_hide_the_error_of_other_code():
+    program = (
+        f"import jax, gradviz{PROGRAMS['torch']}del jax._src.api._jvp\nprint(gradviz.check(lambda: w[9]).exception)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).startswith("IndexError")
+
+
 def test_the_extras_begin_at_the_oldest_tested_version_and_have_no_end():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     for framework, (distribution, (major, minor), _) in TESTED.items():
