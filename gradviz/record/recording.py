@@ -23,13 +23,17 @@ from gradviz.record.source.changes import has_changed
 from gradviz.record.source.wiring import Library, noting
 from gradviz.record.spread import find_spread, moved_spread
 from gradviz.record.versions import note_if_newer
-from gradviz.trace.model import Comparison, Failure, FailureKind, Toggles, Trace
+from gradviz.trace.model import Comparison, Failure, FailureKind, Toggles, Trace, Work
 from gradviz.trace.roles import Role
 from gradviz.trace.storage.journal import Journal
 
 _NOT_REPEATED = (
     "The code {why}, so the toggles were applied to the recorded values: "
     "their effect on later steps and on inner gradients was not checked."
+)
+_NOT_RECALLED = (
+    "Some tensors were let go to save memory and could not be computed again, so what reaches a cut in their pass, "
+    "and which examples its outputs depend on, may not have been checked."
 )
 _NOT_COMPARED = "A rerun does not repeat the comparisons with compiled code or finite differences."
 
@@ -57,14 +61,23 @@ class Recording:
             result, error = run.call_target()
             self._finish(recorders, result, error)
             run.rehearsal.parameter_shapes = {weight.shape for weight in self.trace.weights.values()}
-        if self._finished is not None:
+        if self._finished is not None and self.trace.shortage is None:
             self.trace.spread = find_spread(self._finished)
+        if self._finished is not None:
+            self.trace.unchecked += [_NOT_RECALLED] if self._finished.answers.keeper.recall.has_refused else []
+            self._finished.answers.leave_device()
+        run.shortages.explain(self.trace)
         self.trace.unchecked += run.rehearsal.notes
 
     @property
     def sources(self) -> Mapping[str, Sequence[str]]:
         """The lines of each of the user's files and cells that the run met."""
         return self.run.stacks.lines
+
+    @property
+    def needs_other_workers(self) -> bool:
+        """Whether the code would wait for other processes if this one ran it again."""
+        return self._finished is not None and self._finished.answers.needs_other_workers()
 
     def has_changed(self, file: str) -> bool:
         """Say whether a file's `sources` are not the code that ran, as after an edit since its import."""
@@ -80,16 +93,17 @@ class Recording:
         answers, edits = finished.answers, Edits.of(toggles, self.trace)
         limits = answers.limits_of(toggles, finished.steps, finished.records)
         trace = None
-        if answers.keeper.is_lean or answers.needs_code(self.trace):
+        if (needs_code := answers.needs_code(self.trace)) or answers.keeper.is_lean:
             can_repeat = answers.rerecorder(edits) is not None
             trace = self._by_running_again(edits) if can_repeat else None
-            if trace is None:
+            if trace is None and needs_code:
                 why = "did not run the same way a second time" if can_repeat else "cannot be run again with toggles"
                 limits.insert(0, _NOT_REPEATED.format(why=why))
         trace = trace or _on_recorded_values(finished, edits)
         if answers.has_compiled_calls() or self.run.options.verify:
             limits.append(_NOT_COMPARED)
         trace.unchecked += [*limits, *trace.fix_caveats]
+        self.run.shortages.explain(trace)
         return trace
 
     def with_target(self, target: Target, options: Options) -> Recording:
@@ -137,9 +151,14 @@ class Recording:
             self._framework = max(interests, key=interests.__getitem__)
             if note := note_if_newer(self._framework):
                 self.run.note_unchecked(note)
-            self._finished = finish(recorders[self._framework].stop(result, error), Edits())
-            compare(self._finished)
-            self.trace = self._finished.trace
+            answers, shortages = recorders[self._framework].stop(result, error), self.run.shortages
+            with shortages.making_room(answers.keeper):
+                self._finished = finish(answers, Edits())
+                self.trace = self._finished.trace
+                shortages.explain(self.trace)
+                if self.trace.shortage is None:
+                    with shortages.surviving(Work.COMPARING):
+                        compare(self._finished)
         else:
             self.trace = _without_framework(self.run, result, error)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ from gradviz.record.keeping.holds import Holds
 from gradviz.trace.roles import LEAVES
 from gradviz.trace.stats import Array
 
+_ARRAYS = (internals.ConcreteArray, np.ndarray, Remains)
 _HISTOGRAMS_AT_A_PLACE = 4  # of data, for the rules that judge the first few batches' targets
 
 
@@ -27,15 +29,17 @@ class JaxHolds(Holds):
         self._by_id = by_id
         self._meter = meter
         self._remains: dict[JaxValue, Remains] = {}  # also of the values that are back for a while
+        self.has_met_device = False
         self._histograms: Counter[object] = Counter()
 
     def size_of(self, value: JaxValue) -> int:
         live = value.live
-        is_array = isinstance(live, internals.ConcreteArray | np.ndarray | Remains) and has_numbers(live)
-        return live.size * live.dtype.itemsize if is_array else 0
+        is_array = issubclass(type(live), _ARRAYS) and has_numbers(live)
+        return math.prod(live.shape) * live.dtype.itemsize if is_array else 0
 
     def is_on_device(self, value: JaxValue) -> bool:
-        return is_on_device(value.live)
+        self.has_met_device |= (found := is_on_device(value.live))
+        return found
 
     def sample(self, values: Sequence[JaxValue]) -> Sequence[Array | None]:
         return samples_of([value.live for value in values])

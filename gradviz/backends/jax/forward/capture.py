@@ -19,7 +19,7 @@ from gradviz.backends.jax.holds import JaxHolds
 from gradviz.backends.jax.log_types import JaxLog, JaxPass, JaxStep, JaxValue
 from gradviz.backends.jax.meter import Meter
 from gradviz.backends.jax.remains import as_held
-from gradviz.backends.jax.vocabulary import CALLBACKS, FRAMEWORK
+from gradviz.backends.jax.vocabulary import FRAMEWORK
 from gradviz.record.keeping.keeper import Keeper
 from gradviz.record.log import OWN_TAPE, Log, Raised, Value
 from gradviz.record.run import Run
@@ -88,8 +88,9 @@ class Capture:
             with self.run.journaled(FRAMEWORK, step.op, step.stack):
                 with internals.unrecorded():
                     outputs = compute()
-                # Dispatch is asynchronous: without the wait, a later op would take the blame.
-                return jax.block_until_ready(outputs) if self.run.journal or step.op in CALLBACKS else outputs
+                # Dispatch is asynchronous. Without the wait a later op would take the blame, and reading a result for
+                # which there was no memory aborts the process.
+                return jax.block_until_ready(outputs)
         except Exception as error:
             self.log.raised.append(Raised(FailureKind.FORWARD, error, step))
             raise
@@ -146,15 +147,22 @@ class Capture:
         """Remember what an array was made from. It becomes a leaf only if an op uses it."""
         self._from_host[id(array)] = (array, origin, self.places.stack())
 
-    def close(self) -> None:
+    def drop_arrays(self) -> None:
+        """Let go of the arrays that are held beside the log."""
+        self.meter.flush()
         self.places.close()
+        self.residuals.end_doubt()
+        self._from_host.clear()
+        self.first_arguments = None
+        for parameter in self.lineage.parameters:
+            parameter.first_array, parameter.last_arrays = None, []
+
+    def close(self) -> None:
+        self.drop_arrays()
         self.lineage.close()
         self.values.clear()
         self.holds.close()
         self.meter.close()
-        self.residuals.end_doubt()
-        self._from_host.clear()
-        self.first_arguments = None
 
 
 def _as_written(origin: object) -> object:
