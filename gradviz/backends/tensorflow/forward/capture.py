@@ -91,6 +91,7 @@ class Capture:
         self.written_at: dict[TfHolder, Stack] = {}
         self.keras_train_steps: set[CodeType] = set()  # the code of `Model.train_step`, in each Keras
         self.has_exits = False  # a derived value has left TensorFlow, as through `.numpy()`
+        self.has_other_workers = False  # a strategy has replicas in other processes
         self.held_writes = 0  # how many ops were kept from writing a file
 
     @property
@@ -172,7 +173,8 @@ class Capture:
         version = self.current.get(holder)
         if version is None or version.is_gone:
             return
-        self.keeper.before_overwriting([version])
+        if not self.keeper.repeats_passes:  # else a pass that read it may be still to come
+            self.keeper.before_overwriting([version])
         if version is holder.versions[0] and not version.is_gone:
             version.live = devices.to_host(version.live) if saved is None else saved
 
