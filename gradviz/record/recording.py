@@ -16,6 +16,7 @@ from gradviz.record.cpython.imports import once_imported
 from gradviz.record.edits import Edits
 from gradviz.record.failures import describe
 from gradviz.record.finish import Finished, add_passes, compare, finish
+from gradviz.record.keeping.recall import Gone
 from gradviz.record.rehearsal.state import TRAINED_ELSEWHERE, Rehearsal
 from gradviz.record.request import Options, Target
 from gradviz.record.run import Run, exclusive
@@ -56,6 +57,24 @@ class Recording:
         self._libraries = libraries
         self._framework = ""  # the import name of the one that the run had most to do with
         self._finished: Finished | None = None  # stays None if the code ended before it reached any framework
+        try:
+            self._record(earlier)
+        except Gone:
+            if not self._record_with_all_anchors(earlier):
+                raise
+
+    def _record_with_all_anchors(self, earlier: Recording | None) -> bool:
+        """Run the code once more, since gradviz's own pass needs data that was let go. Say whether it ran as well.
+
+        Until the code has returned, a loss over many batches looks like an evaluation.
+        """
+        self.run = _run_like(self.run, keeps_anchors=True)
+        with redirect_stdout(StringIO()):
+            self._record(earlier)
+        return self.trace.failure is None or bool(self.trace.passes)
+
+    def _record(self, earlier: Recording | None) -> None:
+        run = self.run
         with ExitStack() as undo:
             recorders = (earlier or self).start(undo, run, Edits() if earlier else None)
             result, error = run.call_target()
@@ -165,9 +184,7 @@ class Recording:
     def _by_running_again(self, edits: Edits) -> Trace | None:
         """Run the code from the state that it first had. None if it saw other data all the same."""
         first = self.run
-        target = replace(first.target, call=first.target.call_again or first.target.call)
-        run = Run(target, replace(first.options, journal=None))
-        run.stacks.inherit_caller(first.stacks)
+        run = _run_like(first, first.keeps_anchors)
         try:
             with redirect_stdout(StringIO()), ExitStack() as undo:
                 recorders = self.start(undo, run, edits)
@@ -181,6 +198,15 @@ class Recording:
         trace.unchecked += run.rehearsal.notes
         again.answers.close()
         return trace if trace.passes and _starts_alike(self.trace, trace) else None
+
+
+def _run_like(first: Run, keeps_anchors: bool) -> Run:
+    """Prepare another run of the same code."""
+    target = replace(first.target, call=first.target.call_again or first.target.call)
+    run = Run(target, replace(first.options, journal=None))
+    run.stacks.inherit_caller(first.stacks)
+    run.keeps_anchors = keeps_anchors
+    return run
 
 
 def _enter(undo: ExitStack, context: Recorder | Rehearsal) -> None:

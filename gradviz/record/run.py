@@ -62,6 +62,7 @@ class Run:
         self.journal: Journal | None = None
         self.unchecked: list[str] = []
         self.cut_off = False
+        self.keeps_anchors = False  # all of them, since an earlier run of the same code lacked some for its pass
         self.was_halted = False
         self._ops_left = options.max_ops
         self._loop_breaker = LoopBreaker()

@@ -85,7 +85,7 @@ class JaxHolds(Holds):
         stats = self._meter.of_value(value)
         assert stats is not None
         if value.step.during is None:
-            stats.summarise(self._histograms.is_due(value))
+            stats.summarise(self._histograms.is_due(value, tuple(value.live.shape)))
         else:  # a gradient
             stats.shrink()
 

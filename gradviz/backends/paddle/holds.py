@@ -43,7 +43,7 @@ class PaddleHolds(Holds):
         for value in values:
             step = value.step
             if (stats := value.live.stats) is not None:
-                stats.summarise(self._histograms.is_due(value))
+                stats.summarise(self._histograms.is_due(value, tuple(value.live.shape)))
             value.live.array = None
             if isinstance(step.origin, np.ndarray):
                 step.origin = np.empty(0)  # which still says that it came from NumPy

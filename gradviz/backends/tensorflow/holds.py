@@ -7,7 +7,6 @@ as anybody holds that, and only otherwise one that is computed anew.
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,6 +21,7 @@ from gradviz.backends.tensorflow.internals import tensor_id
 from gradviz.backends.tensorflow.log_types import Call, Husk, TfStep, TfTensor, TfValue, attrs_by_name
 from gradviz.backends.tensorflow.measure import Meter, bytes_of, is_matched_on_host, sample_tensors, value_stats
 from gradviz.backends.tensorflow.vocabulary import kind_of
+from gradviz.record.keeping.histograms import Histograms
 from gradviz.record.keeping.holds import Holds
 from gradviz.record.keeping.recall import Gone
 from gradviz.record.log import Value
@@ -30,7 +30,6 @@ from gradviz.trace.stats import Array, Stats
 
 FILLERS = frozenset({"RecomputeGrad", "EagerPyFunc"})  # gradviz's own steps, which pass their inputs on
 _READS = frozenset({"ReadVariableOp", "ResourceGather"})
-_HISTOGRAMS_AT_A_PLACE = 4  # of data, for the rules that judge the first few batches' targets
 
 
 class TensorFlowHolds(Holds):
@@ -40,7 +39,7 @@ class TensorFlowHolds(Holds):
         self._values = values
         self._draws = draws
         self._husks: dict[TfValue, Husk] = {}  # of the values that are back for a while
-        self._histograms: Counter[object] = Counter()
+        self._histograms = Histograms()
 
     def size_of(self, value: TfValue) -> int:
         return bytes_of(value.live)
@@ -130,12 +129,7 @@ class TensorFlowHolds(Holds):
         assert stats is not None
         if step.during is not None or step.role is Role.GRADIENT:
             return stats.shrink()
-        may_be_target = value.holder is None and (not value.derived or step.role is Role.STOP)
-        if not may_be_target or step.role is Role.RANDOM:
-            return stats.summarise(with_histogram=False)
-        place = step.op, step.stack, stats.shape
-        self._histograms[place] += 1
-        return stats.summarise(self._histograms[place] <= _HISTOGRAMS_AT_A_PLACE)
+        return stats.summarise(self._histograms.is_due(value, stats.shape))
 
 
 def existing(live: Any) -> TfTensor | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -25,12 +25,12 @@ from gradviz.backends.torch.measure import is_ordinary, on_host, sample_tensors
 from gradviz.backends.torch.shard_internals import local_part
 from gradviz.backends.torch.summaries import DeviceSummaries
 from gradviz.record.failures import describe
+from gradviz.record.keeping.histograms import Histograms
 from gradviz.record.keeping.holds import Holds
 from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array, Stats
 
 _NOT_FUNCTIONS = (InnerPass, NeedsWorkers)
-_HISTOGRAMS_AT_A_PLACE = 4  # of data, for the rules that judge the first few batches' targets
 _FETCHED_TOGETHER = 2**20  # bytes: a larger tensor is worth a transfer of its own
 
 
@@ -39,7 +39,7 @@ class TorchHolds(Holds):
         self._values = values
         self._observer = observer
         self._summaries = DeviceSummaries()
-        self._histograms: Counter[object] = Counter()
+        self._histograms = Histograms()
 
     def size_of(self, value: TorchValue) -> int:
         live = value.live
@@ -128,17 +128,8 @@ class TorchHolds(Holds):
             for live, part in zip(lives, fetched, strict=True):
                 live.data, live.device = part.view(live.data.shape), live.data.device
 
-    def _may_be_a_target(self, value: TorchValue) -> bool:
-        """Say whether a value needs its histogram: it is data or a stop's result, and among its place's first."""
-        step = value.step
-        if step.role is Role.GRADIENT or value.holder is not None or (value.derived and step.role is not Role.STOP):
-            return False
-        place = step.op, step.stack, None if step.inputs else value.live.stored().shape
-        self._histograms[place] += 1
-        return self._histograms[place] <= _HISTOGRAMS_AT_A_PLACE
-
     def _measure(self, value: TorchValue, data: Tensor) -> Stats:
-        if (with_histogram := self._may_be_a_target(value)) or data.is_cpu:
+        if (with_histogram := self._histograms.is_due(value, tuple(data.shape))) or data.is_cpu:
             return Stats.of(on_host(data)).summarise(with_histogram)
         stats = Stats(tuple(data.shape), math.nan)
         try:

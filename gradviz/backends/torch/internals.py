@@ -94,6 +94,8 @@ def run_body(function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> An
 
 def storage_key(tensor: Tensor) -> int | None:
     """Identify a tensor's storage. None for a tensor that has none of its own: a sparse one, or a wrapper."""
+    if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None  # a subclass that keeps its elements in other tensors, as quantised weights do
     try:
         return _storage_id(tensor) or None
     except (RuntimeError, TypeError):

@@ -11,16 +11,17 @@ _AT_A_PLACE = 4
 
 
 class Histograms:
-    """Only data gets one, and only the first few from each place, for the rules that judge a loss's targets."""
+    """Only data and the results of stops get one, the first few from each place, for the rules on a loss's targets."""
 
     def __init__(self) -> None:
         self._counts: Counter[object] = Counter()
 
-    def is_due(self, value: Value) -> bool:
+    def is_due(self, value: Value, shape: tuple[int, ...]) -> bool:
         """Count a value that is about to be let go, and say whether it gets a histogram."""
         step = value.step
-        if value.holder is not None or step.role is Role.GRADIENT or (value.derived and step.role not in LEAVES):
+        is_data = not value.derived or step.role in LEAVES or step.role is Role.STOP
+        if value.holder is not None or step.role is Role.GRADIENT or not is_data:
             return False
-        place = step.op, step.stack, value.live.shape
+        place = step.op, step.stack, None if step.inputs else shape  # one line may bring in several arrays
         self._counts[place] += 1
         return self._counts[place] <= _AT_A_PLACE

@@ -26,14 +26,15 @@ _FREED_BY_A_PASS = 2**24  # the same after a pass, which has also freed what the
 class Keeper:
     """Decides for one log. The backend calls `tidy`, `after_pass` and `before_overwriting` while the code runs."""
 
-    def __init__(self, log: Log, holds: Holds, repeats_passes: bool = False) -> None:
-        """With `repeats_passes`, as under toggles, each pass is taken from the log, so all anchors wait for it."""
+    def __init__(self, log: Log, holds: Holds, keeps_anchors: bool = False) -> None:
+        """With `keeps_anchors`, none is let go for its age."""
         self.is_lean = False
+        self.repeats_passes = False  # as under toggles: each pass is taken from the log, so all anchors wait for it
+        self._keeps_anchors = keeps_anchors
         self.recall = Recall(holds)
         self.samples: dict[Value, Array | None] = {}  # of the weights and gradients that were let go
         self.log = log
         self._holds = holds
-        self.repeats_passes = repeats_passes
         self._counted = self._sorted = 0  # how many steps
         self._bytes = self._device_bytes = 0  # of the large values that are held
         self._freed = 0  # bytes, since the system last got any back
@@ -135,7 +136,7 @@ class Keeper:
 
     def _trim_waiting(self) -> None:
         """Let go of the oldest anchors, as far as those that wait are too many."""
-        if self._waiting_bytes <= WAITING:
+        if self._waiting_bytes <= WAITING or self._keeps_anchors:
             return
         excess = self._waiting_bytes - max(WAITING, _FEWEST_WAITING * max(self._recent_sizes))
         oldest = []

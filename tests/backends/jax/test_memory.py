@@ -164,3 +164,14 @@ def test_case_when_lean(path, tmp_path):
     if "import nnx" in path.read_text():
         flax_nnx()
     Case(path, tmp_path).assert_passes()
+
+
+def test_a_returned_loss_over_many_batches_is_still_differentiated():
+    w = jnp.linspace(-1, 1, 8)
+
+    def loss(w):
+        batches = (jnp.asarray(np.random.default_rng(seed).normal(size=(16, 8)), jnp.float32) for seed in range(40))
+        return sum(jnp.mean(jnp.tanh(batch @ w) ** 2) for batch in batches)
+
+    (parameter,) = gradviz.check(loss, w).parameters.values()
+    assert parameter.norm == pytest.approx(float(jnp.linalg.norm(jax.grad(loss)(w))), rel=1e-4)

@@ -209,6 +209,16 @@ def test_a_toggle_finds_its_op_in_a_saved_model_that_had_never_run(tmp_path):
     assert_norms(released.parameters, {"w": tf.reduce_sum(X, 0)})
 
 
+def test_a_loss_over_many_batches_is_still_differentiated(monkeypatch):
+    monkeypatch.setattr(keeper, "WAITING", 0)
+    w = weights(WIDTH, 1)
+
+    def loss():
+        return sum(tf.reduce_mean(tf.tanh(data(ROWS, WIDTH, seed=seed) @ w) ** 2) for seed in range(12))
+
+    assert_norms(gradviz.check(loss, wrt={"w": w}).parameters, plain_gradients(loss, {"w": w}))
+
+
 def test_a_cut_is_measured_however_much_data_its_pass_took(monkeypatch):
     monkeypatch.setattr(keeper, "WAITING", 0)
     named = {"first": weights(WIDTH, WIDTH), "second": weights(WIDTH, 1)}

@@ -39,7 +39,7 @@ class Capture:
         self.values: dict[int, JaxValue] = {}  # by the array's id, for as long as that lives
         self.meter = Meter()
         self.holds = JaxHolds(self.values, self.meter)
-        self.keeper = Keeper(self.log, self.holds)
+        self.keeper = Keeper(self.log, self.holds, run.keeps_anchors)
         self.residuals = Residuals(self.keeper)
         self.mesh: Any = None  # the last one that was set around an op
         # Of the functions around each op: candidates for the parameters, kept only if nothing else says which they are.

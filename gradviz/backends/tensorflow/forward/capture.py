@@ -84,7 +84,7 @@ class Capture:
         self.redrawn: list[TfStep] = []  # random ops that a derivative would run again with other draws
         self.values: dict[int, TfValue] = {}  # by tensor id
         self.holds = TensorFlowHolds(self.values, draws)
-        self.keeper = Keeper(self.log, self.holds)
+        self.keeper = Keeper(self.log, self.holds, run.keeps_anchors)
         self.holders: dict[int, TfHolder] = {}  # by the id of the handle, or of the tensor
         self.origins: dict[int, Origin] = {}
         self.current: dict[TfHolder, TfValue] = {}  # each variable's newest version, until it is written
