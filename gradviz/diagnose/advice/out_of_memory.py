@@ -17,11 +17,11 @@ _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _OWN_WORK = {
     Work.MEASURING: "measuring a tensor",
     Work.BUILDING: "building the report",
-    Work.COMPARING: "comparing the run with its compiled form or with finite differences",
     Work.PROBING: "measuring whether an output depends on other examples or on its label",
 }
 _SMALLER_CHECK = (
-    "Check with a smaller batch, on which gradients take the same paths. The training itself needs no change."
+    "Check with a smaller batch, on which gradients take the same paths. If the code runs without gradviz, the "
+    "training itself needs no change."
 )
 _WITHOUT_CHECK = (
     "If the code runs without gradviz, only the check needs the smaller batch: it takes some memory of its own, and "
@@ -38,26 +38,31 @@ def place(node: Node | None, is_backward: bool) -> str:
 
 def in_own_work(trace: Trace, shortage: Shortage, where: str) -> Wording:
     """Word a shortage that gradviz met while it worked for itself."""
-    cause = f"gradviz itself ran out of memory while {_OWN_WORK[shortage.work]}. That shows no fault in your code."
-    fix = _SMALLER_CHECK
-    if shortage.work is Work.COMPARING:
-        fix += " Or leave the comparison out, with `compiled=False` and without `verify`."
+    if shortage.work is Work.COMPARING:  # which runs the user's compiled code, so either may be the cause
+        cause = "The run had room, and the comparison with its compiled form or with finite differences had none."
+        fix = f"{_SMALLER_CHECK} Or leave the comparison out, with `compiled=False` and without `verify`."
+    else:
+        cause, fix = f"gradviz itself ran out of memory while {_OWN_WORK[shortage.work]}.", _SMALLER_CHECK
     return Wording(f"The check ran out of memory{where}", join(cause, _figures(trace, shortage)), fix)
 
 
 def of_kept_tensors(trace: Trace, shortage: Shortage, where: str) -> Wording:
     """Word a request that would have fitted in what gradviz was keeping."""
-    cause = f"gradviz was keeping {_size(shortage.held)} of tensors, which would have covered the request."
-    fix = f"Check with a smaller batch, on which gradients take the same paths. {_WITHOUT_CHECK}"
-    return Wording(f"The check ran out of memory{where}", join(_figures(trace, shortage), cause), fix)
+    cause = (
+        f"gradviz was keeping {_size(shortage.held)} of tensors, which would have covered the request unless the code "
+        "holds them too."
+    )
+    return Wording(f"The check ran out of memory{where}", join(_figures(trace, shortage), cause), _SMALLER_CHECK)
 
 
 def of_one_request(trace: Trace, shortage: Shortage, where: str, node: Node | None) -> Wording:
     """Word a request that is larger than all the memory that was in use."""
     message = join(_figures(trace, shortage, with_tensors=False), "This one request is more than all that was in use.")
     if node is not None and node.inputs:
-        forms = [words.form(trace.tensors[tensor]) for tensor in node.inputs]
-        message += f" The inputs of {words.op_as_typed(node)} are {first_few(forms, _MOST_TENSORS)}."
+        forms = [
+            words.form(trace.tensors[tensor]) for tensor in node.inputs if trace.producer(tensor).rule != node.index
+        ]
+        message += f" {words.op_as_typed(node)} takes {first_few(forms, _MOST_TENSORS) or 'no tensor'}."
     fix = (
         "Check the shapes here, since a broadcast or a size that is wrong makes a huge tensor. If they are meant, "
         "compute it in parts, or use a smaller batch or shorter sequences."
