@@ -24,6 +24,8 @@ def interrupt(action, moments):
 
     def count(frame, event, argument):
         nonlocal calls
+        if frame.f_code.co_qualname == "Context._handle":  # plain TensorFlow crashes if this property raises
+            return
         calls += 1
         if calls in moments:
             os.kill(os.getpid(), signal.SIGINT)
