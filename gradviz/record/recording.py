@@ -16,6 +16,7 @@ from gradviz.record.cpython.imports import once_imported
 from gradviz.record.edits import Edits
 from gradviz.record.failures import describe
 from gradviz.record.finish import Finished, add_passes, compare, finish
+from gradviz.record.keeping.recall import Gone
 from gradviz.record.rehearsal.state import TRAINED_ELSEWHERE, Rehearsal
 from gradviz.record.request import Options, Target
 from gradviz.record.run import Run, exclusive
@@ -23,13 +24,17 @@ from gradviz.record.source.changes import has_changed
 from gradviz.record.source.wiring import Library, noting
 from gradviz.record.spread import find_spread, moved_spread
 from gradviz.record.versions import note_if_newer
-from gradviz.trace.model import Comparison, Failure, FailureKind, Toggles, Trace
+from gradviz.trace.model import Comparison, Failure, FailureKind, Toggles, Trace, Work
 from gradviz.trace.roles import Role
 from gradviz.trace.storage.journal import Journal
 
 _NOT_REPEATED = (
     "The code {why}, so the toggles were applied to the recorded values: "
     "their effect on later steps and on inner gradients was not checked."
+)
+_NOT_RECALLED = (
+    "Some tensors were let go to save memory and could not be computed again, so what reaches a cut in their pass, "
+    "and which examples its outputs depend on, may not have been checked."
 )
 _NOT_COMPARED = "A rerun does not repeat the comparisons with compiled code or finite differences."
 
@@ -52,19 +57,46 @@ class Recording:
         self._libraries = libraries
         self._framework = ""  # the import name of the one that the run had most to do with
         self._finished: Finished | None = None  # stays None if the code ended before it reached any framework
+        try:
+            self._record(earlier)
+        except Gone:
+            if not self._record_with_all_anchors(earlier):
+                raise
+
+    def _record_with_all_anchors(self, earlier: Recording | None) -> bool:
+        """Run the code once more, since gradviz's own pass needs data that was let go. Say whether it ran as well.
+
+        Until the code has returned, a loss over many batches looks like an evaluation.
+        """
+        self.run = _run_like(self.run, keeps_anchors=True)
+        with redirect_stdout(StringIO()):
+            self._record(earlier)
+        return self.trace.failure is None or bool(self.trace.passes)
+
+    def _record(self, earlier: Recording | None) -> None:
+        run = self.run
         with ExitStack() as undo:
             recorders = (earlier or self).start(undo, run, Edits() if earlier else None)
             result, error = run.call_target()
             self._finish(recorders, result, error)
             run.rehearsal.parameter_shapes = {weight.shape for weight in self.trace.weights.values()}
-        if self._finished is not None:
+        if self._finished is not None and self.trace.shortage is None:
             self.trace.spread = find_spread(self._finished)
+        if self._finished is not None:
+            self.trace.unchecked += [_NOT_RECALLED] if self._finished.answers.keeper.recall.has_refused else []
+            self._finished.answers.leave_device()
+        run.shortages.explain(self.trace)
         self.trace.unchecked += run.rehearsal.notes
 
     @property
     def sources(self) -> Mapping[str, Sequence[str]]:
         """The lines of each of the user's files and cells that the run met."""
         return self.run.stacks.lines
+
+    @property
+    def needs_other_workers(self) -> bool:
+        """Whether the code would wait for other processes if this one ran it again."""
+        return self._finished is not None and self._finished.answers.needs_other_workers()
 
     def has_changed(self, file: str) -> bool:
         """Say whether a file's `sources` are not the code that ran, as after an edit since its import."""
@@ -80,16 +112,17 @@ class Recording:
         answers, edits = finished.answers, Edits.of(toggles, self.trace)
         limits = answers.limits_of(toggles, finished.steps, finished.records)
         trace = None
-        if answers.keeper.is_lean or answers.needs_code(self.trace):
+        if (needs_code := answers.needs_code(self.trace)) or answers.keeper.is_lean:
             can_repeat = answers.rerecorder(edits) is not None
             trace = self._by_running_again(edits) if can_repeat else None
-            if trace is None:
+            if trace is None and needs_code:
                 why = "did not run the same way a second time" if can_repeat else "cannot be run again with toggles"
                 limits.insert(0, _NOT_REPEATED.format(why=why))
         trace = trace or _on_recorded_values(finished, edits)
         if answers.has_compiled_calls() or self.run.options.verify:
             limits.append(_NOT_COMPARED)
         trace.unchecked += [*limits, *trace.fix_caveats]
+        self.run.shortages.explain(trace)
         return trace
 
     def with_target(self, target: Target, options: Options) -> Recording:
@@ -137,18 +170,21 @@ class Recording:
             self._framework = max(interests, key=interests.__getitem__)
             if note := note_if_newer(self._framework):
                 self.run.note_unchecked(note)
-            self._finished = finish(recorders[self._framework].stop(result, error), Edits())
-            compare(self._finished)
-            self.trace = self._finished.trace
+            answers, shortages = recorders[self._framework].stop(result, error), self.run.shortages
+            with shortages.making_room(answers.keeper):
+                self._finished = finish(answers, Edits())
+                self.trace = self._finished.trace
+                shortages.explain(self.trace)
+                if self.trace.shortage is None:
+                    with shortages.surviving(Work.COMPARING):
+                        compare(self._finished)
         else:
             self.trace = _without_framework(self.run, result, error)
 
     def _by_running_again(self, edits: Edits) -> Trace | None:
         """Run the code from the state that it first had. None if it saw other data all the same."""
         first = self.run
-        target = replace(first.target, call=first.target.call_again or first.target.call)
-        run = Run(target, replace(first.options, journal=None))
-        run.stacks.inherit_caller(first.stacks)
+        run = _run_like(first, first.keeps_anchors)
         try:
             with redirect_stdout(StringIO()), ExitStack() as undo:
                 recorders = self.start(undo, run, edits)
@@ -162,6 +198,15 @@ class Recording:
         trace.unchecked += run.rehearsal.notes
         again.answers.close()
         return trace if trace.passes and _starts_alike(self.trace, trace) else None
+
+
+def _run_like(first: Run, keeps_anchors: bool) -> Run:
+    """Prepare another run of the same code."""
+    target = replace(first.target, call=first.target.call_again or first.target.call)
+    run = Run(target, replace(first.options, journal=None))
+    run.stacks.inherit_caller(first.stacks)
+    run.keeps_anchors = keeps_anchors
+    return run
 
 
 def _enter(undo: ExitStack, context: Recorder | Rehearsal) -> None:

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import paddle
 
+from gradviz.record.cpython.references import read_without_leak
+
 Tensor: TypeAlias = Any  # a `paddle.Tensor`, whose types mypy does not read
 
 # What is hooked, as dotted paths below `paddle`.
@@ -136,16 +138,21 @@ def keep_storage(tensor: Tensor) -> Callable[[], object]:
     return lambda: tensor.get_tensor()._share_data_with(kept)
 
 
+def graph_node(tensor: Tensor) -> Any:
+    """Give `grad_fn`. Paddle 3.3 leaks a reference at each read, which would keep the whole graph for good."""
+    return read_without_leak(tensor, "grad_fn")  # once it does not, `tensor.grad_fn` will do
+
+
 def node_of(tensor: Tensor) -> int | None:
     """The address of its node in the graph."""
-    node = tensor.grad_fn
+    node = graph_node(tensor)
     return None if node is None else int(node.node_ptr())
 
 
 def ends_of_graph(tensors: Iterable[Tensor], known: Container[int] = ()) -> list[int]:
     """The first nodes behind the tensors that are a leaf's or known."""
     ends, seen = [], set[int]()
-    todo = [tensor.grad_fn for tensor in tensors]
+    todo = list(map(graph_node, tensors))
     while todo:
         node = todo.pop()
         if node is not None and (address := node.node_ptr()) not in seen:

@@ -13,6 +13,7 @@ from gradviz.backends.torch import errors, internals
 from gradviz.backends.torch.backward.observer import FRAMEWORK
 from gradviz.backends.torch.backward.passes import TorchDifferentiator
 from gradviz.backends.torch.backward.replay import pull_through
+from gradviz.backends.torch.copies import can_leave_device
 from gradviz.backends.torch.forward.calls import grad_mode_kept, plain_autograd
 from gradviz.backends.torch.forward.hooks import Hooks
 from gradviz.backends.torch.log_types import TorchHolder, TorchPass, TorchStep, TorchValue
@@ -116,9 +117,11 @@ class TorchAnswers(Answers):
         with self.reading():
             self._hooks.capture.holds.flush()
             self._hooks.capture.holds.move_to_host(self.log.steps)
+            for record in {*self.log.passes, *records}:
+                record.names = {}
+                if record.seeds:  # in place, since an inner pass's call shares the list
+                    record.seeds[:] = [seed.cpu() if _is_on_device(seed) else seed for seed in record.seeds]
         self.result = None
-        for record in self.log.passes:
-            record.names = {}
 
     def empty_trace(self) -> Trace:
         update_hooks, distributed = self._hooks.update_hooks, self._hooks.distributed
@@ -139,7 +142,9 @@ class TorchAnswers(Answers):
     def differentiator(self, edits: Edits, as_run: bool) -> TorchDifferentiator:
         return TorchDifferentiator(self._hooks, edits, as_run, self.explained)
 
-    def gauge(self) -> Gauge:
+    def gauge(self) -> Gauge | None:
+        if self._hooks.sharding.is_in_use:
+            return None
         return Gauge(lambda value: value.live.stored(), lambda holder: holder.live, sample_tensors, distances)
 
     def is_about_missing_gradients(self, error: BaseException) -> bool:
@@ -152,10 +157,12 @@ class TorchAnswers(Answers):
         return errors.explained(failure, victim, self.log, overwritten, has_missed)
 
     def verify(self, trace: Trace, steps: Sequence[TorchStep]) -> None:
-        verify_ops(steps, trace, self.run)
+        verify_ops(steps, trace, self.run, self.keeper.recall)
 
     def compare_compiled(self, trace: Trace, records: Sequence[TorchPass]) -> None:
         self._hooks.compare_compiled(trace)
+        for call in self._hooks.compiled.calls.values():
+            call.arguments = None  # copies of a batch, which may lie on a device
 
     def pull(self, step: TorchStep, slots: Sequence[int], arriving: Sequence[Any]) -> Sequence[Any]:
         return pull_through(step, slots, arriving)
@@ -171,8 +178,11 @@ class TorchAnswers(Answers):
             limits.append(_WITHOUT_TANGENTS)
         return limits
 
+    def needs_other_workers(self) -> bool:
+        return self._hooks.sharding.is_in_use
+
     def rerecorder(self, edits: Edits) -> Callable[[Run], Recorder] | None:
-        if self._hooks.pass_hooks.has_nested_transforms:
+        if self._hooks.pass_hooks.has_nested_transforms or self.needs_other_workers():
             return None
         return lambda run: self._make_recorder(run, edits, self._hooks)
 
@@ -181,6 +191,7 @@ class TorchAnswers(Answers):
         state = State()  # a custom Function may draw random numbers
         with internals.unseen(), grad_mode_kept(), plain_autograd(), ExitStack() as undo:
             undo.callback(state.restore)
+            undo.enter_context(self._hooks.sharding.alone())
             state.keep_streams()
             yield
 
@@ -196,6 +207,10 @@ class TorchAnswers(Answers):
         if (left := exit_behind(loss, self.log)) is None:
             return None
         return self._values.leaf(torch.tensor(np.array(loss)), Role.CONSTANT, left, np.asarray(loss))
+
+
+def _is_on_device(seed: torch.Tensor | None) -> bool:
+    return seed is not None and can_leave_device(seed)
 
 
 def _size(value: TorchValue) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -25,14 +26,15 @@ def toggled_tangent(
     A gradient is linear in its seed, so its derivative by the seed is the tangent. No other tape may be active.
     """
     sources = [source_of(holder) for holder in record.sources]
+    (primal,) = capture.tensors_of([root])
     start = len(capture.log.steps)
 
     def differentiate() -> list[Any]:
-        seed = tf.ones_like(root.live)
+        seed = tf.ones_like(primal)
         by_seed = internals.new_tape(False, False)
         try:
             internals.watch(by_seed, seed)
-            gradients = internals.plain_tape_gradient(tape, [root.live], sources, [seed])
+            gradients = internals.plain_tape_gradient(tape, [primal], sources, [seed])
             pairs = [(tf.convert_to_tensor(g), t) for g, t in zip(gradients, given, strict=True) if g is not None]
         finally:
             internals.pop_tape(by_seed)
@@ -41,7 +43,7 @@ def toggled_tangent(
         return list(internals.plain_tape_gradient(by_seed, [g for g, _ in pairs], [seed], [t for _, t in pairs]))
 
     with internals.outside_forward_mode():
-        tape = replayer.tape_for(record)
+        tape = replayer.tape_for(replace(record, roots=[root]))
         # The accumulator made its tangent along with the value, so on the tapes that were active then.
         with capture.setting(during=record, stack=record.stack, tapes=root.step.tapes - {record.tape}):
             seen, results = observer.observe([], differentiate)
