@@ -81,7 +81,8 @@ class TensorFlowHolds(Holds):
             return call is not None and (call.backward_at is not None or step.op in FILLERS)
         if step.role is Role.RANDOM:
             return self._draws.repeat_of(step) is not None
-        return step.op in _READS or not kind_of(step.op).is_stateful
+        draws = "seed2" in (call.attrs or ())[::2]  # as fractional pooling does, which is not marked as stateful
+        return step.op in _READS or not (draws or kind_of(step.op).is_stateful)
 
     def recompute(self, step: TfStep) -> None:
         gone = [value for value in step.outputs if value.is_gone]

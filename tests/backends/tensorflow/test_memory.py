@@ -185,6 +185,29 @@ def test_a_toggle_runs_the_code_again_with_the_same_draws(has_tape):
     assert_norms(released.parameters, plain_gradients(lambda: loss(tf.identity, drawn[0]), named))
 
 
+@pytest.mark.parametrize("source", ["numpy", "tensorflow", "pooling"])
+def test_what_drew_random_numbers_is_not_run_again(source):
+    w, expected = weights(WIDTH, WIDTH), Witness()
+
+    @tf.custom_gradient
+    def noisy(hidden):
+        noise = np.random.rand(ROWS, WIDTH).astype("float32") if source == "numpy" else tf.random.uniform(X.shape)
+        return hidden * noise, lambda upstream: upstream * noise
+
+    def pooled(hidden):
+        return tf.nn.fractional_max_pool(hidden[None, ..., None], [1, 1.7, 1.7, 1])[0]
+
+    def loss():
+        with tf.GradientTape() as tape:
+            value = tf.reduce_sum((pooled if source == "pooling" else noisy)(X @ w) ** 2)
+        expected((tape, value))
+        return value
+
+    report = gradviz.check(loss, wrt={"w": w})
+    tape, value = expected[0]
+    assert_norms(report.parameters, {"w": tape.gradient(value, w)})
+
+
 def test_a_toggle_reaches_a_tangent():
     w = weights(WIDTH, WIDTH)
 

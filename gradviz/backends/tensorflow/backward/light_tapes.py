@@ -15,7 +15,6 @@ from gradviz.backends.tensorflow.log_types import Call, TfStep, TfTensor, TfValu
 from gradviz.backends.tensorflow.measure import bytes_of
 from gradviz.record.keeping import keeper
 from gradviz.record.keeping.recall import Recall
-from gradviz.record.log import Value
 from gradviz.trace.roles import Role
 
 # Their derivatives do not depend on the elements of their operands.
@@ -75,15 +74,21 @@ def _by_shapes(step: TfStep, call: Call, values: dict[int, TfValue]) -> Callable
     """Make the function that gives a linear op's call with blanks for its floats. The log takes each for its value."""
     op, attrs, count = call.op, call.attrs, len(call.inputs)
     pairs = zip((*call.inputs, *call.outputs), (*step.inputs, *step.outputs), strict=True)
-    entries = [value if tensor.dtype.is_floating else tensor for tensor, value in pairs]
 
-    def blank(value: TfValue) -> TfTensor:
-        tensor = devices.blank(internals.shape_of(value.live), value.live.dtype, value.live.device)
+    def blank(value: TfValue, *form: Any) -> TfTensor:
+        tensor = devices.blank(*form)
         values[internals.tensor_id(tensor)] = value
         return tensor
 
+    entries = [
+        partial(blank, value, internals.shape_of(tensor), tensor.dtype, tensor.device)
+        if tensor.dtype.is_floating
+        else tensor
+        for tensor, value in pairs
+    ]
+
     def call_again() -> Call:
-        tensors = [blank(each) if type(each) is Value else each for each in entries]
+        tensors = [each() if type(each) is partial else each for each in entries]
         return Call(op, tensors[:count], attrs, tensors[count:])
 
     return call_again

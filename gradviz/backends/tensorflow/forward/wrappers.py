@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import internals
@@ -206,14 +207,14 @@ def _has_no_composite(structure: Any) -> bool:
 
 
 def _depends_only_on(given: set[TfValue], steps: Sequence[TfStep]) -> bool:
-    """Say whether a function's steps read no variable, drew nothing, and closed over no tensor that may change."""
+    """Say whether a function's steps used no variable, no draw, no NumPy and no derived tensor but the given."""
     inside = set(steps)
     outer = (value for step in steps for value in step.inputs if value.step not in inside and value not in given)
+    uses_host = any(step.role in (Role.EXIT, Role.HOST_CALL) or isinstance(step.origin, np.ndarray) for step in steps)
     has_state = any(
-        step.role in (Role.RANDOM, Role.CUSTOM, Role.HOST_CALL) or (step.inputs and kind_of(step.op).is_stateful)
-        for step in steps
+        step.role in (Role.RANDOM, Role.CUSTOM) or (step.inputs and kind_of(step.op).is_stateful) for step in steps
     )
-    return not has_state and not any(value.derived for value in outer)
+    return not (uses_host or has_state or any(value.derived for value in outer))
 
 
 class _Caller:
