@@ -37,7 +37,8 @@ def _flag_for(option: Field[Any]) -> Flag:
 
 
 SAVE = Flag("--save", "FILE", "write the report as .svg, .html, .json or .dot; may be repeated")
-FLAGS = (*map(_flag_for, USER_OPTIONS), SAVE)
+WATCH = Flag("--watch", None, "really train, at full speed, and stop at the first step that goes bad")
+FLAGS = (*map(_flag_for, USER_OPTIONS), SAVE, WATCH)
 
 
 @dataclass(slots=True)
@@ -47,6 +48,7 @@ class Request:
     keywords: dict[str, Any] = field(default_factory=dict)  # for `check`
     expressions: dict[str, str] = field(default_factory=dict)  # keywords whose values the checked code may define
     save: list[str] = field(default_factory=list)
+    watch: bool = False
 
     def add(self, option: Flag, value: str = "") -> None:
         """Take in one flag with its value as it was typed."""
@@ -55,6 +57,8 @@ class Request:
         match option.name, option.value:
             case "--save", _:
                 self.save.append(value)
+            case "--watch", _:
+                self.watch = True
             case _, None:
                 self.keywords[option.keyword] = not option.name.startswith("--no-")
             case _, "N":
@@ -67,6 +71,12 @@ class Request:
                 self.keywords[option.keyword] = value
             case _:
                 self.expressions[option.keyword] = _expression(option, value)
+
+    def require_fit_for_watch(self) -> None:
+        """Raise if --watch stands beside an option that only a check has."""
+        given = {*self.keywords, *self.expressions} - {"wrt"}
+        if self.watch and (others := [option.name for option in FLAGS if option.keyword in given]):
+            raise WrongValueError(f"--watch cannot be combined with {' or '.join(others)}: leave one side out.")
 
     def check_keywords(self, defer: Callable[[str, str], object]) -> dict[str, Any]:
         """Give the keywords for `check`. `defer` is called with each expression and its flag, to evaluate it later."""

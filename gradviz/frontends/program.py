@@ -13,6 +13,7 @@ import numpy as np
 
 from gradviz.errors import WrongValueError
 from gradviz.record.passes import pick_loss
+from gradviz.record.readings import StepCall
 from gradviz.record.rehearsal.files import diversion
 from gradviz.record.rehearsal.objects.contents import keep_mapping
 from gradviz.record.rehearsal.objects.reach import Code
@@ -57,6 +58,11 @@ class Program:
         target = self.target
         return replace(target, call=partial(self._run_again, *self._code))
 
+    @property
+    def for_real(self) -> StepCall:
+        """For `--watch`: it runs as plain code and gives its last value. Until it has made one step, it is the step."""
+        return StepCall(self._run_for_real, names=self._namespace.copy, target=self.repeated_target)
+
     def defer(self, expression: str, flag: str) -> Deferred:
         """Wrap an option's expression, to be evaluated once the code has had the chance to define its names."""
 
@@ -80,6 +86,15 @@ class Program:
         code = change.recompiled(*self._code)
         run = partial(self._run_again, *code, change.bind_names)
         return Target(run, names=lambda: self._names, roots=self._roots(*code)), options
+
+    def _run_for_real(self) -> object:
+        statements, last_expression = self._code
+        try:
+            with self._around_statements():
+                exec(statements, self._namespace)
+            return eval(last_expression, self._namespace) if last_expression else None
+        finally:
+            self._namespace.pop(SHOWN, None)
 
     def _run(self, statements: CodeType, last_expression: CodeType | None) -> object:
         namespace = self._namespace

@@ -23,10 +23,11 @@ from gradviz.record.cpython.bytecode import global_names
 from gradviz.record.cpython.following import make_follower
 from gradviz.record.cpython.imports import once_imported
 from gradviz.record.readings import Abort, StepCall
+from gradviz.record.run import is_checking
 from gradviz.record.source.loop_bodies import SourceLoop, loops_at
 from gradviz.record.source.names import names_seen_by
 from gradviz.watching.bad_step import BadStep
-from gradviz.watching.steps import Steps
+from gradviz.watching.steps import OVERSEER, Steps
 
 # A loop of more steps than this is the training loop, and no part of a step of the loop around it, as a critic's is.
 _MOST_INNER_STEPS = 32
@@ -44,7 +45,10 @@ class LoopWatcher:
     """Runs some code, and tells the `Steps` where each of its training steps begins and ends."""
 
     def __init__(self, steps: Steps) -> None:
+        self.total = 0  # of all steps, also those of other watchers in the code
+        self.first_bad_step: BadStep | None = None  # likewise
         self._steps = steps
+        self._is_paused = False
         self._follower = make_follower(self)
         self._thread = get_ident()
         self._base: FrameType | None = None
@@ -63,6 +67,7 @@ class LoopWatcher:
         self._base, self._whole = sys._getframe(), whole
         with interrupts.Careful(), ExitStack() as at_end:
             at_end.callback(self._close)
+            at_end.callback(OVERSEER.reset, OVERSEER.set(self))
             self._begin(whole)
             for name in FRAMEWORKS:
                 at_end.enter_context(once_imported(name, self._steps.guard_new_frameworks))
@@ -82,11 +87,23 @@ class LoopWatcher:
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Leave the steps inside the block to a trainer's own watcher."""
+        if self._is_paused or get_ident() != self._thread:
+            yield
+            return
+        self._place = None
         self._end_or_abort()
         try:
+            self._is_paused = True
             yield
         finally:
+            self._is_paused = False
             self._begin_between_loops()
+
+    def note_step(self) -> None:
+        self.total += 1
+
+    def note_bad_step(self, bad_step: BadStep) -> None:
+        self.first_bad_step = self.first_bad_step or bad_step
 
     # What the guards tell
 
@@ -113,6 +130,8 @@ class LoopWatcher:
     # What the follower tells
 
     def on_reach(self, frame: FrameType) -> None:
+        if is_checking():  # the replay runs the followed code
+            return
         place, offset = self._place, frame.f_lasti
         if place is not None and place.frame is frame:
             if offset == place.loop.start or offset in place.loop.in_header:
@@ -123,7 +142,7 @@ class LoopWatcher:
                 return
             if offset not in place.loop.in_body:
                 self.on_leave(frame)
-        if self._place is None:
+        if self._place is None and not self._is_paused:
             loop = next((each for each in self._loops if each.start == offset and each.code is frame.f_code), None)
             if loop is not None:
                 self._end_or_abort()

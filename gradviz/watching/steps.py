@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from gradviz.backends import imported_watching
 from gradviz.backends.allocators import is_out_of_memory
 from gradviz.errors import UsageError
-from gradviz.record.backend import Guard, Team
+from gradviz.record.backend import Guard, Team, Watching
 from gradviz.record.cpython import interrupts
 from gradviz.record.readings import Abort, Reading, StepCall, StepListener
 from gradviz.record.rehearsal.state import HostRandomness
+from gradviz.record.request import Deferred, evaluated
 from gradviz.record.run import is_checking
 from gradviz.render.history import history_svg
 from gradviz.trace.model import Incident
@@ -26,6 +28,19 @@ from gradviz.watching.live import LivePlot, show_in_notebook
 from gradviz.watching.replay import note_on_bad_weights, replay
 from gradviz.watching.samples import Samples
 from gradviz.watching.workers import anyone_is_bad, report_of_origin
+
+
+class Overseer(Protocol):
+    """Watches a whole program, and so makes room for any other watcher in it."""
+
+    def paused(self) -> AbstractContextManager[None]: ...
+
+    def note_step(self) -> None: ...
+
+    def note_bad_step(self, bad_step: BadStep) -> None: ...
+
+
+OVERSEER: ContextVar[Overseer | None] = ContextVar("overseer", default=None)
 
 
 @dataclass(slots=True)
@@ -52,11 +67,13 @@ class Steps:
         self.samples = Samples()
         self.plot = LivePlot(lambda: history_svg(self.samples.history()))
         self._wrt = wrt
+        # The code may yet have to build what a deferred `wrt` names, so the guards get it after the first step.
+        self._is_wrt_due = isinstance(wrt, Deferred)
         self._every = every
         self._path = path
         self._counts_calls = counts_calls
         self._running: _Running | None = None
-        self._guards: dict[object, Guard] = {}
+        self._guards: dict[Watching, Guard] = {}
         self._faults = Faults()
         self._alerts = Alerts()
 
@@ -66,6 +83,8 @@ class Steps:
             return call.function(*call.args, **call.kwargs)
         result, error = None, None
         with interrupts.Careful(), ExitStack() as in_any_case:
+            if overseer := OVERSEER.get():
+                in_any_case.enter_context(overseer.paused())
             in_any_case.callback(self.let_go)
             self.begin(call)
             try:
@@ -94,7 +113,7 @@ class Steps:
         if not self.has_seen_pass:
             for watching in imported_watching():
                 if watching not in self._guards:
-                    self._guards[watching] = watching.make_guard(self._wrt, self._names)
+                    self._guards[watching] = watching.make_guard(None if self._is_wrt_due else self._wrt, self._names)
         for guard in self._guards.values():
             if guard not in running.readings:
                 reading = running.readings[guard] = Reading(self.count % self._every == 0, running.listener)
@@ -137,6 +156,12 @@ class Steps:
         team = guard.team()
         self._faults.count(reading)
         is_bad = anyone_is_bad(team, fault is not None)
+        overseer = OVERSEER.get()
+        if overseer and not reading.only_accumulates:
+            overseer.note_step()
+        if self._is_wrt_due and not is_bad:
+            self._give_wrt_to_guards()
+            return
         if fault is not None or (reading.is_sampled and not reading.bad_gradient and not reading.only_accumulates):
             self.samples.add(step, reading.norms)
             self.plot.refresh(at_once=is_bad)
@@ -145,8 +170,17 @@ class Steps:
             return
         interrupts.uninterrupted(partial(self._undo, guard, running))
         bad_step = self._replay(running.call, step, fault, reading, team)
+        if overseer:
+            overseer.note_bad_step(bad_step)
         self._announce(bad_step)
         raise bad_step from reading.backward_error
+
+    def _give_wrt_to_guards(self) -> None:
+        """Make the guards anew, now that `wrt` can be evaluated."""
+        self.let_go()
+        self._is_wrt_due = False
+        wrt = evaluated(self._wrt)
+        self._guards = {watching: watching.make_guard(wrt, self._names) for watching in self._guards}
 
     def _undo(self, guard: Guard, running: _Running) -> None:
         guard.undo(running.call)

@@ -11,9 +11,8 @@ from gradviz.errors import WrongValueError
 from gradviz.frontends.options import FLAGS, SAVE, Flag, Request, unknown_option
 
 _EXIT_STATUS = "Exit status: 0 if the report is ok, 1 for findings, 2 for a usage error, 130 if interrupted."
-_WATCH = Flag("--watch", None, "run the script to its end, and stop at the first bad step of a Keras fit")
 _DIFF = Flag("--diff", None, "print only the patches, as git apply takes them; all else goes to stderr")
-_RUN_FLAGS = (*FLAGS, _WATCH, _DIFF)
+_RUN_FLAGS = (*FLAGS, _DIFF)
 _SHOW_FLAGS = (SAVE,)
 
 
@@ -22,7 +21,6 @@ class RunCommand:
     script: str
     arguments: list[str]
     request: Request
-    watch: bool
     diff: bool
 
 
@@ -53,10 +51,9 @@ def parse(arguments: Sequence[str] | None) -> RunCommand | ShowCommand:
     words = given.script[1:] if given.script[:1] == ["--"] else given.script
     if not words:
         raise WrongValueError("There is no script to check: write gradviz run [options] script.py [args].")
-    watch, diff = request.keywords.pop("watch", False), request.keywords.pop("diff", False)
-    if watch and (request.keywords or request.expressions):
-        raise WrongValueError("--watch can only be combined with --save and --diff: leave the others out.")
-    return RunCommand(words[0], words[1:], request, watch, diff)
+    diff = request.keywords.pop("diff", False)
+    request.require_fit_for_watch()
+    return RunCommand(words[0], words[1:], request, diff)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -21,13 +21,15 @@ from gradviz.frontends.cli.arguments import RunCommand
 from gradviz.frontends.cli.diffs import diff_of
 from gradviz.frontends.cli.mailbox import Mailbox
 from gradviz.frontends.cli.output import Status, complain, present, tell
+from gradviz.frontends.options import Request
 from gradviz.frontends.program import Namespace, Program
 from gradviz.paths import as_path, cannot_read
 from gradviz.record.failures import describe
 from gradviz.record.source.frames import Stacks
 from gradviz.report import Report
 from gradviz.trace.model import Failure, FailureKind
-from gradviz.watching.every_fit import EveryFit
+from gradviz.watching.bad_step import BadStep
+from gradviz.watching.programs import watch_program
 
 
 class _Exit:
@@ -73,8 +75,8 @@ def _check(command: RunCommand, mailbox: Mailbox) -> Status:
     program = Program(
         _set_up_main(script, command), code, quietly=_without_output, around_statements=script_exit.caught
     )
-    if command.watch:
-        status = _watch(program, conclude)
+    if command.request.watch:
+        status = _watch(program, command.request, conclude)
         return max(status, Status.FINDINGS) if script_exit.failure else status
     with _own_streams_afterwards():
         report = check_target(program.target, progress=tell, **command.request.check_keywords(program.defer))
@@ -82,23 +84,21 @@ def _check(command: RunCommand, mailbox: Mailbox) -> Status:
     return conclude(report)
 
 
-def _watch(program: Program, conclude: Callable[[Report], Status]) -> Status:
-    """Run the script to its end with each Keras `fit` watched, and present the first bad step."""
-    with _own_streams_afterwards(), EveryFit() as fits:
-        try:
-            program.target.call()
-        except UsageError:
-            raise
-        except Exception as error:
-            if error is not fits.bad_step:
-                traceback.print_exc()
-            if fits.bad_step is None:
-                return Status.FINDINGS
-    if fits.bad_step is not None:
-        return max(conclude(fits.bad_step.report), Status.FINDINGS)
-    if not fits.steps:
-        raise WrongValueError("The script ran no Keras fit, so nothing was watched: wrap its step in gradviz.watch.")
-    tell(f"None of {fits.steps:,} steps went bad.")
+def _watch(program: Program, request: Request, conclude: Callable[[Report], Status]) -> Status:
+    """Run the script for real, and present its first bad step."""
+    try:
+        with _own_streams_afterwards():
+            watched = watch_program(program.for_real, request.check_keywords(program.defer).get("wrt"))
+    except UsageError:
+        raise
+    except BadStep as bad_step:
+        return max(conclude(bad_step.report), Status.FINDINGS)
+    except Exception:
+        traceback.print_exc()
+        return Status.FINDINGS
+    if not watched.steps:
+        raise WrongValueError(watched.summary)
+    tell(watched.summary)
     return Status.OK
 
 

@@ -52,7 +52,7 @@ def run(command: RunCommand) -> int:
             return Status.INTERRUPTED
         cause = describe_exit(exit_code)
         line = last_own_line(mailbox.fatal_traceback)
-        if command.watch:  # no op is journaled at full speed
+        if request.watch:  # no op is journaled at full speed
             tell(f"The process {cause}{f' at {line}' if line else ''}: leave out --watch to have the op named.")
             return Status.FINDINGS
         if not note_death(Path(journal), cause, line):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ast
 import inspect
+import io
 import re
 import textwrap
+import tokenize
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
@@ -28,6 +30,7 @@ _ASIDE = re.compile(r"\s*(#.*|!.*|%(gradfix|(re)?load_ext|pip|conda)\b.*|\?.*|\S
 class MagicCode:
     statements: CodeType
     last_expression: CodeType | None
+    is_silenced: bool = False  # it ends in a semicolon
     is_assigned: bool = False  # as in `report = %gradcheck step()`
     repeats: str | None = None  # the name of the cell, if it is one that has run already
 
@@ -141,11 +144,19 @@ def _compile(shell: Any, filename: str, cell: cells.Cell, column: int = 0) -> Ma
         tree = shell.transform_ast(tree)
         last = tree.body.pop() if isinstance(tree.body[-1], ast.Expr) else None
         statements = shell.compile(tree, filename, "exec")
-        return MagicCode(statements, shell.compile(keeping_shown(last.value), filename, "eval") if last else None)
+        if last is None:
+            return MagicCode(statements, None)
+        is_silenced = _ends_in_semicolon(cell.python)
+        return MagicCode(statements, shell.compile(keeping_shown(last.value), filename, "eval"), is_silenced)
     except SyntaxError as error:
         raise _syntax_error(error, cell.number, cell.first_line - 1) from None
     except InputRejected as error:
         raise WrongValueError(f"An IPython extension rejected the code ({error}): change it.") from None
+
+
+def _ends_in_semicolon(python: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(python).readline)
+    return [token.string for token in tokens if token.string.strip() and token.type != tokenize.COMMENT][-1] == ";"
 
 
 def _syntax_error(error: SyntaxError, number: int, lines_above: int) -> WrongValueError:

@@ -48,6 +48,7 @@ def parse_magic_line(line: str, has_code: bool) -> MagicLine:
             parsed.keep_as = _variable_name(value)
         else:
             parsed.request.add(option, value)
+    parsed.request.require_fit_for_watch()
     parsed.code = re.sub(r"^--(\s+|$)", "", rest)
     return parsed
 

@@ -16,11 +16,13 @@ from IPython.utils.capture import capture_output
 from gradviz.checking import check_target
 from gradviz.errors import UsageError, WrongValueError
 from gradviz.frontends.notebook.fix_cell import fix_cell
-from gradviz.frontends.notebook.magic_code import compile_cell, compile_line
+from gradviz.frontends.notebook.magic_code import MagicCode, compile_cell, compile_line
 from gradviz.frontends.notebook.magic_line import MAGIC_FLAGS, MagicLine, parse_magic_line
 from gradviz.frontends.program import Namespace, Program
 from gradviz.render.export.saving import format_of
 from gradviz.report import Report
+from gradviz.watching.bad_step import BadStep
+from gradviz.watching.programs import watch_program
 from gradviz.widget.display import show
 from gradviz.widget.progress import progress_line
 
@@ -40,6 +42,8 @@ The loss is the last expression if it is a tensor, else the variable `loss` that
 Code that differentiates by itself (a GradientTape, model.fit) is checked as it runs. New variables
 stay defined; the objects and the files that existed before are put back as they were.
 %gradfix then puts the fixed code into a new cell.
+
+With --watch the code really trains, and nothing is put back but the first step that goes bad.
 
 Options:
 {options}
@@ -61,7 +65,7 @@ class GradvizMagics(Magics):
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
-    def gradcheck(self, line: str, cell: str | None = None, local_ns: Namespace | None = None) -> Report | None:
+    def gradcheck(self, line: str, cell: str | None = None, local_ns: Namespace | None = None) -> object:
         self._depth += 1
         try:
             return self._gradcheck(line, cell, local_ns)
@@ -91,7 +95,7 @@ class GradvizMagics(Magics):
             self.shell.set_next_input(text)
         print(message)
 
-    def _gradcheck(self, line: str, cell: str | None, local_ns: Namespace | None) -> Report | None:
+    def _gradcheck(self, line: str, cell: str | None, local_ns: Namespace | None) -> object:
         parsed = parse_magic_line(line, has_code=cell is None)
         if parsed.wants_help:
             print(HELP)
@@ -109,6 +113,8 @@ class GradvizMagics(Magics):
 
         quietly = partial(_without_output, self.shell)
         program = Program(self._namespace(local_ns), code.statements, code.last_expression, quietly)
+        if parsed.request.watch:
+            return self._watch(program, parsed, code)
         target = program.repeated_target if code.repeats else program.target
         try:
             with progress_line() as progress:
@@ -118,14 +124,27 @@ class GradvizMagics(Magics):
                 raise type(error)(f"%gradcheck ran {code.repeats}, the cell that ran last. {error}") from None
             raise
 
-        if parsed.keep_as:
-            self.shell.user_ns[parsed.keep_as] = report
         try:
-            self._save(report, parsed)
+            self._keep(report, parsed)
         finally:
             if not code.is_assigned:
                 show(report)
         return report if code.is_assigned else None
+
+    def _watch(self, program: Program, parsed: MagicLine, code: MagicCode) -> object:
+        """Run the code for real and give its last value. A `BadStep` passes through, so that no later cell runs."""
+        try:
+            watched = watch_program(program.for_real, parsed.request.check_keywords(program.defer).get("wrt"))
+        except BadStep as bad_step:
+            try:
+                self._keep(bad_step.report, parsed)
+            except UsageError as error:  # a full disk must not hide the step
+                bad_step.add_note(str(error))
+            raise
+        if parsed.keep_as:  # the report of an earlier run must not pass for this one's
+            self.shell.user_ns[parsed.keep_as] = None
+        print(watched.summary, file=sys.stdout if watched.steps else sys.stderr)
+        return None if code.is_silenced else watched.value
 
     def _namespace(self, local_ns: Namespace | None) -> Namespace:
         """Merge locals and globals, because a lambda or a comprehension in the code would not see separate locals."""
@@ -135,7 +154,10 @@ class GradvizMagics(Magics):
             return namespace
         return {**shell.user_global_ns, **local_ns}
 
-    def _save(self, report: Report, parsed: MagicLine) -> None:
+    def _keep(self, report: Report, parsed: MagicLine) -> None:
+        """Put the report into the variable and the files that the options name."""
+        if parsed.keep_as:
+            self.shell.user_ns[parsed.keep_as] = report
         problems = []
         for path in parsed.request.save:
             try:

@@ -235,10 +235,10 @@ def test_watch_lets_a_healthy_script_run_to_its_end(monkeypatch):
 @pytest.mark.parametrize(
     ("script", "options", "status", "message"),
     [
-        ("print(1)", [], 2, "no Keras fit"),
+        ("print(1)", [], 2, "Nothing was watched"),
         ("1 / 0", [], 1, "ZeroDivisionError"),
         ("import os\nos.abort()", [], 1, "SIGABRT (an abort) at "),
-        ("print(1)", ["--verify"], 2, "only be combined with --save"),
+        ("print(1)", ["--verify"], 2, "cannot be combined with --verify"),
     ],
 )
 def test_watch_with_nothing_to_watch(script, options, status, message):

@@ -1,0 +1,43 @@
+"""Watching a whole cell or script: its own loops, and each trainer that it runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradviz.errors import UsageError
+from gradviz.record.readings import StepCall
+from gradviz.watching.every_fit import EveryFit
+from gradviz.watching.loops import LoopWatcher
+from gradviz.watching.steps import Steps
+
+
+@dataclass(frozen=True, slots=True)
+class Watched:
+    """What came of a program in which no step went bad."""
+
+    value: object
+    steps: int
+
+    @property
+    def summary(self) -> str:
+        """Say how many steps were watched, or that nothing was."""
+        if not self.steps:
+            return (
+                "Nothing was watched, since the code took no gradient for weights in this thread: "
+                "use --watch on the code that trains."
+            )
+        return "The one step did not go bad." if self.steps == 1 else f"None of {self.steps:,} steps went bad."
+
+
+def watch_program(whole: StepCall, wrt: object = None) -> Watched:
+    """Really run a program, and raise the `BadStep` of its first bad step, also if the program caught that."""
+    loops = LoopWatcher(Steps(wrt))
+    try:
+        with EveryFit():
+            value = loops.run(whole)
+    except Exception as error:
+        if loops.first_bad_step in (None, error) or isinstance(error, UsageError):
+            raise
+    if loops.first_bad_step is not None:
+        raise loops.first_bad_step
+    return Watched(value, loops.total)
