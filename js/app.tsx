@@ -121,7 +121,7 @@ function RunUp({ picture, width, height }: NonNullable<Summary["runUp"]>) {
         viewBox={`0 0 ${width} ${height}`}
         width={width}
         role="img"
-        aria-label="Gradient norm by layer and step"
+        aria-label="Gradient norm by layer and step, with the loss and each layer's change"
         dangerouslySetInnerHTML={{ __html: picture }}
       />
     </details>

@@ -16,7 +16,7 @@ MEMBERS = {
     "node": "id op scope source inputs",
     "pass": "loss source parameters",
     "watcher": "history save",
-    "bad step": "step report",
+    "bad step": "step report variables",
 }
 SIGNATURES = {
     "check": "(target, /, *args, wrt=None, ignore=(), allow=(), frozen=(), steps=2, verify=False, compiled=True, "

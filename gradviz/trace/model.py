@@ -309,10 +309,13 @@ class Spread:
 
 @dataclass(frozen=True, slots=True)
 class History:
-    """Gradient norms over a watched run."""
+    """The samples of a watched run. Each tuple has an entry for each of `steps`, unless `losses` is empty."""
 
     steps: tuple[int, ...] = ()
     norms: dict[str, tuple[float | None, ...]] = field(default_factory=dict)  # by layer; None: not in that step
+    losses: tuple[float | None, ...] = ()
+    changes: dict[str, tuple[float | None, ...]] = field(default_factory=dict)  # by layer: relative, by that step
+    types: dict[str, str] = field(default_factory=dict)  # by layer: its class
 
 
 @dataclass(frozen=True, slots=True)

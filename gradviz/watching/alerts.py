@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import warnings
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
+from gradviz.diagnose.advice.words import number
 from gradviz.listing import first_few
-from gradviz.record.readings import Reading
+from gradviz.record.readings import Reading, StepCall
 from gradviz.record.source.files import nearest_user_frame
 from gradviz.trace.stats import SINGULAR_ERROR, epsilon_of
+from gradviz.watching.samples import Sample, Samples
+from gradviz.watching.trends.idleness import IDLE_SAMPLES, Idleness
+from gradviz.watching.trends.leaps import Leap, Leaps
+from gradviz.watching.trends.standstills import Standstills
 
-_IDLE_SAMPLES = 5  # a healthy model may leave a parameter out now and then, such as a rarely chosen expert
 _STEPS_WITHOUT_PASS = 10  # a healthy run may begin with a few calls that only evaluate
 _MOST_NAMES = 5
 # A matrix is drifting if its condition number has grown by this factor, and its inverse now has this relative error.
@@ -20,28 +27,45 @@ _DRIFT_GROWTH = 100
 _DRIFT_ERROR = 1e-4
 
 
+@dataclass(slots=True)
+class _Loop:
+    """What is followed for each training loop apart, since another one may have another loss and train other layers."""
+
+    leaps: Leaps = field(default_factory=Leaps)
+    standstills: Standstills = field(default_factory=Standstills)
+
+
 class Alerts:
-    def __init__(self) -> None:
-        self._idle: Counter[str] = Counter()
+    """Shows each good step to the rules in `trends/`, and warns of what they find."""
+
+    def __init__(self, samples: Samples) -> None:
+        self._samples = samples
+        self._last_step = -1
+        self._loops: dict[object, _Loop] = defaultdict(_Loop)  # by the step's code
+        self._idleness = Idleness()
         self._best_conditions: dict[str, float] = {}
         self._warned: set[tuple[str, str]] = set()
         self._steps_without_pass = 0
 
-    def note(self, step: int, reading: Reading) -> None:
-        """Warn if a good training step shows an idle parameter, or a matrix that is drifting toward singular."""
-        if reading.is_sampled and not reading.bad_gradient:
-            self._note_idle(step, reading)
-        for name, (condition, dtype) in reading.conditions.items():
-            best = self._best_conditions[name] = min(condition, self._best_conditions.get(name, condition))
-            error = condition * epsilon_of(dtype)
-            drifts = error > SINGULAR_ERROR or (error > _DRIFT_ERROR and condition > _DRIFT_GROWTH * best)
-            if drifts and self._is_new("matrix", name):
-                before = f", up from {best:.3g}" if best < condition else ""
-                _warn(
-                    f"At step {step}, the matrix {name} drifts toward singular: its condition number is "
-                    f"{condition:.3g}{before}. Add jitter to its diagonal, or parameterise it as an orthogonal matrix "
-                    "or by its LU factors."
-                )
+    def note(self, step: int, reading: Reading, call: StepCall) -> None:
+        """Take a good step, after its sample was kept. One that accumulates, or that a scaler skips, shows no trend."""
+        self._note_matrices(step, reading)
+        if reading.bad_gradient or reading.only_accumulates:
+            return
+        if step < self._last_step:  # a trainer has begun another run
+            self._loops.clear()
+            self._idleness = Idleness()
+        self._last_step = step
+        loop = self._loops[getattr(call.function, "__code__", None)]
+        if reading.is_sampled:
+            self._note_idleness(step, reading)
+            self._warn_of_standstill(step, loop.standstills.note(Sample.of(step, reading)))
+        if reading.loss is not None and (leap := loop.leaps.note(step, reading.loss)) and self._new("leap", [""]):
+            _warn(
+                f"At step {leap.step}, the loss leapt from about {number(leap.before)}, and at step {step} it is still "
+                f"about {number(leap.after)}. {self._most_changed(leap, step)}Look at the learning rate and the data "
+                "at that step."
+            )
 
     def note_no_pass(self, has_seen_one: bool) -> None:
         """Count a call that took no gradient, and warn if the first several all took none."""
@@ -52,21 +76,67 @@ class Alerts:
                 "nothing is being watched: pass the function that computes the loss and differentiates it."
             )
 
-    def _note_idle(self, step: int, reading: Reading) -> None:
-        for name, norm in reading.norms.items():
-            self._idle[name] = 0 if norm else self._idle[name] + 1
-        for what, norm in (("no gradient", None), ("only zero gradients", 0.0)):
-            idle = (name for name, now in reading.norms.items() if now == norm and self._idle[name] >= _IDLE_SAMPLES)
-            if names := [f"`{name}`" for name in idle if self._is_new("idle", name)]:
+    def _note_matrices(self, step: int, reading: Reading) -> None:
+        """Warn of a matrix that is drifting toward singular."""
+        for name, (condition, dtype) in reading.conditions.items():
+            best = self._best_conditions[name] = min(condition, self._best_conditions.get(name, condition))
+            error = condition * epsilon_of(dtype)
+            drifts = error > SINGULAR_ERROR or (error > _DRIFT_ERROR and condition > _DRIFT_GROWTH * best)
+            if drifts and self._new("matrix", [name]):
+                before = f", up from {best:.3g}" if best < condition else ""
                 _warn(
-                    f"Up to step {step}, {first_few(names, _MOST_NAMES)} had {what} in {_IDLE_SAMPLES} samples "
+                    f"At step {step}, the matrix {name} drifts toward singular: its condition number is "
+                    f"{condition:.3g}{before}. Add jitter to its diagonal, or parameterise it as an orthogonal matrix "
+                    "or by its LU factors."
+                )
+
+    def _note_idleness(self, step: int, reading: Reading) -> None:
+        """Warn of dead layers, and of other parameters that are idle."""
+        idle = self._idleness.note(step, reading)
+        if dead := self._new("dead", idle.dead_layers):
+            _warn(
+                f"By step {min(idle.dead_layers[name] for name in dead)}, {self._layers(dead)} had died: the gradient "
+                f"was zero, or next to it, in {IDLE_SAMPLES} samples in a row. gradviz.check on one step shows why."
+            )
+        for what, names in (("no gradient", idle.without_gradient), ("only zero gradients", idle.with_zeros)):
+            if quoted := [f"`{name}`" for name in self._new("idle", names)]:
+                _warn(
+                    f"Up to step {step}, {first_few(quoted, _MOST_NAMES)} had {what} in {IDLE_SAMPLES} samples "
                     "in a row: gradviz.check on one step shows why."
                 )
 
-    def _is_new(self, topic: str, name: str) -> bool:
-        is_new = (topic, name) not in self._warned
-        self._warned.add((topic, name))
-        return is_new
+    def _warn_of_standstill(self, step: int, stopped: dict[str, int]) -> None:
+        """Warn of the first layers that stop. Under a fading rate the others follow one by one, for the same cause."""
+        if stopped and self._new("standstill", [""]):
+            _warn(
+                f"By step {min(stopped.values())}, the weights of {self._layers(stopped)} had stopped moving, and at "
+                f"step {step} they still get a gradient. Look at the learning rate and its schedule, and at whether "
+                "the optimizer still holds them."
+            )
+
+    def _most_changed(self, leap: Leap, step: int) -> str:
+        """Give a sentence on the layer whose gradient changed by the largest factor, if samples lie on both sides."""
+        before, after = self._samples.last_before(leap.step), self._samples.last_before(step + 1)
+        if before is None or after is None or after is before:
+            return ""
+        pairs = {name: (norm, after.norms[name]) for name, norm in before.norms.items() if norm and name in after.norms}
+        factors = {name: max(pair) / min(pair) if min(pair) else math.inf for name, pair in pairs.items()}
+        if not factors:
+            return ""
+        name = max(reversed(factors), key=factors.__getitem__)  # of several dead layers, the last starves the others
+        old, new = map(number, pairs[name])
+        return f"The gradient changed most in {self._layers([name])}, from {old} to {new}. "
+
+    def _layers(self, names: Iterable[str]) -> str:
+        """Write "`0` (Linear) and `3` (Conv2d)"."""
+        types = self._samples.types
+        return first_few([f"`{name}` ({types[name]})" if name in types else f"`{name}`" for name in names], _MOST_NAMES)
+
+    def _new(self, topic: str, names: Iterable[str]) -> list[str]:
+        """Give the names that have had no warning on this topic, and count them as warned of."""
+        new = [name for name in names if (topic, name) not in self._warned]
+        self._warned.update((topic, name) for name in new)
+        return new
 
 
 def _warn(message: str) -> None:

@@ -110,7 +110,9 @@ def _check_failures(trace: Trace, failures: list[Failure], where: str) -> None:
 def _check_history(history: History) -> None:
     if list(history.steps) != sorted(history.steps):
         raise Malformed("has steps out of order", "trace.incident.history")
-    for norms in history.norms.values():
+    if history.losses and len(history.losses) != len(history.steps):
+        raise Malformed("should have one loss for each step", "trace.incident.history")
+    for norms in (*history.norms.values(), *history.changes.values()):
         if len(norms) != len(history.steps):
             raise Malformed("should have one norm for each step", "trace.incident.history")
         for norm in norms:
