@@ -123,6 +123,7 @@ class PaddleGuard:
         if self._has_weights or self._reading.bad_gradient:
             self._keep_attributes(optimizer)
         self._updates += 1
+        self._reading.note_update()
         return original(optimizer, *args, **kwargs)
 
     def _clear(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -134,6 +135,7 @@ class PaddleGuard:
             original(roots, *args)
             return
         self._begin(roots)
+        self._reading.note_pass()
         parameters = [parameter for parameter in self._inventory.parameters.values() if not parameter.stop_gradient]
         for parameter in parameters:
             self._state.keep(_no_gradient if id(parameter) in self._cleared else gradient_of, parameter)
@@ -143,6 +145,8 @@ class PaddleGuard:
 
     def _grad(self, original: Any, roots: Any, inputs: Any, seeds: Any, keeps: bool, creates: bool, *args: Any) -> Any:
         self._begin(roots)
+        if any(map(self._inventory.is_weight, inputs)):
+            self._reading.note_pass()
         results = self._run(partial(original, roots, inputs, seeds, keeps, creates, *args))
         if not creates:  # else it is part of a later loss, and matters only if it reaches that
             self._judge(roots, list(zip(inputs, results, strict=True)))
@@ -158,7 +162,6 @@ class PaddleGuard:
         if self._updates:
             self._needs_weights = True
             reading.lost = "" if self._has_weights else _LOST
-        reading.note_pass()
         self._passes += 1
 
     def _run(self, differentiate: Callable[[], Any]) -> Any:

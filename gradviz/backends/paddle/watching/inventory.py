@@ -61,6 +61,8 @@ class Inventory:
         if self._wrt is not None and not self._asked:
             wrt_leaves(self._wrt)  # raises: now that Paddle takes a pass, it cannot be another framework's
         ends = set(internals.ends_of_graph(roots))
+        if not self._trained:
+            self.look_around()
         owned = {internals.node_of(p) for _, model in self.models for p in model.parameters() if is_tensor(p)}
         if not self._has_searched and not ends <= owned | {internals.node_of(t) for _, t in self._plain.values()}:
             self._search(ends - owned)
@@ -80,6 +82,11 @@ class Inventory:
         known = _ids(self.parameters.values())
         self._note_trained(_ids(p for p in internals.optimizer_parameters(optimizer) if not p.stop_gradient))
         return [parameter for parameter in self.parameters.values() if id(parameter) not in known]
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        """Say whether this is a parameter, is in an optimizer or in `wrt`, or is a leaf in code without a model."""
+        held = (p for optimizer in self.optimizers.values() for p in internals.optimizer_parameters(optimizer))
+        return tensor.persistable or id(tensor) in self._asked or not self.models or id(tensor) in _ids(held)
 
     def waiting(self, active: set[int]) -> set[int]:
         """The ids of the parameters of networks that a step left alone, as a critic's step does the generator.

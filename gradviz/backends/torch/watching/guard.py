@@ -49,6 +49,7 @@ class TorchGuard:
             step.finish()
             self._backup.end(reading.has_pass)
             self._complete(reading, step)
+            self._inventory.end_step()
 
     def undo(self, call: StepCall) -> None:
         self._backup.undo()
@@ -70,7 +71,7 @@ class TorchGuard:
         reading.lost = "" if self._backup.can_undo_all else _NOT_UNDONE
         self._weights.note_reached(norms)
         if norms and (reading.is_sampled or reading.bad_loss or reading.bad_gradient):
-            reading.norms, reading.conditions = self._weights.named(norms, step.matrices)
+            self._weights.describe(reading, norms, step.changes(), step.matrices)
         if norms and self._inventory.unconfirmed:
             self._inventory.drop_unrelated({*norms, *self._backup.changed(self._inventory.buffers())})
             self._weights.begin()

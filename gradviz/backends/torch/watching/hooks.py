@@ -35,7 +35,11 @@ class Listener(Protocol):
 
     def before_keras_apply(self, optimizer: Any, gradients: Sequence[Tensor], variables: Any) -> None: ...
 
+    def after_update(self) -> None: ...
+
     def before_scaling(self, scaler: Any, loss: Any) -> None: ...
+
+    def before_rescaling(self) -> None: ...
 
 
 _lock = threading.Lock()
@@ -44,9 +48,10 @@ _patches = Patches()
 
 
 def keras_on_torch() -> Any:
-    """Return the module `keras` if it is imported and runs on PyTorch, else None."""
-    keras = sys.modules.get("keras")
-    return keras if keras is not None and keras.backend.backend() == "torch" else None
+    """Return the module `keras` if its import has ended and it runs on PyTorch, else None."""
+    keras: Any = sys.modules.get("keras")
+    is_there = hasattr(keras, "backend") and hasattr(keras, "optimizers")
+    return keras if is_there and keras.backend.backend() == "torch" else None
 
 
 @contextmanager
@@ -72,17 +77,20 @@ def listening(listener: Listener) -> Iterator[None]:
 
 def _install() -> None:
     _patches.replace(*ENGINE, _engine(getattr(*ENGINE)))
-    _patches.callback(internals.UPDATE_HOOKS.pop, _HOOK_KEY, None)
-    internals.UPDATE_HOOKS[_HOOK_KEY] = _before_step
-    preceded: list[tuple[Any, str, Callable[..., None]]] = [
-        (scaler, "scale", _before_scale) for scaler in definers_of(torch.amp.GradScaler, "scale")
+    for table, hook in ((internals.BEFORE_UPDATE, _before_step), (internals.AFTER_UPDATE, _after_update)):
+        _patches.callback(table.pop, _HOOK_KEY, None)
+        table[_HOOK_KEY] = hook
+    hooked: list[tuple[Any, str, Callable[..., None], Callable[[], None] | None]] = [
+        (scaler, name, hook, None)
+        for name, hook in (("scale", _before_scale), ("update", _before_rescale))
+        for scaler in definers_of(torch.amp.GradScaler, name)
     ]
     if (keras := keras_on_torch()) is not None:
         scaler = keras.optimizers.LossScaleOptimizer
-        preceded += [(owner, "apply", _before_apply) for owner in (keras_optimizer_base(), scaler)]
-        preceded.append((scaler, "scale_loss", _before_scale))
-    for owner, name, hook in preceded:
-        _patches.replace(owner, name, _preceded(getattr(owner, name), hook))
+        hooked.append((keras_optimizer_base(), "apply", _before_apply, _after_update))
+        hooked += [(scaler, "apply", _before_apply, None), (scaler, "scale_loss", _before_scale, None)]
+    for owner, name, before, after in hooked:
+        _patches.replace(owner, name, _between(getattr(owner, name), before, after))
 
 
 def _listener() -> Listener | None:
@@ -107,13 +115,18 @@ def _engine(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def _preceded(original: Callable[..., Any], hook: Callable[..., None]) -> Callable[..., Any]:
-    """Wrap a method so that the hook runs before it. `torch.compile` can still compile the method."""
+def _between(
+    original: Callable[..., Any], before: Callable[..., None], after: Callable[[], None] | None
+) -> Callable[..., Any]:
+    """Wrap a method so that it runs between the hooks. `torch.compile` can still compile the method."""
 
     @wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
-        hook(*args, **kwargs)
-        return original(*args, **kwargs)
+        before(*args, **kwargs)
+        result = original(*args, **kwargs)
+        if after is not None:
+            after()
+        return result
 
     return method
 
@@ -128,6 +141,18 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _before_apply(optimizer: Any, grads: Sequence[Any], trainable_variables: Any = None) -> None:
     if (listener := _listener()) is not None:
         listener.before_keras_apply(optimizer, grads, trainable_variables)
+
+
+@internals.never_compiled
+def _after_update(*_: Any) -> None:
+    if (listener := _listener()) is not None:
+        listener.after_update()
+
+
+@internals.never_compiled
+def _before_rescale(*_: Any, **__: Any) -> None:
+    if (listener := _listener()) is not None:
+        listener.before_rescaling()
 
 
 @internals.never_compiled

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.optim.optimizer import _global_optimizer_pre_hooks as UPDATE_HOOKS
+from torch.optim.optimizer import _global_optimizer_post_hooks as AFTER_UPDATE
+from torch.optim.optimizer import _global_optimizer_pre_hooks as BEFORE_UPDATE
 
 from gradviz.backends.torch import internals
 
-__all__ = ["UPDATE_HOOKS"]
+__all__ = ["AFTER_UPDATE", "BEFORE_UPDATE"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

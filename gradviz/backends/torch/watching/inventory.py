@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -17,11 +18,13 @@ from gradviz.backends.torch.subclasses import with_subclasses
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.internals import keras_global_seeds
 from gradviz.record.cpython.heap import all_objects
+from gradviz.record.eager.local_names import names_on_stack
 from gradviz.record.source.names import named_objects
 
 _SCHEDULER = torch.optim.lr_scheduler.LRScheduler
 _OWNERS = (torch.nn.Module, torch.optim.Optimizer, _SCHEDULER)
-_MOST_SEARCHES = 4  # of the heap; a training step that always makes new parameters must not always cause one
+_MOST_SEARCHES = 4  # of the heap in a row; a training step that always makes new parameters must not always cause one
+_STEPS_FOR_A_SEARCH = 50  # so many earn another
 
 
 class Inventory:
@@ -47,12 +50,14 @@ class Inventory:
         self._out_of_sight: list[Any] = []
         self._owners: dict[int, Any] = {}  # a model, by the id of its parameter
         self._is_search_due = True
-        self._searches_left = _MOST_SEARCHES
+        self._searches_left = float(_MOST_SEARCHES)
+        self._loose: WeakValueDictionary[int, Any] = WeakValueDictionary()  # parameters that no model was found for
+        self._local_names: list[Mapping[str, object]] = []  # of the functions in which the running step made a model
 
     def refresh(self) -> None:
         """Look through the step's names again, and search the heap if that is due."""
         in_sight = self._look_around()
-        if self._is_search_due and self._searches_left:
+        if self._is_search_due and self._searches_left >= 1:
             self._is_search_due = False
             self._searches_left -= 1
             known = set(map(id, (*in_sight, *self._out_of_sight))) - self.unconfirmed
@@ -71,17 +76,32 @@ class Inventory:
         """Ask for a refresh if the step is handed a model, an optimizer or a scheduler that is not known yet."""
         self.is_stale |= any(issubclass(type(each), _OWNERS) and id(each) not in self.names for each in arguments)
 
-    def note_trained(self, weights: Iterable[Tensor]) -> None:
-        """Ask for a refresh if one of these weights is unknown.
+    def discover(self, leaves: Sequence[Tensor], is_first: bool) -> bool:
+        """Find the models of a pass's unknown parameters, which the step itself has made. Says whether it has looked.
 
-        An unknown parameter means that there is a new model.
+        Before the run's first pass for weights, any unknown leaf may be a weight that was made meanwhile.
         """
-        for weight in weights:
-            if id(weight) not in self._owners and id(weight) not in self.tensors:
-                is_parameter = isinstance(weight, torch.nn.Parameter)
-                self.is_stale = True
-                self._is_search_due |= is_parameter
-                self._is_functional |= not is_parameter
+        unknown = self._unknown(leaves)
+        if not (unknown and is_first) and not any(isinstance(leaf, torch.nn.Parameter) for leaf in unknown):
+            return False
+        self._local_names = names_on_stack()
+        self.refresh()
+        parameters = [leaf for leaf in self._unknown(unknown) if isinstance(leaf, torch.nn.Parameter)]
+        if parameters:
+            self._is_search_due = True
+            self.refresh()
+            self._loose.update({id(leaf): leaf for leaf in self._unknown(parameters)})
+        return True
+
+    def note_trained(self, weights: Iterable[Tensor]) -> None:
+        """Ask for a refresh before every step if one of these weights is unknown, and is no parameter."""
+        self._searches_left = min(self._searches_left + 1 / _STEPS_FOR_A_SEARCH, _MOST_SEARCHES)
+        if not all(isinstance(weight, torch.nn.Parameter) for weight in self._unknown(weights)):
+            self.is_stale = self._is_functional = True
+
+    def end_step(self) -> None:
+        self.is_stale |= bool(self._local_names)
+        self._local_names = []
 
     def note_optimizer(self, optimizer: Any) -> bool:
         """Add an optimizer that the step has used, and say whether it is new."""
@@ -118,13 +138,17 @@ class Inventory:
         if keras_on_torch() is not None:
             yield from map(keras_hooks.as_tensor, keras_global_seeds())
 
+    def _unknown(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        owned, named, loose = self._owners, self.tensors, self._loose
+        return [each for each in tensors if id(each) not in owned and id(each) not in named and id(each) not in loose]
+
     def _look_around(self) -> list[Any]:
         """Note the names, tensors and generators in sight, and return the modules, optimizers and schedulers."""
         self.names = {}
         self.tensors = {}
         self.generators = []
         owners = []
-        for name, found in named_objects([self._get_names()]):
+        for name, found in named_objects([self._get_names(), *self._local_names]):
             if (tensor := keras_hooks.as_tensor(found)) is not None:
                 self.names.setdefault(id(tensor), name)
                 if tensor.grad_fn is None:

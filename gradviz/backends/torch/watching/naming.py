@@ -11,6 +11,7 @@ from torch import Tensor
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.forward import keras_hooks
 from gradviz.backends.torch.forward.modules import named_parameters
+from gradviz.backends.torch.shard_internals import shard_of
 from gradviz.backends.torch.watching.inventory import Inventory
 from gradviz.record.source.names import unique_name
 
@@ -39,6 +40,19 @@ def labels_of(
     for key, name in names.items():
         taken[unique_name(given.get(key, name), taken, counts)] = key
     return {key: name for name, key in taken.items()}
+
+
+def layer_types_of(models: Iterable[Any]) -> dict[int, str]:
+    """Give the class of the innermost layer that holds each weight, keyed by the weight's id."""
+    types = {}
+    for model in models:
+        if keras_hooks.is_layer(model):
+            layers = sorted(internals.keras_sublayers(model), key=lambda layer: -len(layer.weights))
+            held = ((layer, keras_hooks.as_tensor(weight)) for layer in layers for weight in layer.weights)
+        else:
+            held = ((layer, shard_of(weight)) for layer in model.modules() for weight in layer.parameters(False))
+        types |= {id(weight): type(layer).__name__ for layer, weight in held}
+    return types
 
 
 def _model_name(model: Any, inventory: Inventory) -> str:

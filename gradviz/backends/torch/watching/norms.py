@@ -34,18 +34,21 @@ class NormReader:
     """Finds out whether one training step's losses and gradients are finite, and keeps each weight's gradient norm."""
 
     def __init__(self, is_sampled: bool) -> None:
+        self.loss: float | None = None  # the last one
         self.bad_loss = False
         self.bad_gradient = False
         self.bad_recheck = False  # a gradient was not finite when an update was about to use it
         self.norms: dict[int, tuple[Any, float]] = {}  # with the weight, by its id
         self._is_sampled = is_sampled
         self._used: set[int] = set()  # the ids of weights whose update has run; later passes do not count
-        self._losses: list[Any] = []  # whether each is finite
+        self._losses: list[Any] = []
         self._pending: list[_Measured] = []
 
     def note_loss(self, loss: Any) -> None:
         with internals.unobserved():
-            self._losses.append(local_part(layers_of(loss)[-1]).isfinite().all())
+            loss = local_part(layers_of(loss)[-1])  # under `vmap` it has several elements
+            loss = loss.abs() if loss.is_complex() else loss
+            self._losses.append(loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32)))
 
     def note_gradients(self, pairs: Pairs, scale: Any = None, is_recheck: bool = False) -> None:
         """Start computing the gradients' norms. `is_recheck` marks the second look, just before an update uses them."""
@@ -63,7 +66,8 @@ class NormReader:
         pending, self._pending = self._pending, []
         with internals.unobserved():
             numbers = iter(_fetched([*losses, *(norm for measured in pending for norm in measured.norms)]))
-            self.bad_loss |= sum(islice(numbers, len(losses))) < len(losses)
+            for self.loss in islice(numbers, len(losses)):
+                self.bad_loss |= not math.isfinite(self.loss)
             for measured in pending:
                 self._take(measured, [self._exact(next(numbers), each) for each in measured.elements])
 

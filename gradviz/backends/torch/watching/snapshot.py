@@ -160,6 +160,11 @@ def module_state(module: Any) -> Restore:
     return restore
 
 
+def statistics_state(module: Any) -> Restore:
+    """Return a function that resets a module's running statistics if they are not finite. It is for want of a copy."""
+    return lambda: all(each.isfinite().all() for each in module.buffers(recurse=False)) or _reset_statistics(module)
+
+
 def _reset_statistics(module: Any) -> None:
     if hasattr(module, "reset_running_stats") and all(map(has_elements, module.buffers())):
         module.reset_running_stats()

@@ -14,6 +14,7 @@ from gradviz.backends.torch.forward import keras_hooks
 from gradviz.backends.torch.forward.calls import tensors_in
 from gradviz.backends.torch.forward.updates import parameters_of
 from gradviz.backends.torch.internals import keras_optimized, layers_of
+from gradviz.backends.torch.measure import sample_tensors
 from gradviz.backends.torch.watching import graph, internals
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.inventory import Inventory
@@ -23,6 +24,7 @@ from gradviz.backends.torch.watching.replicas import Reductions, Workers
 from gradviz.backends.torch.watching.shards import MeshWorkers, Shards
 from gradviz.backends.torch.watching.undo import Backup
 from gradviz.backends.torch.watching.weights import Weights
+from gradviz.record.eager.changes import Changes
 from gradviz.record.readings import Reading
 from gradviz.record.rehearsal.objects.contents import own_state
 
@@ -44,8 +46,12 @@ class TrainingStep:
         self._shards = Shards(inventory.modules, backup)
         self._scale: Any = None
         self._is_in_pass = False
+        self._has_any_pass = False  # if only for inputs
         self._leaves: set[int] = set()  # the ids of those of the last pass
         self._has_update = False
+        self._has_rescaled = False  # a loss scaler has ended the step, with or without an update
+        self._by_optimizer = Changes(sample_tensors)
+        self._by_hand = Changes(sample_tensors)
         self._accumulated: dict[int, Any] = {}
         self._inner: list[tuple[Sequence[Any], Pairs]] = []  # the last pass, if it was not for weights
 
@@ -55,11 +61,13 @@ class TrainingStep:
         inputs = args[4]
         if self._is_in_pass or not all(isinstance(item, torch.Tensor) for item in (*roots, *inputs)):
             return engine(*args, **kwargs)
-        self._reading.note_pass()
         accumulates = kwargs["accumulate_grad"]
-        sources = self._shards.parameters_for(self._look_ahead(roots, inputs))
+        sources = self._look_ahead(roots, inputs)
         wrappers = self._join_team(sources)
         leaves = [source for source in sources if source.is_leaf]
+        self._has_any_pass = True
+        if self._is_for_weights(roots, leaves):
+            self._reading.note_pass()
         weights = self._weights.among(leaves)
         self._backup.before_pass(weights, accumulates, any(each.gradient_as_bucket_view for each in wrappers))
         self._leaves = set(map(id, leaves))
@@ -71,6 +79,7 @@ class TrainingStep:
             if isinstance(self.team, MeshWorkers) and not self.team.have_all_raised(error):
                 raise
             self._reading.backward_error = self._reading.backward_error or error
+            self._reading.has_pass = True
             if self.team is None or isinstance(self.team, MeshWorkers):
                 raise
             # The other workers would hang if this one left now. It stops with them, at the vote before the update.
@@ -99,6 +108,7 @@ class TrainingStep:
         self._weights.note_held(weights)
         pairs = [] if has_closure else [(weight, weight.grad) for weight in weights]
         if self._may_update(pairs, may_skip=internals.may_skip(optimizer)):
+            self._sample(self._by_optimizer, pairs or [(weight, weight.grad) for weight in weights])
             is_regular = not (has_closure or self._is_in_pass)
             self._backup.before_update(weights, partial(tensors_in, optimizer.state), is_regular)
 
@@ -116,7 +126,14 @@ class TrainingStep:
         if is_scaler:
             self._backup.keep(None, optimizer, _tensors_of(internals.keras_own_variables(optimizer)))
         else:
+            self._sample(self._by_optimizer, pairs)
             self._backup.before_update(weights, lambda: _tensors_of(optimizer.variables), is_regular=True)
+
+    def after_update(self) -> None:
+        pass
+
+    def before_rescaling(self) -> None:
+        self._has_rescaled = True
 
     def before_scaling(self, scaler: Any, loss: Any) -> None:
         """Save the scaler's state, and note the loss and the factor by which it is about to be scaled."""
@@ -133,6 +150,7 @@ class TrainingStep:
 
     def finish(self) -> None:
         """Complete the reading. After a hand-written update, also check the gradients that it used and the weights."""
+        self._reading.has_pass |= self._has_any_pass and not self._weights.has_known_ones
         if not self._has_update and not self.reader.norms and not self._accumulated:
             for roots, pairs in self._inner:
                 self._note_losses(roots)
@@ -144,6 +162,41 @@ class TrainingStep:
         self._read()
         if is_by_hand and not self._must_stop():
             self._reading.bad_gradient = self._backup.turned_nan(weight for weight, _ in self.reader.norms.values())
+        self._reading.only_accumulates = not (self._has_update or self._has_rescaled) and self._gradients_wait()
+
+    def changes(self) -> dict[int, float]:
+        """Give the relative change of each weight that a sampled step has updated, by its id."""
+        if self._has_update:
+            return self._by_optimizer.measure()
+        changes = self._by_hand.measure()
+        return changes if any(changes.values()) else {}
+
+    def _gradients_wait(self) -> bool:
+        """Say whether the step has left its gradients in `.grad`, and made no update by hand.
+
+        A loose tensor may have been replaced by an updated one, which leaves no mark on it.
+        """
+        weights = list(self._accumulated.values())
+        are_lasting = self._weights.are_held(each for each in weights if not isinstance(each, torch.nn.Parameter))
+        are_waiting = any(gradient is not None for _, gradient in self._shards.gradients_of(weights))
+        return are_lasting and are_waiting and not any(map(self._backup.has_moved, weights))
+
+    def _sample(self, changes: Changes, pairs: Pairs) -> None:
+        if self._reading.is_sampled:
+            changes.note([(weight, None if each is None else layers_of(each)[-1]) for weight, each in pairs])
+
+    def _is_for_weights(self, roots: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
+        """Tell a pass for weights from one for inputs, as in an attack or a gradient penalty.
+
+        Unknown tensors are the weights of a run that has no others, as under `torch.func`.
+        """
+        if any(map(self._weights.is_known_weight, leaves)):
+            self._weights.has_known_ones = True
+            return True
+        if self._weights.has_known_ones:
+            return False
+        behind = graph.leaves_among(graph.nodes_behind(root.grad_fn for root in roots))
+        return not any(isinstance(leaf, torch.nn.Parameter) for leaf in behind)
 
     def _look_ahead(self, roots: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
         """List the tensors that the pass will give a gradient. On a sampled step, also note the graph's matrices."""
@@ -152,10 +205,17 @@ class TrainingStep:
         if self._reading.is_sampled:
             self.matrices += graph.matrices_among(nodes)
         if inputs:
-            return [layers_of(tensor)[-1] for tensor in inputs]
-        leaves = graph.leaves_among(reversed(nodes))  # roughly in the order of the forward pass
-        leaves += [root for root in roots if root.grad_fn is None and root.requires_grad]
-        if graph.hides_leaves(nodes):
+            leaves = [layers_of(tensor)[-1] for tensor in inputs]
+        else:
+            leaves = graph.leaves_among(reversed(nodes))  # roughly in the order of the forward pass
+            leaves += [root for root in roots if root.grad_fn is None and root.requires_grad]
+        if self._inventory.discover(self._shards.parameters_for(leaves), self._backup.is_first):
+            self._weights.begin()
+            self._backup.keep_new()
+            self._reductions = Reductions(self._inventory.modules)
+            self._shards = Shards(self._inventory.modules, self._backup)
+        leaves = self._shards.parameters_for(leaves)
+        if not inputs and graph.hides_leaves(nodes):
             related = (weight for model in models_of(leaves, self._inventory) for weight in model.parameters())
             leaves = list({id(each): each for each in (*leaves, *related) if each.requires_grad}.values())
         return leaves
@@ -188,7 +248,10 @@ class TrainingStep:
         if self._scale is None:
             self._note_losses(roots)
         self.reader.note_gradients(self._weights.counted(pairs, self._scale is not None), self._scale)
-        if self.team is None and not self._weights.are_held(weight for weight, _ in pairs):
+        if self._weights.are_held(weight for weight, _ in pairs):
+            return
+        self._sample(self._by_hand, pairs)
+        if self.team is None:
             self._read()  # no hook runs before a hand-written update, so decide now
             if self._must_stop():
                 self._reading.abort()
@@ -210,6 +273,7 @@ class TrainingStep:
             self.reader.note_gradients(self._weights.counted(pairs, is_scaled=False), scale, is_recheck=not may_skip)
         if self._is_in_pass:
             return True
+        self._reading.note_update()
         self._read()
         must_stop = self._must_stop()
         if self.team is not None:
@@ -223,7 +287,7 @@ class TrainingStep:
         reading = self._reading
         reader = self.reader
         reader.read()
-        reading.bad_loss, reading.bad_gradient = reader.bad_loss, reader.bad_gradient
+        reading.loss, reading.bad_loss, reading.bad_gradient = reader.loss, reader.bad_loss, reader.bad_gradient
         is_skipped = self._scale is not None and (reader.bad_gradient or reader.bad_loss) and not reader.bad_recheck
         reading.loss_scale = float(self._scale) if is_skipped else None
 

@@ -23,7 +23,13 @@ from gradviz.backends.torch.watching import internals
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.inventory import Inventory
 from gradviz.backends.torch.watching.room import Room
-from gradviz.backends.torch.watching.snapshot import Snapshot, WriteDetector, has_elements, module_state
+from gradviz.backends.torch.watching.snapshot import (
+    Snapshot,
+    WriteDetector,
+    has_elements,
+    module_state,
+    statistics_state,
+)
 from gradviz.record.rehearsal.objects.contents import own_state
 
 SMALL_MODEL = 2**22  # bytes; copying so few weights costs little, so it is done before every step
@@ -42,7 +48,7 @@ class Backup:
         self._snapshot = Snapshot(None, self._room)
         self._detectors: dict[int, WriteDetector] = {}
         self._edited: set[int] = set()  # the ids of tensors that a step has written to by hand
-        self._is_first = True
+        self.is_first = True
         self._is_irregular = False  # some step has gone on after an update, or had one inside a pass
         self._has_optimizer = False
         self._copies_weights = True
@@ -60,9 +66,9 @@ class Backup:
             others = _usable(inventory.tensors.values())
             batch = _usable(tensors_in(arguments))
             buffers = _usable(inventory.buffers())
-            is_small = sum(map(_size, weights)) <= (LARGEST_COPY if self._is_first else SMALL_MODEL)
-            self._copies_weights = is_small or self._is_first or self._is_irregular or not self._has_one_optimizer()
-            small = (each for each in others if _size(each) <= (SMALL_MODEL if self._is_first else _SMALL_TENSOR))
+            is_small = sum(map(_size, weights)) <= (LARGEST_COPY if self.is_first else SMALL_MODEL)
+            self._copies_weights = is_small or self.is_first or self._is_irregular or not self._has_one_optimizer()
+            small = (each for each in others if _size(each) <= (SMALL_MODEL if self.is_first else _SMALL_TENSOR))
             everything = [*weights, *others, *batch]
             copied = [*buffers, *islice(small, _MOST_SMALL_TENSORS)]
             copied += [each for each in everything if id(each) in self._edited]
@@ -74,8 +80,17 @@ class Backup:
             self._snapshot.copy(copied)
             if is_small or self._is_irregular:
                 self._snapshot.copy_gradients(self._snapshot.gradients())
-            marked = (each for each in everything if self._is_first or id(each) not in self._snapshot.copies)
+            marked = (each for each in everything if self.is_first or id(each) not in self._snapshot.copies)
             self._detectors = {id(each): WriteDetector(each, is_sampled) for each in marked}
+
+    def keep_new(self) -> None:
+        """Save the models and optimizers that the step itself has made. Their first forward pass has already run."""
+        with internals.unobserved():
+            for module in self._inventory.modules:
+                if any(id(buffer) not in self._snapshot.copies for buffer in module.buffers(recurse=False)):
+                    self._snapshot.keep(statistics_state, module)
+            self._keep_objects()
+            self._copies_weights = True
 
     def before_pass(self, leaves: Sequence[Tensor], accumulates: bool, shares_buckets: bool) -> None:
         """Save the leaves of a pass, and the gradients that it will overwrite.
@@ -128,6 +143,13 @@ class Backup:
                 return False
             return any(bool(each.isnan().any() and not copy.isnan().any()) for each, copy in pairs)
 
+    def has_moved(self, weight: Tensor) -> bool:
+        """Say whether the step has written to a weight, as far as its copy or its version shows."""
+        with internals.unobserved():
+            if (pair := self._snapshot.copies.get(id(weight))) is not None and weight.layout is torch.strided:
+                return not is_unchanged(local_part(weight).data, pair[1])
+            return id(weight) in self._detectors and self._detectors[id(weight)].has_changed()
+
     def changed(self, tensors: Iterable[Tensor]) -> list[int]:
         """List the ids of the tensors that differ from their copies."""
         with internals.unobserved():
@@ -138,7 +160,7 @@ class Backup:
     def end(self, has_pass: bool) -> None:
         with internals.unobserved():
             self._note_edits(list(self._detectors))
-        self._is_first &= not has_pass
+        self.is_first &= not has_pass
         self._room.end_step(self._has_updated or (has_pass and not self._inventory.optimizers))
 
     def undo(self) -> None:

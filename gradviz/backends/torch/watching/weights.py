@@ -14,9 +14,9 @@ from gradviz.backends.torch.forward.updates import parameters_of
 from gradviz.backends.torch.parameters import wrt_leaves
 from gradviz.backends.torch.watching.graph import Matrix
 from gradviz.backends.torch.watching.inventory import Inventory
-from gradviz.backends.torch.watching.naming import labels_of, models_of
+from gradviz.backends.torch.watching.naming import labels_of, layer_types_of, models_of
 from gradviz.backends.torch.watching.norms import Pairs
-from gradviz.record.readings import matrix_at
+from gradviz.record.readings import Reading, matrix_at
 
 
 class Weights:
@@ -26,6 +26,7 @@ class Weights:
         self._held: dict[int, Any] = {}  # by the optimizers that the steps have used
         self._models: dict[int, Any] = {}  # those that any step has trained
         self._reached: set[int] = set()  # since the last sample
+        self.has_known_ones = False  # some pass has been for a known weight
 
     @cached_property
     def _chosen(self) -> dict[int, tuple[str | None, Any]] | None:
@@ -76,10 +77,14 @@ class Weights:
         self._models |= {id(model): model for model in models_of(weights, self._inventory)}
         self._reached.update(key for key, (weight, _) in norms.items() if isinstance(weight, torch.nn.Parameter))
 
-    def named(
-        self, norms: Mapping[int, tuple[Any, float]], matrices: Sequence[Matrix]
-    ) -> tuple[dict[str, float | None], dict[str, tuple[float, str]]]:
-        """Give the gradient norms and the condition numbers by name.
+    def describe(
+        self,
+        reading: Reading,
+        norms: Mapping[int, tuple[Any, float]],
+        changes: Mapping[int, float],
+        matrices: Sequence[Matrix],
+    ) -> None:
+        """Put the gradient norms, the changes, the layers' types and the condition numbers into the reading, by name.
 
         A weight that no step has reached since the last sample gets None. One that only other steps train, as a GAN's
         generator may be, is left out.
@@ -94,10 +99,12 @@ class Weights:
         self._reached = set()
         given = {key: name for key, (name, _) in (chosen or {}).items() if name}
         labels = labels_of([*(weight for weight, _ in norms.values()), *unreached], models, self._inventory, given)
-        conditions: dict[str, tuple[float, str]] = {}
         for matrix in sorted(matrices, key=lambda matrix: matrix.condition):
-            conditions[_matrix_name(matrix, labels)] = matrix.condition, matrix.dtype
-        return {name: norms[key][1] if key in norms else None for key, name in labels.items()}, conditions
+            reading.conditions[_matrix_name(matrix, labels)] = matrix.condition, matrix.dtype
+        types = layer_types_of(models)
+        reading.norms = {name: norms[key][1] if key in norms else None for key, name in labels.items()}
+        reading.changes = {name: changes[key] for key, name in labels.items() if key in changes}
+        reading.layer_types = {name: types[key] for key, name in labels.items() if key in types}
 
     def _is_unconfirmed(self, model: Any) -> bool:
         return id(model) in self._inventory.unconfirmed
