@@ -8,9 +8,9 @@ from typing import Any
 
 from gradviz.record.cpython.first_call import FirstCall
 from gradviz.record.run import is_checking
-from gradviz.watching.alerts import warn
 from gradviz.watching.steps import Steps
 from gradviz.watching.trainers.table import Library, around_entries, is_watched, watching
+from gradviz.watching.warning import warn
 
 _CALL_THE_WATCHER = "write `step = gradviz.watch(train_step)`, and call `step` in place of the function."
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from gradviz.errors import UsageError
 from gradviz.record.readings import StepCall
-from gradviz.watching.every_fit import EveryFit
 from gradviz.watching.loops import LoopWatcher
-from gradviz.watching.steps import Steps
+from gradviz.watching.steps import OVERSEER, Steps
+from gradviz.watching.trainers.every import watching_every_trainer
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +35,8 @@ def watch_program(whole: StepCall, wrt: object = None) -> Watched:
     """Really run a program, and raise the `BadStep` of its first bad step, also if the program caught that."""
     loops = LoopWatcher(Steps(wrt))
     try:
-        with EveryFit():
+        with watching_every_trainer(partial(Steps, wrt), loops.paused), ExitStack() as at_end:
+            at_end.callback(OVERSEER.reset, OVERSEER.set(loops))
             value = loops.run(whole)
     except Exception as error:
         if loops.first_bad_step in (None, error) or isinstance(error, UsageError):

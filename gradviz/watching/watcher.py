@@ -76,7 +76,7 @@ class Watcher:
     def __init__(self, target: Any, wrt: object, every: int, path: Path | None) -> None:
         self._target = target
         self._library = library_of(target)
-        self._steps = Steps(wrt, every, path, counts_calls=self._library is None)
+        self._steps = Steps(wrt, every, path)
         self._blocks: list[Block] = []
 
     @property

@@ -38,7 +38,10 @@ LIBRARIES = (
     Library("transformers.trainer", "Trainer", "train", transformers.adapt),
     *(
         Library(f"stable_baselines3.common.{module}", name, "learn", stable_baselines.adapt, goes_on=True)
-        for module, name in (("on_policy_algorithm", "OnPolicyAlgorithm"), ("off_policy_algorithm", "OffPolicyAlgorithm"))
+        for module, name in (
+            ("on_policy_algorithm", "OnPolicyAlgorithm"),
+            ("off_policy_algorithm", "OffPolicyAlgorithm"),
+        )
     ),
 )
 
