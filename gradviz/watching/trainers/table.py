@@ -31,18 +31,14 @@ class Library:
         return getattr(sys.modules.get(self.module), self.class_name, None)
 
 
+_SB3 = "stable_baselines3.common"
 LIBRARIES = (
     *(Library(name, "Model", "fit", keras.adapt, goes_on=True) for name in FRONT_ENDS),
     Library("lightning.pytorch.trainer.trainer", "Trainer", "fit", lightning.adapt),
     Library("pytorch_lightning.trainer.trainer", "Trainer", "fit", lightning.adapt),
     Library("transformers.trainer", "Trainer", "train", transformers.adapt),
-    *(
-        Library(f"stable_baselines3.common.{module}", name, "learn", stable_baselines.adapt, goes_on=True)
-        for module, name in (
-            ("on_policy_algorithm", "OnPolicyAlgorithm"),
-            ("off_policy_algorithm", "OffPolicyAlgorithm"),
-        )
-    ),
+    Library(f"{_SB3}.on_policy_algorithm", "OnPolicyAlgorithm", "learn", stable_baselines.adapt, goes_on=True),
+    Library(f"{_SB3}.off_policy_algorithm", "OffPolicyAlgorithm", "learn", stable_baselines.adapt, goes_on=True),
 )
 
 _watched: set[int] = set()  # the ids of trainers
