@@ -43,10 +43,12 @@ class Reading:
 
     is_sampled: bool
     listener: StepListener | None = None
+    step: int = 0  # its number, from which a guard counts `steps_back`
     has_pass: bool = False  # this framework took a gradient, so the other frameworks' guards are dropped
     only_accumulates: bool = False  # its gradients wait for the update of a later step
     loss: float | None = None  # of its last pass, before any loss scaling
     bad_weight: bool = False  # its update made a weight NaN or Inf from finite gradients
+    bad_state: bool = False  # its update made the optimizer's state NaN or Inf, and left the weights finite
     bad_loss: bool = False  # NaN or Inf, before any loss scaling
     bad_gradient: bool = False
     backward_error: BaseException | None = None

@@ -27,7 +27,7 @@ from gradviz.record.run import is_checking
 from gradviz.record.source.loop_bodies import SourceLoop, loops_at
 from gradviz.record.source.names import names_seen_by
 from gradviz.watching.bad_step import BadStep
-from gradviz.watching.steps import OVERSEER, Steps
+from gradviz.watching.steps import Steps
 
 # A loop of more steps than this is the training loop, and no part of a step of the loop around it, as a critic's is.
 _MOST_INNER_STEPS = 32
@@ -67,7 +67,6 @@ class LoopWatcher:
         self._base, self._whole = sys._getframe(), whole
         with interrupts.Careful(), ExitStack() as at_end:
             at_end.callback(self._close)
-            at_end.callback(OVERSEER.reset, OVERSEER.set(self))
             self._begin(whole)
             for name in FRAMEWORKS:
                 at_end.enter_context(once_imported(name, self._steps.guard_new_frameworks))

@@ -60,9 +60,9 @@ class Steps:
     A step is either a call that `run` makes, or whatever runs between `begin` and `end`.
     """
 
-    def __init__(self, wrt: object = None, every: int = 50, path: Path | None = None, counts_calls: bool = False):
-        """With `counts_calls` every step has a number. Else only those that make an update have one."""
+    def __init__(self, wrt: object = None, every: int = 50, path: Path | None = None) -> None:
         self.count = 0  # the number of the next step, which a trainer may set to its own
+        self.total = 0  # of the steps that were judged, whatever their numbers
         self.has_seen_pass = False
         self.samples = Samples()
         self.plot = LivePlot(lambda: history_svg(self.samples.history()))
@@ -71,11 +71,11 @@ class Steps:
         self._is_wrt_due = isinstance(wrt, Deferred)
         self._every = every
         self._path = path
-        self._counts_calls = counts_calls
+        self._last_number = 0  # of the step before
         self._running: _Running | None = None
         self._guards: dict[Watching, Guard] = {}
         self._faults = Faults()
-        self._alerts = Alerts()
+        self._alerts = Alerts(self.samples)
 
     def run(self, call: StepCall) -> Any:
         """Make the call as one step. If it goes bad, undo it, check it and raise `BadStep`."""
@@ -116,7 +116,7 @@ class Steps:
                     self._guards[watching] = watching.make_guard(None if self._is_wrt_due else self._wrt, self._names)
         for guard in self._guards.values():
             if guard not in running.readings:
-                reading = running.readings[guard] = Reading(self.count % self._every == 0, running.listener)
+                reading = running.readings[guard] = Reading(self._is_sample_due(), running.listener, self.count)
                 running.guarded.enter_context(guard.around(running.call, reading))
 
     def end(self, error: BaseException | None = None) -> None:
@@ -139,12 +139,18 @@ class Steps:
             for guard in self._guards.values():
                 guard.accept()
 
+    def _is_sample_due(self) -> bool:
+        """Say whether the count has reached a multiple of `every`. A trainer's count may leap over it."""
+        return self.count % self._every == 0 or self.count // self._every != self._last_number // self._every
+
     def _judge(self, running: _Running) -> None:
-        step = self.count
+        step = self._last_number = self.count
+        is_call = running.listener is None  # every call has a number; of a loop's steps, those that make an update
         guard, reading = next((each for each in running.readings.items() if each[1].has_pass), (None, None))
-        self.count += self._counts_calls or (reading is not None and not reading.only_accumulates)
+        self.total += is_call or reading is not None
+        self.count += is_call or (reading is not None and not reading.only_accumulates)
         if guard is None or reading is None:
-            if self._counts_calls:
+            if is_call:
                 self._alerts.note_no_pass(has_seen_one=self.has_seen_pass)
             return
         for other in self._guards.values():
@@ -163,10 +169,13 @@ class Steps:
             self._give_wrt_to_guards()
             return
         if fault is not None or (reading.is_sampled and not reading.bad_gradient and not reading.only_accumulates):
-            self.samples.add(step, reading.norms)
-            self.plot.refresh(at_once=is_bad)
+            self.samples.add(step, reading)
+            if is_bad:
+                self.plot.refresh()
+            else:
+                self.plot.note_sample()
         if not is_bad:
-            self._alerts.note(step, reading)
+            self._alerts.note(step, reading, running.call)
             return
         interrupts.uninterrupted(partial(self._undo, guard, running))
         bad_step = self._replay(running.call, step, fault, reading, team)
@@ -194,7 +203,7 @@ class Steps:
         call.go_back()
         if team is not None:
             report = report_of_origin(team, report)
-        return BadStep._of(report, Redactor()(reading.lost or note_on_bad_weights(report)))
+        return BadStep._of(report, Redactor()(reading.lost or note_on_bad_weights(report)), reading.steps_back)
 
     def _names(self) -> dict[str, object]:
         return {} if self._running is None else self._running.call.names()
@@ -207,7 +216,7 @@ class Steps:
                 bad_step.add_note(Redactor()(f"The report is saved in {self._path}."))
             except Exception as error:  # a full disk must not hide the step
                 bad_step.add_note(Redactor()(f"The report could not be saved: {error}"))
-        show_in_notebook(bad_step.report)
+        show_in_notebook(bad_step)
 
 
 def _excuse_lack_of_memory(readings: dict[Guard, Reading]) -> None:
