@@ -37,6 +37,7 @@ TENSOR_OPS = {
 }
 OPTIMIZER_NAMES = "_opti_name_list"  # those that an optimizer has drawn for its state
 STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")  # attributes of normalisation layers
+FIRST_STATISTICS = {"_mean": 0.0, "_variance": 1.0}
 
 # Functions that are told by name on a stack.
 CONVERSIONS = {"_float_": "float()", "_int_": "int()"}
@@ -53,7 +54,12 @@ _CORE = "_get_amp_attrs AmpLevel eager._is_run_in_backward has_vjp has_custom_vj
 _REQUIRED = (
     *(BACKWARD, PARTIAL_BACKWARD, SWITCH_AUTOGRAD, TO_TENSOR, NEW_PARAMETER, CALL_RULE, CALL_STATIC_FUNCTION),
     *(READ_ELEMENT, STATIC_GRADIENTS, SWITCH_PROGRAM, f"autograd.ir_backward.{MAKES_SEEDS}"),
-    *("_C_ops", "_legacy_C_ops", "base.unique_name.generator", "base.libpaddle.pir.get_used_external_value"),
+    *(
+        "_C_ops.squared_l2_norm",
+        "_legacy_C_ops",
+        "base.unique_name.generator",
+        "base.libpaddle.pir.get_used_external_value",
+    ),
     *(f"base.core.{name}" for name in _CORE.split()),
     *(f"Tensor.{name}" for name in (*TENSOR_OPS, *_TENSOR_METHODS.split(), "_offset", "grad_")),
 )
@@ -119,6 +125,11 @@ def is_parameter(tensor: object) -> bool:
 
 def has_elements(tensor: Tensor) -> bool:
     return bool(tensor._is_initialized())
+
+
+def sum_of_squares(tensor: Tensor) -> Any:
+    """Compute it in one read, which is many times faster than `paddle.linalg.norm` on a CPU."""
+    return paddle._C_ops.squared_l2_norm(tensor)
 
 
 def storage_of(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any
 
 import torch
@@ -104,26 +105,26 @@ class State:
 
 def leaf_state(tensor: Tensor) -> Restore:
     """Return a function that puts back a leaf's `.data`, `.grad`, flag and version counter, but not its elements."""
-    data = tensor.data
     gradient = _kept_gradient(tensor.grad)
-    requires_grad = tensor.requires_grad
-    version = internals.version_of(tensor)
+    return partial(put_leaf_back, tensor, tensor.data, tensor.requires_grad, internals.version_of(tensor), gradient)
 
-    def restore() -> None:
-        if tensor.grad_fn is not None and internals.base_of(tensor) is None:  # a buffer that the run gave a graph
-            tensor.detach_()
-        if _is_moved(tensor, data):
-            return
-        if internals.storage_key(tensor) and not (tensor.is_meta or is_dtensor(tensor)) and not tensor.is_set_to(data):
-            tensor.data = data
-        internals.set_version(tensor, version)
-        if tensor.is_leaf:
-            if tensor.requires_grad != requires_grad:
-                tensor.requires_grad = requires_grad
-            tensor.grad = None  # which makes room for the old one
-            tensor.grad = gradient()
 
-    return restore
+def put_leaf_back(
+    tensor: Tensor, data: Tensor, requires_grad: bool, version: int | None, gradient: Callable[[], Tensor | None]
+) -> None:
+    """Give a leaf these again, unless it has been moved to another dtype or device."""
+    if tensor.grad_fn is not None and internals.base_of(tensor) is None:  # a buffer that the run gave a graph
+        tensor.detach_()
+    if _is_moved(tensor, data):
+        return
+    if internals.storage_key(tensor) and not (tensor.is_meta or is_dtensor(tensor)) and not tensor.is_set_to(data):
+        tensor.data = data
+    internals.set_version(tensor, version)
+    if tensor.is_leaf:
+        if tensor.requires_grad != requires_grad:
+            tensor.requires_grad = requires_grad
+        tensor.grad = None  # which makes room for the old one
+        tensor.grad = gradient()
 
 
 def _kept_gradient(gradient: Tensor | None) -> Callable[[], Tensor | None]:

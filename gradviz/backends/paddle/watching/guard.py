@@ -11,31 +11,29 @@ from typing import Any
 import paddle
 
 from gradviz.backends.paddle import internals
-from gradviz.backends.paddle.forward.calls import tensors_in
 from gradviz.backends.paddle.forward.updates import methods_named, stateful_methods
 from gradviz.backends.paddle.internals import Tensor
-from gradviz.backends.paddle.state import Restore, State, attributes, gradient_of, put_gradient
+from gradviz.backends.paddle.state import Restore, gradient_of, put_gradient
 from gradviz.backends.paddle.watching.inventory import Inventory
-from gradviz.backends.paddle.watching.readings import are_finite, note_norms, watch_matrices
+from gradviz.backends.paddle.watching.readings import flaws_among, note_norms, squares_of, watch_matrices
+from gradviz.backends.paddle.watching.undo import Backup
+from gradviz.backends.paddle.watching.updates import Updates
 from gradviz.record.cpython.patches import Patches
+from gradviz.record.eager.soundness import may_overflow
 from gradviz.record.readings import Reading, StepCall
 from gradviz.record.source.files import nearest_user_frame
-
-_LOST = "An update earlier in this step could not be undone, since no step before it had taken a gradient after one."
 
 
 class PaddleGuard:
     def __init__(self, wrt: object, names: Callable[[], Mapping[str, object]]) -> None:
         self._inventory = Inventory(wrt, names)
-        self._state = State()
+        self._backup = Backup(self._inventory)
         self._reading = Reading(False)
+        self._updates = Updates(self._reading, self._backup)
         self._methods: list[tuple[type, str, Any]] = []
         self._sites: set[object] = set()  # the lines whose passes have been seen
         self._cleared: set[int] = set()  # the ids of parameters whose gradients are zeros or None
-        self._is_first = True
-        self._needs_weights = False  # whether some step takes a gradient after an update
-        self._has_weights = False  # whether this step has copied them
-        self._passes = self._updates = 0
+        self._is_stale = True  # the last step had no pass, so it may have made a model
         self._unscaled: dict[int, Any] = {}  # losses, by the id of what a scaler made of them
         self._active: set[int] = set()  # the ids of the leaves that a sampled step reached or updated
         self._norms: dict[int, float | None] = {}  # by the parameter's id, since a later pass may change the names
@@ -46,28 +44,29 @@ class PaddleGuard:
             yield
             return
         self._reading = reading
-        self._passes = self._updates = 0
+        self._updates = Updates(reading, self._backup)
         self._active = set()
         self._norms = {}
-        if self._is_first or reading.is_sampled:
+        if self._is_stale:
+            self._sites.clear()
+            self._inventory.expect_new_models()
+        if self._is_stale or reading.is_sampled:
             self._look_around()
-        self._keep()
+        self._backup.begin(reading)
         with Patches() as patches:
-            patches.callback(self._name_norms)
+            patches.callback(self._finish)
             for owner, name, hook in self._methods:
                 patches.wrap(owner, name, hook)
             if reading.is_sampled:
-                watch_matrices(patches, reading, self._inventory.parameters)
+                watch_matrices(patches, reading, lambda: self._inventory.parameters)
             yield
-        self._is_first = self._is_first and not reading.has_pass
-        self._needs_weights |= self._passes > 1 and not self._inventory.optimizers  # updates by hand are not seen
 
     def undo(self, call: StepCall) -> None:
-        self._state.restore()
+        self._backup.undo(self._reading)
         self._cleared.clear()
 
     def accept(self) -> None:
-        self._state.clear()
+        self._backup.settle()
         self._unscaled.clear()
 
     def team(self) -> None:
@@ -83,26 +82,11 @@ class PaddleGuard:
             *((*method, self._step) for method in methods_named(optimizer, "step", "minimize")),
             *((*method, self._clear) for method in methods_named(optimizer, "clear_grad")),
             *((*method, self._save_then_call) for method in stateful_methods()),
+            *((*method, self._rescale) for method in methods_named(paddle.amp.AmpScaler, "step", "minimize")),
         ]
 
-    def _keep(self) -> None:
-        """Save the random streams and buffers. Weights are copied only where an update may come before a pass."""
-        inventory = self._inventory
-        self._state.keep_streams()
-        self._has_weights = self._is_first or self._needs_weights or len(inventory.optimizers) > 1
-        for tensor in inventory.buffers:
-            self._state.keep(_contents, tensor)
-        if self._has_weights:
-            for tensor in inventory.leaves():
-                self._state.keep(_contents, tensor)
-
-    def _keep_attributes(self, owner: Any) -> None:
-        if self._state.keep(attributes, owner):
-            for tensor in tensors_in(vars(owner)):
-                self._state.keep(_contents, tensor)
-
     def _save_then_call(self, original: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
-        self._keep_attributes(owner)
+        self._backup.keep_attributes(owner)
         return original(owner, *args, **kwargs)
 
     def _scale(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,20 +95,29 @@ class PaddleGuard:
         self._reading.loss_scale = internals.loss_scale(scaler)
         return scaled
 
+    def _rescale(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        self._updates.has_any = True
+        return original(scaler, *args, **kwargs)
+
     def _step(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if not paddle.in_dynamic_mode():
+            return original(optimizer, *args, **kwargs)
+        reading = self._reading
         # No graph has shown these: their passes start at the same line as another network's.
-        if (unjudged := self._inventory.note_optimizer(optimizer)) and self._passes:
+        if (unjudged := self._inventory.note_optimizer(optimizer)) and reading.has_pass:
+            self._inventory.expect_new_models()
             for parameter in unjudged:
-                self._state.keep(_no_gradient, parameter)
+                self._backup.state.keep(_no_gradient, parameter)
             self._judge((), [(parameter, parameter.grad) for parameter in unjudged if not parameter.stop_gradient])
-        if self._reading.is_sampled:
+        if reading.is_sampled:
             self._active.update(map(id, internals.optimizer_parameters(optimizer)))
-        # A scaler lets a bad step go on, and its skipped update may still set up the optimizer's state.
-        if self._has_weights or self._reading.bad_gradient:
-            self._keep_attributes(optimizer)
-        self._updates += 1
-        self._reading.note_update()
-        return original(optimizer, *args, **kwargs)
+        reading.note_update()
+        weights = self._updates.begin(optimizer)
+        result = original(optimizer, *args, **kwargs)
+        self._updates.end(optimizer, weights)
+        if reading.has_pass and (reading.bad_weight or reading.bad_state):
+            reading.abort()
+        return result
 
     def _clear(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         self._cleared.update(map(id, internals.optimizer_parameters(optimizer)))
@@ -138,10 +131,11 @@ class PaddleGuard:
         self._reading.note_pass()
         parameters = [parameter for parameter in self._inventory.parameters.values() if not parameter.stop_gradient]
         for parameter in parameters:
-            self._state.keep(_no_gradient if id(parameter) in self._cleared else gradient_of, parameter)
+            self._backup.state.keep(_no_gradient if id(parameter) in self._cleared else gradient_of, parameter)
         self._cleared.clear()
         self._run(partial(original, roots, *args))
-        self._judge(roots, [(parameter, parameter.grad) for parameter in parameters])
+        self._judge(roots, pairs := [(parameter, parameter.grad) for parameter in parameters])
+        self._updates.after_pass(pairs, accumulates=True, held=self._inventory.held)
 
     def _grad(self, original: Any, roots: Any, inputs: Any, seeds: Any, keeps: bool, creates: bool, *args: Any) -> Any:
         self._begin(roots)
@@ -149,26 +143,29 @@ class PaddleGuard:
             self._reading.note_pass()
         results = self._run(partial(original, roots, inputs, seeds, keeps, creates, *args))
         if not creates:  # else it is part of a later loss, and matters only if it reaches that
-            self._judge(roots, list(zip(inputs, results, strict=True)))
+            self._judge(roots, pairs := list(zip(inputs, results, strict=True)))
+            weights = [pair for pair in pairs if self._inventory.is_weight(pair[0])]
+            self._updates.after_pass(weights, accumulates=False, held=self._inventory.held)
         return results
 
     def _begin(self, roots: Sequence[Tensor]) -> None:
-        reading = self._reading
+        """Find the weights of a pass, unless its line has shown them before."""
+        inventory = self._inventory
         frame = nearest_user_frame(sys._getframe())
         site = frame and (frame.f_code, frame.f_lineno)
-        if reading.is_sampled or site not in self._sites:
+        if self._reading.is_sampled or site not in self._sites or inventory.has_untrained():
             self._sites.add(site)
-            self._active |= self._inventory.note_graph(roots)
-        if self._updates:
-            self._needs_weights = True
-            reading.lost = "" if self._has_weights else _LOST
-        self._passes += 1
+            ends = set(internals.ends_of_graph(roots))
+            if inventory.discover(ends):
+                self._backup.keep_new()
+            self._active |= inventory.note_graph(ends)
+        self._backup.before_pass()
 
     def _run(self, differentiate: Callable[[], Any]) -> Any:
         try:
             return differentiate()
         except Exception as error:
-            self._reading.backward_error = error
+            self._reading.backward_error, self._reading.has_pass = error, True
             raise
 
     def _judge(self, roots: Sequence[Tensor], pairs: Sequence[tuple[Any, Any]]) -> None:
@@ -176,15 +173,33 @@ class PaddleGuard:
         reading = self._reading
         losses = [self._unscaled.get(id(root), root) for root in roots]
         gradients = [gradient for _, gradient in pairs]
-        if not are_finite([*losses, *gradients]):
-            reading.bad_loss, reading.bad_gradient = not are_finite(losses), not are_finite(gradients)
+        squares = squares_of([*losses, *gradients])
+        of_losses, of_gradients = squares[: len(losses)], squares[len(losses) :]
+        reading.bad_loss |= bool(flaws_among(losses, of_losses))
+        reading.bad_gradient |= bool(flaws_among(gradients, of_gradients))
+        if losses and losses[-1].size == 1 and not losses[-1].is_complex():
+            reading.loss = float(losses[-1].item())
+        large = ((square, each) for square, each in zip(of_gradients, gradients, strict=True) if square > 1)
+        self._updates.has_huge_gradient |= any(may_overflow(s, each.dtype == paddle.float16) for s, each in large)
         if reading.is_sampled or reading.bad_loss or reading.bad_gradient:
             note_norms(self._norms, pairs, reading.loss_scale or 1.0)
         if reading.bad_loss or (reading.bad_gradient and reading.loss_scale is None):
-            self._reading.abort()
+            reading.has_pass = True
+            reading.abort()
 
-    def _name_norms(self) -> None:
-        """Put the norms into the reading by name.
+    def _finish(self) -> None:
+        """Complete the reading."""
+        reading = self._reading
+        is_bad = reading.bad_loss or reading.bad_gradient or reading.bad_weight or reading.backward_error is not None
+        if paddle.in_dynamic_mode():
+            if reading.has_pass and not is_bad:
+                self._updates.finish()
+            self._backup.end(reading.has_pass)
+        self._is_stale = not reading.has_pass
+        self._describe()
+
+    def _describe(self) -> None:
+        """Put the norms, the changes and the layers' types into the reading, by name.
 
         A network that waits for its turn is left out, so it is not taken for idle.
         """
@@ -193,13 +208,11 @@ class PaddleGuard:
         waiting = self._inventory.waiting(self._active) if self._reading.is_sampled else ()
         norms = {key: norm for key, norm in self._norms.items() if norm or key not in waiting}
         self._reading.norms = {name: norms[id(p)] for name, p in self._inventory.parameters.items() if id(p) in norms}
-
-
-def _contents(tensor: Tensor) -> Restore:
-    """Save a tensor's elements in a copy on its device."""
-    if not internals.has_elements(tensor):
-        return lambda: None
-    return partial(tensor.set_value, tensor.detach().clone())
+        changes = self._updates.changes()
+        self._reading.changes = {
+            name: changes[id(p)] for name, p in self._inventory.parameters.items() if id(p) in changes
+        }
+        self._reading.layer_types = self._inventory.layer_types()
 
 
 def _no_gradient(parameter: Tensor) -> Restore:

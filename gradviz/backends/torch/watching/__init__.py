@@ -20,7 +20,7 @@ def refuse(target: object, wrt: object) -> None:
     if is_module(target):
         raise WrongTypeError(
             f"A {type(target).__name__} is a module, which has no loss: pass the function that runs one training "
-            "step, from the forward pass to optimizer.step()."
+            "step, from the forward pass to optimizer.step(), or the trainer that trains it."
         )
     parts = wrt.values() if isinstance(wrt, Mapping) else wrt if isinstance(wrt, list | tuple) else [wrt]
     if any(issubclass(type(part), torch.Tensor | torch.nn.Module | torch.optim.Optimizer) for part in parts):

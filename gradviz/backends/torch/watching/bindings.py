@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from types import CellType
@@ -39,6 +39,17 @@ def bindings_state(bindings: list[Binding]) -> Restore:
                 table[key] = tensor
 
     return restore
+
+
+def bound_tensors(bindings: list[Binding]) -> list[int]:
+    """List the ids of the tensors that these hold now."""
+    return [id(_tensor_at(place)) for place in bindings]
+
+
+def successors(bindings: list[Binding], before: list[int], weights: Container[int]) -> list[Any]:
+    """List the tensors that have taken the place of these weights since `bound_tensors` gave `before`."""
+    now = ((_tensor_at(place), old) for place, old in zip(bindings, before, strict=True) if old in weights)
+    return [tensor for tensor, old in now if tensor is not None and id(tensor) != old]
 
 
 def _places(function: Any, names: Mapping[str, object]) -> Iterator[Binding]:

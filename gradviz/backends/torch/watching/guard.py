@@ -4,8 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 
-from gradviz.backends.torch.watching.bindings import Binding, bindings_in_sight, bindings_state
+from gradviz.backends.torch.watching.bindings import (
+    Binding,
+    bindings_in_sight,
+    bindings_state,
+    bound_tensors,
+    successors,
+)
 from gradviz.backends.torch.watching.hooks import listening
 from gradviz.backends.torch.watching.inventory import Inventory
 from gradviz.backends.torch.watching.replicas import Workers
@@ -14,11 +21,6 @@ from gradviz.backends.torch.watching.undo import Backup
 from gradviz.backends.torch.watching.weights import Weights
 from gradviz.record.backend import Team
 from gradviz.record.readings import Reading, StepCall
-
-_NOT_UNDONE = (
-    "The step was undone only in part: unlike the steps before it, it changed weights or other large tensors before "
-    "it went bad, and those changes stay."
-)
 
 
 class TorchGuard:
@@ -29,6 +31,8 @@ class TorchGuard:
         self._backup = Backup(self._inventory)
         self._weights = Weights(wrt, self._inventory)
         self._team: Workers | None = None
+        self._reading = Reading(False)
+        self._had_pass = False  # in the last step, which all workers then took together
         self._is_undone = False
 
     @contextmanager
@@ -38,28 +42,36 @@ class TorchGuard:
             self._inventory.refresh()
             self._weights.begin()
             self._bindings = bindings_in_sight(call.function, self._names())
-        self._backup.begin((call.args, call.kwargs), reading.is_sampled)
+        self._reading = reading
+        self._backup.begin((call.args, call.kwargs), reading, self._team if self._had_pass else None)
         self._backup.keep(bindings_state, self._bindings, ())
+        bound = bound_tensors(self._bindings)
         step = TrainingStep(reading, self._inventory, self._backup, self._weights, self._team)
         try:
             with listening(step):
                 yield
         finally:
             self._team = step.team
-            step.finish()
+            step.finish(partial(successors, self._bindings, bound))
+            self._had_pass = reading.has_pass
+            if not reading.has_pass:  # code between loops may have made another model
+                self._weights.usual = []
             self._backup.end(reading.has_pass)
             self._complete(reading, step)
             self._inventory.end_step()
+            if step.has_raised_alone:
+                self._backup.undo(reading, None)
+                self._backup.settle()
 
     def undo(self, call: StepCall) -> None:
-        self._backup.undo()
+        self._backup.undo(self._reading, self._team)
         self._is_undone = True
         self._inventory.is_stale = True
 
     def accept(self) -> None:
-        if self._is_undone:  # undo once more: checking the bad step may have bound names to other tensors
+        if self._is_undone:
             self._is_undone = False
-            self._backup.undo()
+            self._backup.settle()
         self._backup.let_go()
 
     def team(self) -> Team | None:
@@ -68,10 +80,11 @@ class TorchGuard:
     def _complete(self, reading: Reading, step: TrainingStep) -> None:
         """Fill in the reading, and drop the models and optimizers that turned out to be unrelated."""
         norms = step.reader.norms
-        reading.lost = "" if self._backup.can_undo_all else _NOT_UNDONE
         self._weights.note_reached(norms)
-        if norms and (reading.is_sampled or reading.bad_loss or reading.bad_gradient):
-            self._weights.describe(reading, norms, step.changes(), step.matrices)
+        if norms and (
+            reading.is_sampled or reading.bad_loss or reading.bad_gradient or reading.bad_weight or reading.bad_state
+        ):
+            self._weights.describe(reading, norms, step.updates.changes(), step.matrices)
         if norms and self._inventory.unconfirmed:
             self._inventory.drop_unrelated({*norms, *self._backup.changed(self._inventory.buffers())})
             self._weights.begin()

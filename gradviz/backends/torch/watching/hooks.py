@@ -5,11 +5,12 @@ They are the same objects at every training step, since new ones would make `tor
 
 from __future__ import annotations
 
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +21,7 @@ from gradviz.backends.torch.subclasses import definers_of
 from gradviz.backends.torch.watching import internals
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.run import is_checking
+from gradviz.record.source.names import without_partials
 
 _HOOK_KEY = -1  # PyTorch's own keys count up from 0
 
@@ -31,7 +33,7 @@ class Listener(Protocol):
 
     def is_differentiating(self, optimizer: Any) -> bool: ...
 
-    def before_step(self, optimizer: Any, has_closure: bool) -> None: ...
+    def before_step(self, optimizer: Any) -> None: ...
 
     def before_keras_apply(self, optimizer: Any, gradients: Sequence[Tensor], variables: Any) -> None: ...
 
@@ -132,9 +134,31 @@ def _between(
 
 
 @internals.never_compiled
-def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if (listener := _listener() or _listener_of_pass(optimizer)) is not None:
-        listener.before_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """Tell of an update. If the optimizer is given a closure, the gradients are there only when that returns."""
+    if (listener := _listener() or _listener_of_pass(optimizer)) is None:
+        return None
+    tell = partial(listener.before_step, optimizer)
+    if callable(kwargs.get("closure")):
+        return args, kwargs | {"closure": _followed_by(kwargs["closure"], tell)}
+    if len(args) > 1 and callable(args[1]) and inspect.isroutine(without_partials(args[1])):
+        return (args[0], _followed_by(args[1], tell), *args[2:]), kwargs
+    tell()
+    return None
+
+
+def _followed_by(closure: Callable[..., Any], hook: Callable[[], None]) -> Callable[..., Any]:
+    def followed(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        _tell(hook)
+        return loss
+
+    return followed
+
+
+@internals.never_compiled
+def _tell(hook: Callable[[], None]) -> None:
+    hook()
 
 
 @internals.never_compiled

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -49,6 +49,13 @@ def unobserved() -> Iterator[None]:
 
 def norms_of(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors)) if tensors else []
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[int | None]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # one was made in inference mode
+        return list(map(internals.version_of, tensors))
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -118,14 +118,16 @@ class Inventory:
         self.unconfirmed = set()
         self.refresh()
 
-    def parameters(self) -> Iterator[Any]:
-        """Yield the parameters that the models hold now, leaving out those of unconfirmed models."""
-        for module in self.modules:
-            if id(module) not in self.unconfirmed:
-                yield from map(shard_of, getattr(module, internals.MODULE_TABLES[0]).values())
+    def parameters(self) -> list[Any]:
+        """List the parameters that the models hold now, leaving out those of unconfirmed models."""
+        tables = (
+            getattr(each, internals.MODULE_TABLES[0]) for each in self.modules if id(each) not in self.unconfirmed
+        )
+        weights = [shard_of(weight) for table in tables if table for weight in table.values() if weight is not None]
         for model in self.keras_models:
             if id(model) not in self.unconfirmed:
-                yield from map(keras_hooks.as_tensor, model.trainable_variables)
+                weights += map(keras_hooks.as_tensor, model.trainable_variables)
+        return weights
 
     def buffers(self) -> Iterator[Any]:
         """Yield what a forward pass may change: normalisation statistics, and Keras's seeds and metrics."""

@@ -16,9 +16,11 @@ from gradviz.backends.torch.internals import layers_of, sparse_values
 from gradviz.backends.torch.measure import on_host
 from gradviz.backends.torch.shard_internals import local_part
 from gradviz.backends.torch.watching import internals
+from gradviz.record.eager.soundness import Flaws
 from gradviz.trace.stats import norm_of
 
 Pairs = Sequence[tuple[Any, Any]]  # a weight and its gradient
+_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128})
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,12 @@ class NormReader:
         if _are_on_host(elements):  # there is no device to wait for
             self.read()
 
+    def note_unread(self, pairs: Pairs) -> None:
+        """Measure only those of an update's gradients that no pass of this step has given."""
+        read = {*self.norms, *(id(weight) for measured in self._pending for weight in measured.weights)}
+        self.note_gradients([pair for pair in pairs if id(pair[0]) not in read], is_recheck=True)
+        self._used |= read
+
     def read(self) -> None:
         """Fetch all pending results. Only this waits for the device."""
         losses, self._losses = self._losses, []
@@ -69,7 +77,10 @@ class NormReader:
             for self.loss in islice(numbers, len(losses)):
                 self.bad_loss |= not math.isfinite(self.loss)
             for measured in pending:
-                self._take(measured, [self._exact(next(numbers), each) for each in measured.elements])
+                norms = list(islice(numbers, len(measured.norms)))
+                if self._is_sampled or math.inf in norms:
+                    norms = list(map(self._exact, norms, measured.elements))
+                self._take(measured, norms)
 
     def _exact(self, norm: float, elements: Any) -> float:
         """Compute an Inf or zero norm again in float64, since squares over- and underflow before the elements do."""
@@ -96,6 +107,16 @@ class NormReader:
             self._used.update(map(id, measured.weights))
 
 
+def flaws_of(tensors: Sequence[Tensor]) -> Flaws:
+    """List the tensors that are not finite, each with the number of such elements. It waits once for the device."""
+    with internals.unobserved():
+        floats = [each for each in tensors if each.dtype in _FLOATS and each.layout is torch.strided]
+        norms = _fetched(internals.norms_of(list(map(local_part, floats))))
+        suspects = [each for each, norm in zip(floats, norms, strict=True) if not math.isfinite(norm)]
+        counts = (int(local_part(each).isfinite().logical_not_().count_nonzero()) for each in suspects)
+        return [(each, count) for each, count in zip(suspects, counts, strict=True) if count]
+
+
 def _are_on_host(tensors: list[Tensor]) -> bool:
     return all(tensor.is_cpu for tensor in tensors)
 
@@ -107,6 +128,8 @@ def _elements(gradient: Tensor) -> Tensor:
 
 def _fetched(scalars: list[Tensor]) -> list[float]:
     """Convert scalar tensors to numbers, with one transfer for each device."""
+    if _are_on_host(scalars):
+        return list(map(Tensor.item, scalars))
     by_device: dict[Any, list[Any]] = defaultdict(list)
     for scalar in scalars:
         by_device[scalar.device].append(scalar)

@@ -26,8 +26,8 @@ from gradviz.trace.stats import Array, norm_of
 PATIENCE = timedelta(seconds=30)  # for the other workers' passes to raise too
 _NO_SHARE = -1.0  # in place of a norm
 _RAISED_ALONE = (
-    "The other workers' backward passes did not raise, and may be waiting for this worker's shards, so gradviz could "
-    "not undo the step. Run `gradviz.check` on all workers to locate the error."
+    "The other workers' backward passes did not raise, and may be waiting for this worker's shards, so gradviz undid "
+    "the step on this worker and could not check it. Run `gradviz.check` on all workers to locate the error."
 )
 
 

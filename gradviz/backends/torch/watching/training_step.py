@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,6 @@ from gradviz.backends.torch.forward import keras_hooks
 from gradviz.backends.torch.forward.calls import tensors_in
 from gradviz.backends.torch.forward.updates import parameters_of
 from gradviz.backends.torch.internals import keras_optimized, layers_of
-from gradviz.backends.torch.measure import sample_tensors
 from gradviz.backends.torch.watching import graph, internals
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.inventory import Inventory
@@ -23,8 +22,8 @@ from gradviz.backends.torch.watching.norms import NormReader, Pairs
 from gradviz.backends.torch.watching.replicas import Reductions, Workers
 from gradviz.backends.torch.watching.shards import MeshWorkers, Shards
 from gradviz.backends.torch.watching.undo import Backup
+from gradviz.backends.torch.watching.updates import Updates
 from gradviz.backends.torch.watching.weights import Weights
-from gradviz.record.eager.changes import Changes
 from gradviz.record.readings import Reading
 from gradviz.record.rehearsal.objects.contents import own_state
 
@@ -37,6 +36,8 @@ class TrainingStep:
     ) -> None:
         self.team = team
         self.reader = NormReader(reading.is_sampled)
+        self.updates = Updates(reading, backup)
+        self.has_raised_alone = False  # its pass did, while the other workers of a sharded model wait in theirs
         self.matrices: list[graph.Matrix] = []
         self._reading = reading
         self._inventory = inventory
@@ -50,8 +51,6 @@ class TrainingStep:
         self._leaves: set[int] = set()  # the ids of those of the last pass
         self._has_update = False
         self._has_rescaled = False  # a loss scaler has ended the step, with or without an update
-        self._by_optimizer = Changes(sample_tensors)
-        self._by_hand = Changes(sample_tensors)
         self._accumulated: dict[int, Any] = {}
         self._inner: list[tuple[Sequence[Any], Pairs]] = []  # the last pass, if it was not for weights
 
@@ -77,6 +76,7 @@ class TrainingStep:
                 results = engine(*args, **kwargs)
         except Exception as error:
             if isinstance(self.team, MeshWorkers) and not self.team.have_all_raised(error):
+                self.has_raised_alone = True
                 raise
             self._reading.backward_error = self._reading.backward_error or error
             self._reading.has_pass = True
@@ -95,22 +95,26 @@ class TrainingStep:
                 self.team.make_whole(self.reader, pairs, models_of(weights, self._inventory), self._scale)
         else:
             self._measure_results(roots, list(zip(sources, results, strict=True)), weights)
+        if self.updates.are_in_pass:
+            self.updates.end(self.reader.norms)
+            self._read()
+            if self.team is None and self._must_stop():
+                self._reading.abort()
         return results
 
     def is_differentiating(self, optimizer: Any) -> bool:
         """Say whether a pass is running that gives one of the optimizer's weights a gradient."""
         return self._is_in_pass and not self._leaves.isdisjoint(map(id, parameters_of(optimizer)))
 
-    def before_step(self, optimizer: Any, has_closure: bool) -> None:
+    def before_step(self, optimizer: Any) -> None:
         if self._inventory.note_optimizer(optimizer):
             self._backup.keep(own_state, optimizer, ())
+            self._weights.usual = []
         weights = parameters_of(optimizer)
         self._weights.note_held(weights)
-        pairs = [] if has_closure else [(weight, weight.grad) for weight in weights]
+        pairs = [(weight, weight.grad) for weight in weights]
         if self._may_update(pairs, may_skip=internals.may_skip(optimizer)):
-            self._sample(self._by_optimizer, pairs or [(weight, weight.grad) for weight in weights])
-            is_regular = not (has_closure or self._is_in_pass)
-            self._backup.before_update(weights, partial(tensors_in, optimizer.state), is_regular)
+            self.updates.begin(optimizer, pairs, partial(tensors_in, optimizer.state), not self._is_in_pass)
 
     def before_keras_apply(self, optimizer: Any, gradients: Sequence[Tensor], variables: Any) -> None:
         variables = keras_optimized(optimizer) if variables is None else variables
@@ -126,11 +130,16 @@ class TrainingStep:
         if is_scaler:
             self._backup.keep(None, optimizer, _tensors_of(internals.keras_own_variables(optimizer)))
         else:
-            self._sample(self._by_optimizer, pairs)
-            self._backup.before_update(weights, lambda: _tensors_of(optimizer.variables), is_regular=True)
+            self.updates.begin(optimizer, pairs, lambda: _tensors_of(optimizer.variables), is_regular=True)
 
     def after_update(self) -> None:
-        pass
+        """Look at what an optimizer has written, and end a bad step before the code can save it."""
+        if self._is_in_pass:
+            return
+        self.updates.end(self.reader.norms)
+        if self._reading.bad_weight:  # the cause may be a gradient that was spoiled after its pass
+            self._recheck_accumulated()
+        self._abort_if_bad()
 
     def before_rescaling(self) -> None:
         self._has_rescaled = True
@@ -148,28 +157,31 @@ class TrainingStep:
             self._scale = scale.clone() if isinstance(scale, torch.Tensor) else scale
         self._note_losses(tensors_in(loss))
 
-    def finish(self) -> None:
-        """Complete the reading. After a hand-written update, also check the gradients that it used and the weights."""
-        self._reading.has_pass |= self._has_any_pass and not self._weights.has_known_ones
-        if not self._has_update and not self.reader.norms and not self._accumulated:
+    def finish(self, successors: Callable[[Container[int]], list[Tensor]]) -> None:
+        """Complete the reading. After a hand-written update, also check the gradients that it used and the weights.
+
+        `successors` gives the tensors that have replaced the weights with these ids.
+        """
+        reading, norms = self._reading, self.reader.norms
+        reading.has_pass |= self._has_any_pass and not self._weights.has_known_ones
+        if not self._has_update and not norms and not self._accumulated:
             for roots, pairs in self._inner:
                 self._note_losses(roots)
                 self.reader.note_gradients(pairs)
-        is_by_hand = not self._has_update and self._scale is None
-        if is_by_hand and self._accumulated:
-            pairs = [(weight, weight.grad) for weight in self._accumulated.values()]
-            self.reader.note_gradients(self._weights.counted(pairs, is_scaled=False), is_recheck=True)
+        has_ended = self._has_update or self._has_rescaled
+        reading.only_accumulates = not has_ended and self._gradients_wait()
+        is_by_hand = not (has_ended or reading.only_accumulates) and self._scale is None
+        if is_by_hand:
+            self._recheck_accumulated()
         self._read()
-        if is_by_hand and not self._must_stop():
-            self._reading.bad_gradient = self._backup.turned_nan(weight for weight, _ in self.reader.norms.values())
-        self._reading.only_accumulates = not (self._has_update or self._has_rescaled) and self._gradients_wait()
+        if not self._must_stop():
+            trained = [weight for weight, _ in norms.values()] if is_by_hand else self._weights.loose_among(norms)
+            self.updates.finish([*trained, *successors(norms)])
 
-    def changes(self) -> dict[int, float]:
-        """Give the relative change of each weight that a sampled step has updated, by its id."""
-        if self._has_update:
-            return self._by_optimizer.measure()
-        changes = self._by_hand.measure()
-        return changes if any(changes.values()) else {}
+    def _recheck_accumulated(self) -> None:
+        pairs = [(weight, weight.grad) for weight in self._accumulated.values()]
+        self.reader.note_gradients(self._weights.counted(pairs, self._scale is not None), is_recheck=True)
+        self._read()
 
     def _gradients_wait(self) -> bool:
         """Say whether the step has left its gradients in `.grad`, and made no update by hand.
@@ -180,10 +192,6 @@ class TrainingStep:
         are_lasting = self._weights.are_held(each for each in weights if not isinstance(each, torch.nn.Parameter))
         are_waiting = any(gradient is not None for _, gradient in self._shards.gradients_of(weights))
         return are_lasting and are_waiting and not any(map(self._backup.has_moved, weights))
-
-    def _sample(self, changes: Changes, pairs: Pairs) -> None:
-        if self._reading.is_sampled:
-            changes.note([(weight, None if each is None else layers_of(each)[-1]) for weight, each in pairs])
 
     def _is_for_weights(self, roots: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
         """Tell a pass for weights from one for inputs, as in an attack or a gradient penalty.
@@ -199,7 +207,12 @@ class TrainingStep:
         return not any(isinstance(leaf, torch.nn.Parameter) for leaf in behind)
 
     def _look_ahead(self, roots: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
-        """List the tensors that the pass will give a gradient. On a sampled step, also note the graph's matrices."""
+        """List the tensors that the pass will give a gradient. On a sampled step, also note the graph's matrices.
+
+        A routine step does not walk the graph if its leaves have been the weights of the optimizers.
+        """
+        if not inputs and self.team is None and self._backup.is_routine and self._weights.usual:
+            return self._weights.usual
         is_needed = self._reading.is_sampled or not inputs
         nodes = list(graph.nodes_behind(root.grad_fn for root in roots)) if is_needed else []
         if self._reading.is_sampled:
@@ -218,6 +231,8 @@ class TrainingStep:
         if not inputs and graph.hides_leaves(nodes):
             related = (weight for model in models_of(leaves, self._inventory) for weight in model.parameters())
             leaves = list({id(each): each for each in (*leaves, *related) if each.requires_grad}.values())
+        if not inputs:
+            self._weights.note_leaves(leaves)
         return leaves
 
     def _join_team(self, sources: Sequence[Tensor]) -> list[Any]:
@@ -250,7 +265,7 @@ class TrainingStep:
         self.reader.note_gradients(self._weights.counted(pairs, self._scale is not None), self._scale)
         if self._weights.are_held(weight for weight, _ in pairs):
             return
-        self._sample(self._by_hand, pairs)
+        self.updates.expect_by_hand(pairs)
         if self.team is None:
             self._read()  # no hook runs before a hand-written update, so decide now
             if self._must_stop():
@@ -268,20 +283,24 @@ class TrainingStep:
         """
         self._has_update = True
         self._reading.has_pass |= any(gradient is not None for _, gradient in pairs)
-        if not (may_skip and self._accumulated):
+        if self._scale is None and self._backup.is_routine:  # what spoils a gradient later shows in the weights
+            self.reader.note_unread(self._weights.counted(pairs, is_scaled=False))
+        elif not (may_skip and self._accumulated):
             scale = self._scale if may_skip else None
             self.reader.note_gradients(self._weights.counted(pairs, is_scaled=False), scale, is_recheck=not may_skip)
         if self._is_in_pass:
             return True
         self._reading.note_update()
-        self._read()
-        must_stop = self._must_stop()
         if self.team is not None:
             self._reductions.require_finished()
-            must_stop = self.team.anyone(must_stop)
-        if must_stop:
-            self._reading.abort()
+        self._read()
+        self._abort_if_bad()
         return not (may_skip and self.reader.bad_gradient)
+
+    def _abort_if_bad(self) -> None:
+        """End the step if it has gone bad on any worker. All of them must call it."""
+        if self._must_stop() if self.team is None else self.team.anyone(self._must_stop()):
+            self._reading.abort()
 
     def _read(self) -> None:
         reading = self._reading
@@ -294,7 +313,8 @@ class TrainingStep:
     def _must_stop(self) -> bool:
         reading = self._reading
         is_unscaled = reading.bad_gradient and reading.loss_scale is None
-        return reading.backward_error is not None or reading.bad_loss or is_unscaled
+        is_spoiled = reading.bad_weight or reading.bad_state
+        return reading.backward_error is not None or reading.bad_loss or is_unscaled or is_spoiled
 
 
 def _tensors_of(variables: Iterable[Any]) -> list[Any]:

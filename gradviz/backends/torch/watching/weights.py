@@ -26,6 +26,7 @@ class Weights:
         self._held: dict[int, Any] = {}  # by the optimizers that the steps have used
         self._models: dict[int, Any] = {}  # those that any step has trained
         self._reached: set[int] = set()  # since the last sample
+        self.usual: list[Tensor] = []  # the optimizers' weights, if the last graph that was walked had no other leaves
         self.has_known_ones = False  # some pass has been for a known weight
 
     @cached_property
@@ -39,6 +40,7 @@ class Weights:
     def begin(self) -> None:
         """Catch up with a refreshed inventory, in which a model or an optimizer may have been replaced."""
         inventory = self._inventory
+        self.usual = []
         self._models = {id(model): model for model in inventory.models if id(model) in self._models}
         usable = (each for each in inventory.optimizers.values() if hasattr(each, "param_groups"))
         self._held = {id(weight): weight for optimizer in usable for weight in parameters_of(optimizer)} | {
@@ -48,12 +50,23 @@ class Weights:
     def note_held(self, weights: Iterable[Tensor]) -> None:
         self._held |= {id(weight): weight for weight in weights}
 
+    def note_leaves(self, leaves: Sequence[Tensor]) -> None:
+        """Note the leaves of a graph, to foresee those of the next."""
+        reached = set(map(id, leaves))
+        used = (parameters_of(each) for each in self._inventory.optimizers.values() if hasattr(each, "param_groups"))
+        usual = {id(each): each for weights in used if not reached.isdisjoint(map(id, weights)) for each in weights}
+        self.usual = [each for each in usual.values() if each.requires_grad] if reached <= usual.keys() else []
+
     def are_held(self, weights: Iterable[Tensor]) -> bool:
-        return all(id(weight) in self._held for weight in weights)
+        return all(map(self._held.__contains__, map(id, weights)))
+
+    def loose_among(self, norms: Mapping[int, tuple[Any, float]]) -> list[Tensor]:
+        """List the weights with a gradient that no optimizer holds."""
+        return [norms[key][0] for key in norms.keys() - self._held.keys()]
 
     def is_known_weight(self, tensor: Tensor) -> bool:
         """Say whether this is a parameter, is in an optimizer or in `wrt`, or has a name in code without a model."""
-        if isinstance(tensor, torch.nn.Parameter) or id(tensor) in self._held or id(tensor) in (self._chosen or ()):
+        if id(tensor) in self._held or isinstance(tensor, torch.nn.Parameter) or id(tensor) in (self._chosen or ()):
             return True
         return id(tensor) in self._inventory.tensors and all(map(self._is_unconfirmed, self._inventory.models))
 
@@ -72,10 +85,10 @@ class Weights:
         return [pair for pair in pairs if not is_scaled or id(pair[0]) in self._held] or pairs
 
     def note_reached(self, norms: Mapping[int, tuple[Any, float]]) -> None:
-        weights = [weight for weight, _ in norms.values()]
+        weights = [weight for key, (weight, _) in norms.items() if key not in self._reached]
         self._inventory.note_trained(weights)
         self._models |= {id(model): model for model in models_of(weights, self._inventory)}
-        self._reached.update(key for key, (weight, _) in norms.items() if isinstance(weight, torch.nn.Parameter))
+        self._reached.update(id(weight) for weight in weights if isinstance(weight, torch.nn.Parameter))
 
     def describe(
         self,
@@ -87,12 +100,14 @@ class Weights:
         """Put the gradient norms, the changes, the layers' types and the condition numbers into the reading, by name.
 
         A weight that no step has reached since the last sample gets None. One that only other steps train, as a GAN's
-        generator may be, is left out.
+        generator may be, is left out, and so is one that the optimizers leave out, as a target network is.
         """
+        self._models |= {id(model): model for model in models_of((w for w, _ in norms.values()), self._inventory)}
         models = list(self._models.values())
         chosen = self._chosen
         if chosen is None:
             expected = [weight for model in models for _, weight in named_parameters(model)]
+            expected = [weight for weight in expected if id(weight) in self._held or not self._held]
         else:
             expected = [weight for _, weight in chosen.values()]
         unreached = [weight for weight in expected if weight.requires_grad and id(weight) not in self._reached]
