@@ -19,7 +19,7 @@ from gradviz.backends.jax.watching.naming import GradientNames
 from gradviz.backends.jax.watching.outlet import Outlet, Sent
 from gradviz.backends.jax.watching.readings import fill_in
 from gradviz.backends.jax.watching.tapped_functions import TappedFunctions
-from gradviz.backends.jax.watching.taps import Taps
+from gradviz.backends.jax.watching.taps import Norms, Taps
 from gradviz.errors import WrongStateError
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.readings import Reading, StepCall
@@ -103,15 +103,19 @@ class JaxGuard:
 
     def _end_a_bad_step(self) -> None:
         """Abort a bad training step before the code stores its results, perhaps where `undo` does not look."""
-        if self._knows_the_step and not self._taps.may_skip and _is_eager():
-            self._read()
+        if not _is_eager():
+            return
+        if self._read():
+            self._reading.note_pass()
+        if self._knows_the_step and not self._taps.may_skip:
             if self._reading.bad_loss or (self._reading.bad_gradient and self._reading.loss_scale is None):
                 self._reading.abort()
 
-    def _read(self) -> None:
+    def _read(self) -> bool:
         if arrived := self._outlet.take():
             self._sent += arrived
             fill_in(self._reading, self._sent, self._naming)
+        return any(isinstance(label, Norms) for label, _ in arrived)
 
 
 def _is_eager() -> bool:
