@@ -109,6 +109,8 @@ _NO_JAXPR = SimpleNamespace(effects=(), consts=())
 _make_jit = pjit._cpp_pjit
 _WITH_NONES = tree_util.none_leaf_registry
 trace_jit = pjit._infer_params
+_NO_DONATION: dict[str, Any] = {"donate_argnums": (), "donate_argnames": ()}
+MINI_STEP = "mini_step"  # the field in which `optax.MultiSteps` counts the calls since its last update
 NNX = "flax.nnx.variablelib"
 # The modules whose `Variable` holds an array that the code may replace, and the attribute that it is in.
 VARIABLE_SLOTS = {NNX: "_raw_value", "keras": "_value"}
@@ -197,12 +199,26 @@ def without_donation(params: Mapping[str, Any]) -> dict[str, Any]:
     return {**params, "donated_invars": (False,) * len(params["donated_invars"])}
 
 
-def jit_with_second_result(function: Callable[..., Any], options: Any) -> Any:
-    """Jit a function that returns a pair, under the options of one that returns its first half. Nothing is donated."""
-    changes: dict[str, Any] = {"donate_argnums": (), "donate_argnames": ()}
+def staged(function: Any, options: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+    """Give the closed jaxpr that a jitted call would run, from JAX's cache if it is there, and its inputs."""
+    traced, inputs = trace_jit(function, options, args, kwargs)
+    return traced.params["jaxpr"], inputs
+
+
+def jit_without_donation(function: Callable[..., Any], options: Any) -> Any:
+    """Jit a function again under its options, less donation. JAX's caches know it, and so share what they can."""
+    return _make_jit(function, options._replace(**_NO_DONATION) if donates(options) else options)
+
+
+def jit_with_second_result(function: Callable[..., Any], options: Any, has_first: bool) -> Any:
+    """Jit a function that returns a pair, under the options of one that returns its first half. Nothing is donated.
+
+    Without `has_first`, that half is None.
+    """
+    changes = dict(_NO_DONATION)
     for name, default in (("out_shardings", sharding_impls.UNSPECIFIED), ("out_layouts", None)):
         first = getattr(options, f"{name}_treedef").unflatten(getattr(options, f"{name}_leaves"))
-        leaves, structure = _WITH_NONES.flatten(first if first is default else (first, default))
+        leaves, structure = _WITH_NONES.flatten((first, default) if has_first and first is not default else default)
         changes |= {f"{name}_treedef": structure, f"{name}_leaves": tuple(leaves)}
     return _make_jit(function, options._replace(**changes))
 
@@ -269,6 +285,13 @@ def dynamic_loss_scale(function: Any) -> Any:
 def is_finite_update(branch: Any) -> bool:
     """Whether this is the branch in which `optax.apply_if_finite` applies an update."""
     return _closure_of(branch, "apply_if_finite.<locals>.update.<locals>.do_update") is not None
+
+
+def multi_steps_accumulates(*branches_and_operands: Any) -> Any:
+    """Say whether `optax.MultiSteps` keeps the gradient for later, if these are the arguments of its `cond`."""
+    _, update, *operands = (*branches_and_operands, None)
+    cells = _closure_of(update, "MultiSteps.update.<locals>._do_update")
+    return operands[1].mini_step != cells["k_steps"].cell_contents - 1 if cells else None
 
 
 def _closure_of(function: Any, name: str) -> dict[str, CellType] | None:
@@ -375,6 +398,11 @@ def equations(jaxpr: Any) -> Iterator[Any]:
             inner = [each for each in _jaxprs_in(equation.params) if id(each) not in seen]
             seen.update(map(id, inner))
             todo += inner
+
+
+def bodies_of(equation: Any) -> Iterator[Any]:
+    """Yield the jaxprs that an equation calls, branches to or loops over."""
+    yield from _jaxprs_in(equation.params)
 
 
 def takes_gradient(jaxpr: Any) -> bool:

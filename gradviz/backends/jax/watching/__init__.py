@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 
 from gradviz.backends.jax.forward.places import is_jax_module
 from gradviz.backends.jax.watching.guard import JaxGuard
+from gradviz.backends.jax.watching.keras_fit import batches_per_call, for_fit, on_batches
 from gradviz.errors import WrongTypeError
 from gradviz.record.backend import Guard
 
-__all__ = ["make_guard", "refuse"]
+__all__ = ["batches_per_call", "for_fit", "make_guard", "on_batches", "refuse"]
 
 
 def refuse(target: object, wrt: object) -> None:
@@ -19,4 +20,4 @@ def refuse(target: object, wrt: object) -> None:
 
 
 def make_guard(wrt: object, names: Callable[[], Mapping[str, object]]) -> Guard:
-    return JaxGuard(wrt)
+    return JaxGuard(wrt, names)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradviz.backends.jax.watching.taps import Norms, Sources
+from gradviz.backends.jax.watching.labels import Norms, Sources
 from gradviz.backends.jax.wrt_paths import Shapes, alignments, matching_paths
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,15 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from gradviz.backends.jax import internals
-
-
-@dataclass(frozen=True)
-class Label:
-    """Says what an array is. It leaves a compiled call as part of the result's structure."""
-
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_pytree_node(cls, lambda label: ((), label), lambda label, _: label)
-
+from gradviz.backends.jax.watching.labels import Label, Origin
 
 Sent = tuple[Label, Any]  # the array has one leading axis for each vmap that it came through
 
@@ -28,42 +19,50 @@ Sent = tuple[Label, Any]  # the array has one leading axis for each vmap that it
 class Outlet:
     def __init__(self) -> None:
         self._arrived: list[Sent] = []
-        self._collectors: list[tuple[Any, list[Sent]]] = [(internals.EVAL_TRACE, self._arrived)]
+        self._origins: list[Origin] = []
+        self._collectors = [(internals.EVAL_TRACE, self._arrived, self._origins)]
         self._has_callbacks = False
 
     def send(self, label: Label, array: jax.Array) -> None:
-        bottom, sent = self._collectors[-1]
+        bottom, sent, _ = self._collectors[-1]
         levels = internals.eager_levels(bottom)
         if levels is not None:
-            sent.append((label, _below(array, levels)))
+            sent.append((label, below(array, levels)))
             return
         # The results of a loop, a branch or a shard are not ours to add to.
         self._has_callbacks = True
         jax.debug.callback(partial(self._arrive, label), jax.lax.stop_gradient(array))
 
+    def note(self, origin: Origin) -> None:
+        """Tell the function that is being traced, or else the guard, of a pass."""
+        self._collectors[-1][2].append(origin)
+
     @contextmanager
-    def collecting(self) -> Iterator[list[Sent]]:
+    def collecting(self) -> Iterator[tuple[list[Sent], list[Origin]]]:
         """Collect what a function that is being traced must return beside its own result."""
         sent: list[Sent] = []
-        self._collectors.append((internals.current_trace(), sent))
+        origins: list[Origin] = []
+        self._collectors.append((internals.current_trace(), sent, origins))
         try:
-            yield sent
+            yield sent, origins
         finally:
             self._collectors.pop()
 
-    def take(self) -> list[Sent]:
+    def take(self) -> tuple[list[Sent], list[Origin]]:
         """Give what has arrived since the last call."""
         if self._has_callbacks:
             jax.effects_barrier()
         count = len(self._arrived)
         taken, self._arrived[:count] = self._arrived[:count], []
-        return taken
+        origins, self._origins[:] = self._origins[:], []
+        return taken, origins
 
     def _arrive(self, label: Label, array: jax.Array) -> None:
         self._arrived.append((label, array))
 
 
-def _below(array: jax.Array, levels: list[Any]) -> Any:
+def below(array: jax.Array, levels: list[Any]) -> Any:
+    """Take an array out of these transformations. Each vmap adds a leading axis."""
     for level in levels:
         array, axis = internals.unwrap(level, array)
         if axis:

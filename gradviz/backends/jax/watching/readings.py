@@ -1,28 +1,81 @@
-"""Turning what the taps sent during a training step into its reading."""
+"""Turning what the taps send during a training step into its reading."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from gradviz.backends.jax import internals
 from gradviz.backends.jax.measure import dtype_name
+from gradviz.backends.jax.watching.labels import Accumulates, Applied, Matrix, Norms, Scale, Waits, allows_skip
 from gradviz.backends.jax.watching.naming import GradientNames
-from gradviz.backends.jax.watching.outlet import Sent
-from gradviz.backends.jax.watching.taps import BAD_LOSS, NORMS, SCALE, Applied, Matrix, Norms
+from gradviz.backends.jax.watching.outlet import Outlet, Sent
+from gradviz.backends.jax.watching.taps import BAD_LOSS, LOSS, NORMS, SCALE
+from gradviz.backends.jax.watching.weights import Weights
 from gradviz.record.readings import Reading
 from gradviz.trace.stats import Array, condition_number
 
 
-def fill_in(reading: Reading, sent: Sequence[Sent], naming: GradientNames) -> None:
-    passes = [(label, np.asarray(array)) for label, array in sent if isinstance(label, Norms)]
+class Evidence:
+    """What has come out of one step so far. It keeps the reading up to date."""
+
+    def __init__(
+        self, reading: Reading, outlet: Outlet, naming: GradientNames, weights: Weights, on_pass: Callable[[], None]
+    ) -> None:
+        self.reading = reading
+        self._outlet = outlet
+        self._naming = naming
+        self._weights = weights
+        self._on_pass = on_pass
+        self._sent: list[Sent] = []
+        self.chances_to_skip = 0  # how many labels have shown that a bad update would be left out
+
+    def _has(self, kind: type) -> bool:
+        """Say whether a label of this class has arrived."""
+        return any(isinstance(label, kind) for label, _ in self._sent)
+
+    def read(self) -> None:
+        """Take in what has arrived since the last call."""
+        arrived, origins = self._outlet.take()
+        self._naming.meet(origin.label for origin in origins)
+        for origin in origins:
+            self._weights.meet(origin.weights, self._naming.names(origin.label.sources) if origin.weights else [])
+            if type(origin.loss) is internals.ConcreteArray and not self._has(Norms):
+                self.reading.loss = float(np.mean(np.asarray(origin.loss).real, dtype=float))
+        if arrived:
+            self._sent += arrived
+            self.chances_to_skip += sum(allows_skip(label) for label, _ in arrived)
+            _fill_in(self.reading, self._sent, self._naming)
+        if origins or any(isinstance(label, Norms) for label, _ in arrived):
+            self._on_pass()
+
+    def close(self) -> None:
+        """Complete the reading at the end of the step."""
+        self.read()
+        reading = self.reading
+        if reading.is_sampled or reading.bad_loss or reading.bad_gradient:
+            reading.conditions = _conditions(self._sent)
+        if reading.only_accumulates or (self._has(Waits) and not any(reading.changes.values())):
+            reading.changes = {}
+        self._sent = []
+
+
+def _fill_in(reading: Reading, sent: Sequence[Sent], naming: GradientNames) -> None:
+    passes = [(label, np.array(array)) for label, array in sent if isinstance(label, Norms)]
     passes = [(label, rows.reshape(-1, rows.shape[-1])) for label, rows in passes]
+    for scale in (np.min(np.asarray(array)) for label, array in sent if isinstance(label, Scale)):
+        for _, rows in passes:
+            rows[:, SCALE] = scale
     bad = [(label, rows) for label, rows in passes if rows[:, BAD_LOSS].any() or not np.isfinite(rows[:, NORMS:]).all()]
     naming.meet(label for label, _ in passes)
-    reading.has_pass |= bool(passes)
+    counts = [np.asarray(array) for label, array in sent if isinstance(label, Accumulates)]
+    reading.only_accumulates = bool(counts) and all(map(np.all, counts))
     reading.bad_loss = any(rows[:, BAD_LOSS].any() for _, rows in bad)
     reading.bad_gradient = not all(np.isfinite(rows[:, NORMS:]).all() for _, rows in bad)
     reading.loss_scale = None
+    if passes:
+        reading.loss = float(np.mean(_unscaled(passes[-1][1])[:, LOSS]))
     if bad:
         skips = sum(not np.all(array) for label, array in sent if isinstance(label, Applied))
         if skips >= len({label for label, _ in bad}):  # every bad update was skipped: treat it as a scaler at its floor
@@ -31,16 +84,18 @@ def fill_in(reading: Reading, sent: Sequence[Sent], naming: GradientNames) -> No
             reading.loss_scale = 1.0
         if all(rows[:, SCALE].all() for _, rows in bad):
             reading.loss_scale = min(float(rows[:, SCALE].min()) for _, rows in bad)
-    if bad or reading.is_sampled:
-        reading.norms = _norms(passes, naming)
-        reading.conditions = _conditions(sent)
+    reading.norms = _norms(passes, naming)
+
+
+def _unscaled(rows: Array) -> Array:
+    return rows / np.where(rows[:, SCALE], rows[:, SCALE], 1.0)[:, None]
 
 
 def _norms(passes: Sequence[tuple[Norms, Array]], naming: GradientNames) -> dict[str, float | None]:
     """Give each gradient's largest norm over the passes, examples and devices."""
     norms: dict[str, float | None] = {}
     for label, rows in passes:
-        largest = np.max(rows[:, NORMS:] / np.where(rows[:, SCALE], rows[:, SCALE], 1.0)[:, None], axis=0)
+        largest = np.max(_unscaled(rows)[:, NORMS:], axis=0)
         for name, norm in zip(naming.names(label.sources), largest.tolist(), strict=True):
             if name is not None:
                 norms[name] = float(np.maximum(norm, norms.get(name) or 0.0))

@@ -1,0 +1,173 @@
+"""Watching a call of a jitted function without changing a bit of its results.
+
+Any tap changes how XLA fuses ops, and so how they round. The call therefore runs the user's own trace, and is judged by
+its results. A tapped copy runs beside it the first time, on sampled steps, and when the results are suspect.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+from weakref import WeakSet
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradviz.backends.jax import internals
+from gradviz.backends.jax.measure import carries_gradient, shape_of
+from gradviz.backends.jax.trees import leaves_by_path
+from gradviz.backends.jax.watching import contexts
+from gradviz.backends.jax.watching.labels import Accumulates, Places
+from gradviz.backends.jax.watching.outlet import below
+from gradviz.backends.jax.watching.programs import Program, compute_the_same, program_of
+from gradviz.backends.jax.watching.readings import Evidence
+from gradviz.backends.jax.watching.tapped_functions import JitCall, TappedFunctions
+from gradviz.backends.jax.watching.weights import Update, Weights
+from gradviz.record.rehearsal.state import HostRandomness
+
+tree = jax.tree_util
+
+
+@dataclass(frozen=True, slots=True)
+class _Ran:
+    """A call that has returned, with the leaves that went into its jaxpr and came out."""
+
+    call: JitCall
+    tapped: TappedFunctions
+    program: Program
+    inputs: Sequence[Any]
+    result: Any
+    outputs: Sequence[Any]
+
+
+class JittedCalls:
+    def __init__(self, weights: Weights, before_writing: Callable[[Any], None]) -> None:
+        self._weights = weights
+        self._before_writing = before_writing
+        self._programs: WeakSet[Program] = WeakSet()
+
+    def expect_a_fix(self) -> None:
+        """Have each function that has run here compared with its code at its next call."""
+        for program in self._programs:
+            program.may_be_stale = True
+
+    def run(
+        self, call: JitCall, tapped: TappedFunctions, evidence: Evidence, is_differentiated: bool
+    ) -> tuple[Any, list[Update]]:
+        """Make a call from code that is not being staged. Gives its result, and the weights that it has updated."""
+        program = None
+        with suppress(Exception):
+            program, inputs = self._stage(call)
+        if program is None:  # the taps tell whether it is the backward pass that raises
+            return tapped.call(call, is_differentiated)[0], []
+        for reference in (each for each in inputs if program.has_effects and isinstance(each, jax.Ref)):
+            self._before_writing(reference)
+        if program.has_effects and program.takes_gradient:
+            result, program.passes = tapped.call(call, (is_differentiated, program))
+        else:
+            with contexts.as_unwatched():
+                result = internals.jit_without_donation(call.function, call.options)(*call.args, **call.kwargs)
+        if is_differentiated:
+            if program.has_matrices and evidence.reading.is_sampled and not program.has_effects:
+                tapped.beside(call, (True, program))
+            return result, []
+        return result, self._judge(_Ran(call, tapped, program, inputs, result, tree.tree_leaves(result)), evidence)
+
+    def _stage(self, call: JitCall) -> tuple[Program, Sequence[Any]]:
+        """Find the user's own trace of the call. If the code has been fixed since a bad step, make it anew."""
+        with contexts.as_unwatched():
+            staged, inputs = internals.staged(*call)
+        program = program_of(staged)
+        if program.may_be_stale:
+            with contexts.afresh():
+                fresh, _ = internals.staged(*call)
+            program.may_be_stale = False
+            if not compute_the_same(staged, fresh):
+                jax.clear_caches()  # the fix may lie in any function inside it
+                return self._stage(call)
+        self._programs.add(program)
+        return program, inputs
+
+    def _judge(self, ran: _Ran, evidence: Evidence) -> list[Update]:
+        program, reading = ran.program, evidence.reading
+        if not (program.takes_gradient or program.has_matrices or self._updates(ran)):
+            return []
+        has_copied = program.passes is None or (program.is_tapped and (reading.is_sampled or reading.bad_gradient))
+        if has_copied:
+            self._run_copy(ran, evidence)
+        self._note_passes(ran, evidence)
+        updates = self._updates(ran)
+        if not (program.passes or updates):
+            return []
+        nonfinite, has_skipped = self._glance(ran, updates)
+        is_suspect = has_skipped or not nonfinite <= program.excused
+        if is_suspect and program.is_tapped and not has_copied:
+            self._run_copy(ran, evidence)
+        if updates and (is_suspect or reading.is_sampled):
+            self._weights.judge(updates, reading)
+        if is_suspect and not (reading.bad_loss or reading.bad_gradient or reading.bad_weight):
+            program.excused |= nonfinite.difference(position for _, position in self._updated(ran))
+        return updates
+
+    def _run_copy(self, ran: _Ran, evidence: Evidence) -> None:
+        program = ran.program
+        if program.has_effects:
+            return
+        evidence.read()
+        count, randomness = evidence.chances_to_skip, HostRandomness()
+        passes, program.is_tapped = ran.tapped.beside(ran.call, (False, program))
+        randomness.restore()  # code may draw numbers while it is traced
+        if program.passes is None:
+            program.passes = tuple(_completed(places, ran) for places in passes)
+            paths = (path for path, _ in leaves_by_path(ran.result))
+            program.mini_steps = [at for at, path in enumerate(paths) if path.endswith(internals.MINI_STEP)]
+        evidence.read()
+        program.may_skip |= evidence.chances_to_skip > count
+
+    def _note_passes(self, ran: _Ran, evidence: Evidence) -> None:
+        """Tell what the results show without any tap: the passes with their weights and losses, and an accumulation."""
+        for places in ran.program.passes or ():
+            ran.tapped.outlet.note(places.origin(ran.call.leaves(), ran.outputs))
+        for position in ran.program.mini_steps:
+            ran.tapped.outlet.send(Accumulates(), ran.outputs[position])
+        evidence.read()
+
+    def _updated(self, ran: _Ran) -> list[tuple[int, int]]:
+        return [(old, new) for old, new in ran.program.successors if ran.inputs[old] in self._weights]
+
+    def _updates(self, ran: _Ran) -> list[Update]:
+        pairs = ((ran.inputs[old], ran.outputs[new]) for old, new in self._updated(ran))
+        return [(old, new) for old, new in pairs if not isinstance(new, internals.Tracer)]
+
+    def _glance(self, ran: _Ran, updates: Sequence[Update]) -> tuple[set[int], bool]:
+        """Find the results that have NaN or Inf, and whether an update that was due has been skipped."""
+        levels = internals.eager_levels(internals.EVAL_TRACE) or []
+        floats = {at: below(leaf, levels) for at, leaf in enumerate(ran.outputs) if carries_gradient(leaf)}
+        is_due = ran.program.may_skip and not any(np.any(ran.outputs[at]) for at in ran.program.mini_steps)
+        with internals.unrecorded():
+            are_bad, has_moved = jax.device_get(_glance(list(floats.values()), updates if is_due else []))
+        return {at for at, is_bad in zip(floats, are_bad, strict=True) if is_bad}, not has_moved.all()
+
+
+@jax.jit
+def _glance(arrays: Sequence[jax.Array], updates: Sequence[Update]) -> tuple[jax.Array, jax.Array]:
+    """Say for each array whether it has NaN or Inf, and for each update whether it moves its weight."""
+    are_bad = [~jnp.isfinite(array).all() for array in arrays]
+    has_moved = [jnp.any(jnp.array([jnp.any(old != new) for old, new in updates]))] if updates else []
+    return jnp.array(are_bad, bool), jnp.array(has_moved, bool)
+
+
+def _completed(places: Places, ran: _Ran) -> Places:
+    """Find by their order and shapes the weights of a pass that got them through a cast, a loop or a `pmap`."""
+    if any(position is not None for position in places.weights):
+        return places
+    updated = {id(ran.inputs[old]) for old, _ in ran.program.successors}
+    leaves = ((at, shape_of(leaf)) for at, leaf in enumerate(ran.call.leaves()) if id(leaf) in updated)
+    found = tuple(
+        next((at for at, whole in leaves if whole[len(whole) - len(shape) :] == shape), None)
+        for _, _, shape in places.label.sources
+    )
+    return places if None in found else replace(places, weights=found)
