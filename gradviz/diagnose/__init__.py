@@ -19,6 +19,9 @@ shareable.py  the copy of a report that may be saved
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from gradviz.diagnose.advice import places as advice
 from gradviz.diagnose.case import Case
 from gradviz.diagnose.places import located
 from gradviz.diagnose.policy import Policy
@@ -40,8 +43,17 @@ def diagnose(trace: Trace, policy: Policy) -> Diagnosis:
     if failure := exceptions.left_unexplained(case, findings):
         findings.append(policy.apply(failure))
     findings = sorted(located(trace, findings), key=_urgency)
+    if trace.incident is not None and not trace.incident.is_repeated:
+        findings = [_as_no_cause(finding) for finding in findings]
     summary, ok = verdict(trace, findings, case.parameters), is_ok(trace, findings, case.parameters)
     return Diagnosis(tuple(findings), case.parameters, case.by_pass, tuple(trace.unchecked), summary, ok)
+
+
+def _as_no_cause(finding: Finding) -> Finding:
+    """Make a note of what a replay has found instead of its step's fault. Lack of memory says why, and so stays."""
+    if finding.severity is Severity.INFO or finding.kind is Kind.OUT_OF_MEMORY:
+        return finding
+    return replace(finding, severity=Severity.INFO, message=advice.of_another_run(finding.message))
 
 
 def _urgency(finding: Finding) -> tuple[int, bool, bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -33,7 +34,7 @@ def located(trace: Trace, findings: Sequence[Finding]) -> list[Finding]:
 
 def _at_node(trace: Trace, finding: Finding, node: Node) -> Finding:
     if finding.kind in NONFINITE_KINDS and (bad := _bad_part_of_batch(trace, finding, node)):
-        finding = replace(finding, message=advice.with_rows(finding.message, bad))
+        finding = replace(finding, message=advice.with_rows(finding.message, *bad))
     # Of a leaf, the first op that computes with it says more than the one that fetched it.
     users = (trace.nodes[index] for index in finding._path if node.role in LEAVES)
     stack = next((each.stack for each in users if each.role not in LEAVES | COPIES), node.stack)
@@ -75,8 +76,8 @@ def _library_line(trace: Trace, stack: Stack) -> Source | None:
     return next((frame for frame in frames if not frame.file.replace(os.sep, "/").startswith(plumbing)), None)
 
 
-def _bad_part_of_batch(trace: Trace, finding: Finding, node: Node) -> Stats | None:
-    """Find the bad value or gradient, if its rows are a batch's and only some of them are bad."""
+def _bad_part_of_batch(trace: Trace, finding: Finding, node: Node) -> tuple[Stats, list[str]] | None:
+    """Find the bad value or gradient, if its rows are a batch's and only some of them are bad. Name that batch."""
     if finding.kind is Kind.NONFINITE_FORWARD:
         candidates = [(tensor, trace.tensors[tensor].value) for tensor in node.outputs]
     else:
@@ -85,27 +86,41 @@ def _bad_part_of_batch(trace: Trace, finding: Finding, node: Node) -> Stats | No
     for tensor, stats in candidates:
         details = stats.details if stats is not None and not stats.is_finite else None
         is_partly_bad = stats and details and details.bad_rows and details.bad_row_count < stats.shape[0]
-        if is_partly_bad and _has_rows_of_batch(trace, tensor):
-            return stats
+        if stats and is_partly_bad and (batches := _batches_behind(trace, tensor)):
+            return stats, sorted({each.label for each in batches if _is_expression(each.label)})
     return None
 
 
-def _has_rows_of_batch(trace: Trace, tensor: int) -> bool:
-    """Whether the length of the first axis has come all the way from data, of which some has more axes."""
+def _batches_behind(trace: Trace, tensor: int) -> list[Node]:
+    """List the data from which the length of the first axis has come all the way. Some data must have more axes."""
     rows = trace.tensors[tensor].shape[:1]
-    data = {each for node in trace.nodes if _is_data(node) for each in node.outputs}
+    data = {each for node in trace.nodes if _is_data(node) or _cuts_a_batch(trace, node) for each in node.outputs}
     if not any(trace.tensors[each].shape[:1] == rows and len(trace.tensors[each].shape) > 1 for each in data):
-        return False
-    todo, seen = [tensor], {tensor}
+        return []
+    todo, seen, batches = [tensor], {tensor}, []
     while todo and len(seen) < _MOST_OPS_FROM_BATCH:
-        if (current := todo.pop()) in data:
-            return True
-        node = trace.producer(current)
+        node = trace.producer(current := todo.pop())
+        if current in data:
+            batches.append(node)
+            continue
         inputs = () if node.role in LEAVES else node.inputs[:1] if node.role is Role.LINEAR else node.inputs
         fresh = [each for each in inputs if each not in seen and trace.tensors[each].shape[:1] == rows]
         seen.update(fresh)
         todo += fresh
-    return False
+    return batches
+
+
+def _cuts_a_batch(trace: Trace, node: Node) -> bool:
+    """Say whether it takes some rows of a data set, or one of a stack of batches."""
+    if node.role is not Role.MOVE or not node.inputs or not node.outputs:
+        return False
+    whole, part = (trace.tensors[each[0]].shape for each in (node.inputs, node.outputs))
+    return part != whole and whole[1:] in (part[1:], part) and _is_data(trace.producer(node.inputs[0]))
+
+
+def _is_expression(label: str) -> bool:
+    """Say whether a label is a name of the user's, such as `batch['x']`, and no description."""
+    return bool(re.fullmatch(r"[A-Za-z_]\w*(\.\w+|\[[^]]+\])*", label))
 
 
 def _is_data(node: Node) -> bool:

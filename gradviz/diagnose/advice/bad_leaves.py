@@ -29,7 +29,7 @@ def explain(trace: Trace, node: Node, value: Stats) -> tuple[str, str]:
         return _from_host(trace, node, count)
     if node.role in (Role.PARAMETER, Role.STATE):
         if update := queries.update_that_wrote(trace, node):
-            cause, fix = _spoiling_update(trace, update, dtype)
+            cause, fix = spoiling_update(trace, update, dtype)
             return words.join(f"This update had finite gradients, and afterwards in {name} {count}.", cause), fix
         return from_the_start, f"{_GOOD_WEIGHTS}. {_FIND_THE_STEP}"
     if node.role is Role.CONSTANT and not value.has_nan and value.size == 1:
@@ -76,7 +76,7 @@ def _slots(state: Sequence[BadSlot]) -> str:
     return first_few(list(dict.fromkeys(map(named, state))), _MOST_SLOTS)
 
 
-def _spoiling_update(trace: Trace, update: Update, dtype: str) -> tuple[str, str]:
+def spoiling_update(trace: Trace, update: Update, dtype: str) -> tuple[str, str]:
     """Explain an update that makes bad weights from finite gradients."""
     floor = guards_for(dtype).floor
     epsilon = update.optimizer.epsilon if update.optimizer else None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gradviz.diagnose.advice import words
 from gradviz.diagnose.advice.words import number
+from gradviz.diagnose.advice.bad_leaves import spoiling_update
 from gradviz.diagnose.results import Wording
 from gradviz.diagnose.training import TrainingStep
 from gradviz.trace.model import Trace
@@ -80,4 +81,7 @@ def spoils(trace: Trace, step: TrainingStep, names: Sequence[str]) -> Wording:
         f"The gradient is finite, with norm {number(step.gradient)}, and the {dtype} weights after it are not.{rate}"
     )
     fix = "Lower the learning rate, keep the weights in float32, and check that the optimizer's epsilon is above 0."
+    cause, cure = spoiling_update(trace, step.update, dtype)
+    if cause:
+        message, fix = words.join(message, cause), cure
     return Wording(f"The update makes {words.group(names)[0]} NaN or Inf", message, fix)
