@@ -27,7 +27,7 @@ def assert_identical(state, expected):
     torch.testing.assert_close(state, expected, rtol=0, atol=0)
 
 
-def assert_blames(bad_step, op, code, kind="nonfinite_gradient"):
+def assert_blames(bad_step, op, code, kind="nonfinite_backward"):
     report = bad_step.report
     finding = report.findings[0]
     assert (finding.kind, report.nodes[finding.node].op) == (kind, op), str(report)

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.readings import StepCall
+from gradviz.record.request import Target
 from gradviz.record.run import is_checking
 from gradviz.watching.loops import LoopWatcher
 from gradviz.watching.steps import Steps
@@ -23,8 +24,10 @@ def adapt(agent: Any, steps: Steps, patches: Patches) -> None:
         names = partial(dict, policy=agent.policy, model=agent)
         go_back = partial(setattr, agent, "_n_updates", agent._n_updates)
         call = StepCall(original, (agent, *args), kwargs, names, go_back)
-        is_one_step = kwargs.get("gradient_steps") == 1  # as by default, when finding the loop each time would be slow
-        return steps.run(call) if is_one_step else LoopWatcher(steps).run(call)
+        if kwargs.get("gradient_steps") == 1:  # as by default, when finding the loop each time would be slow
+            return steps.run(call)
+        call.target = Target(partial(original, agent, *args, **kwargs), names=names)  # for a bad first iteration
+        return LoopWatcher(steps).run(call)
 
     patches.wrap(type(agent), "train", train)
 

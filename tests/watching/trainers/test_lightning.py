@@ -200,7 +200,7 @@ def test_nothing_is_left_behind_and_a_resumed_run_counts_on(home):
 
 def test_a_toggle_works_after_the_trainer_has_ended():
     report = stopped(*made(), BAD_BATCH).report
-    assert "nonfinite_gradient" not in [each.kind for each in report.rerun(stop=[report.findings[0].node]).findings]
+    assert "nonfinite_backward" not in [each.kind for each in report.rerun(stop=[report.findings[0].node]).findings]
 
 
 def test_another_trainer_is_not_watched_and_that_is_said_at_once():

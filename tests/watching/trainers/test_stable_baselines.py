@@ -44,7 +44,7 @@ def made(form, bad_step=None):
     if bad_step is not None:
         # An actor-critic's actor is made bad: the critic has then had its update, which must be undone.
         net = getattr(agent, "actor", getattr(agent, "q_net", agent.policy))
-        clock, is_late = (agent.critic.optimizer, algorithm is sb3.TD3) if hasattr(agent, "critic") else (agent.policy.optimizer, 0)
+        clock, is_late = optimizers(agent)[0], algorithm is sb3.TD3  # TD3 runs its actor after the critic's update
         net.features_extractor.is_good = lambda: not torch.is_grad_enabled() or updates(clock) < bad_step + is_late
     return agent
 
@@ -97,12 +97,23 @@ def test_a_late_bad_step_is_found_and_a_healthy_run_is_unchanged(form):
     assert caught.value.step == BAD_STEP
     assert_blames(caught.value, "sqrt", "self.is_good()).sqrt()")
     assert_identical(moments(agent), expected)
+    assert set(caught.value.report.parameters) & set(dict(agent.policy.named_parameters()))
 
     for module in agent.policy.modules():
         module.is_good = lambda: True
     with gradviz.watch(agent):
         agent.learn(8, reset_num_timesteps=False)
     assert updates(optimizers(agent)[0]) > BAD_STEP and all(each.isfinite().all() for each in agent.policy.parameters())
+
+
+@pytest.mark.parametrize("form", ["PPO", "SAC, several steps at once"])
+def test_a_bad_step_that_is_the_first_after_a_rollout(form):
+    agent = made(form, 8)
+    with gradviz.watch(agent), pytest.raises(gradviz.BadStep) as caught:
+        agent.learn(24)
+    assert caught.value.step == 8 and caught.value.report.exception is None
+    assert_blames(caught.value, "sqrt", "self.is_good()).sqrt()")
+    assert_identical(moments(agent), before_step(form, 8))
 
 
 @pytest.mark.parametrize("form", ["PPO", "DQN"])
@@ -136,5 +147,5 @@ for _ in range(4):
 def test_a_script_is_watched_by_itself():
     assert run_watched(SCRIPT.replace("REWARD", "1.0")).steps == 16
     outcome = run_watched(SCRIPT.replace("REWARD", "float('nan')"))
-    assert outcome.bad_step.step in (8, 9) and outcome.bad_step.report.findings[0].kind == "nonfinite_forward"
+    assert outcome.bad_step.step == 8 and outcome.bad_step.report.findings[0].kind == "nonfinite_forward"
     assert all(weight.isfinite().all() for weight in outcome.names["agent"].policy.parameters())
