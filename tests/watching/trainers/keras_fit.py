@@ -29,6 +29,7 @@ def fit(model, batches=slice(None), is_bad=False, **options):
     x = np.random.default_rng(0).normal(size=(BATCHES, BATCH, 4)).astype("float32")
     y = np.ones((BATCHES, BATCH, 2), "float32")
     y[BAD_BATCH, 1] = not is_bad
+    keras.utils.set_random_seed(1)  # on PyTorch, dropout draws from the global generator
     model.fit(x[batches].reshape(-1, 4), y[batches].reshape(-1, 2), BATCH, shuffle=False, verbose=0, **options)
 
 
@@ -62,7 +63,7 @@ def a_resumed_run_counts_updates_and_loses_nothing(folder):
     saved = made(**options)
     saved.optimizer.build(saved.trainable_variables)
     saved.load_weights(file)
-    assert state(saved) == state(plain)
+    np.testing.assert_equal(saved.get_weights(), plain.get_weights())
 
     fit(plain, slice(BAD_BATCH, None))
     with watcher:
