@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,12 +10,12 @@ from dataclasses import dataclass, field
 from gradviz.diagnose.advice.words import number
 from gradviz.listing import first_few
 from gradviz.record.readings import Reading, StepCall
-from gradviz.record.source.files import nearest_user_frame
 from gradviz.trace.stats import SINGULAR_ERROR, epsilon_of
 from gradviz.watching.samples import Sample, Samples
 from gradviz.watching.trends.idleness import IDLE_SAMPLES, Idleness
 from gradviz.watching.trends.leaps import Leap, Leaps
 from gradviz.watching.trends.standstills import Standstills
+from gradviz.watching.warning import warn
 
 _STEPS_WITHOUT_PASS = 10  # a healthy run may begin with a few calls that only evaluate
 _MOST_NAMES = 5
@@ -61,7 +59,7 @@ class Alerts:
             self._note_idleness(step, reading)
             self._warn_of_standstill(step, loop.standstills.note(Sample.of(step, reading)))
         if reading.loss is not None and (leap := loop.leaps.note(step, reading.loss)) and self._new("leap", [""]):
-            _warn(
+            warn(
                 f"At step {leap.step}, the loss leapt from about {number(leap.before)}, and at step {step} it is still "
                 f"about {number(leap.after)}. {self._most_changed(leap, step)}Look at the learning rate and the data "
                 "at that step."
@@ -71,7 +69,7 @@ class Alerts:
         """Count a call that took no gradient, and warn if the first several all took none."""
         self._steps_without_pass += 1
         if self._steps_without_pass == _STEPS_WITHOUT_PASS and not has_seen_one:
-            _warn(
+            warn(
                 f"The watched function has taken no gradient that gradviz can see in {_STEPS_WITHOUT_PASS} calls, so "
                 "nothing is being watched: pass the function that computes the loss and differentiates it."
             )
@@ -84,7 +82,7 @@ class Alerts:
             drifts = error > SINGULAR_ERROR or (error > _DRIFT_ERROR and condition > _DRIFT_GROWTH * best)
             if drifts and self._new("matrix", [name]):
                 before = f", up from {best:.3g}" if best < condition else ""
-                _warn(
+                warn(
                     f"At step {step}, the matrix {name} drifts toward singular: its condition number is "
                     f"{condition:.3g}{before}. Add jitter to its diagonal, or parameterise it as an orthogonal matrix "
                     "or by its LU factors."
@@ -94,13 +92,13 @@ class Alerts:
         """Warn of dead layers, and of other parameters that are idle."""
         idle = self._idleness.note(step, reading)
         if dead := self._new("dead", idle.dead_layers):
-            _warn(
+            warn(
                 f"By step {min(idle.dead_layers[name] for name in dead)}, {self._layers(dead)} had died: the gradient "
                 f"was zero, or next to it, in {IDLE_SAMPLES} samples in a row. gradviz.check on one step shows why."
             )
         for what, names in (("no gradient", idle.without_gradient), ("only zero gradients", idle.with_zeros)):
             if quoted := [f"`{name}`" for name in self._new("idle", names)]:
-                _warn(
+                warn(
                     f"Up to step {step}, {first_few(quoted, _MOST_NAMES)} had {what} in {IDLE_SAMPLES} samples "
                     "in a row: gradviz.check on one step shows why."
                 )
@@ -108,7 +106,7 @@ class Alerts:
     def _warn_of_standstill(self, step: int, stopped: dict[str, int]) -> None:
         """Warn of the first layers that stop. Under a fading rate the others follow one by one, for the same cause."""
         if stopped and self._new("standstill", [""]):
-            _warn(
+            warn(
                 f"By step {min(stopped.values())}, the weights of {self._layers(stopped)} had stopped moving, and at "
                 f"step {step} they still get a gradient. Look at the learning rate and its schedule, and at whether "
                 "the optimizer still holds them."
@@ -137,9 +135,3 @@ class Alerts:
         new = [name for name in names if (topic, name) not in self._warned]
         self._warned.update((topic, name) for name in new)
         return new
-
-
-def _warn(message: str) -> None:
-    """Warn at the user's own line, however many of a library's frames lie between."""
-    frame = nearest_user_frame(sys._getframe()) or sys._getframe()
-    warnings.warn_explicit(message, RuntimeWarning, frame.f_code.co_filename, frame.f_lineno)

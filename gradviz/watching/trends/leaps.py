@@ -14,7 +14,6 @@ _HALF = 3  # blocks in each of the two spans that are compared to see whether th
 _STILL_FALLS = 0.9
 _LEAP = 3  # times the level before, for a loss that is also back at half of where it began
 _LEAP_UNTRAINED = 10  # the same for one that never fell by half, as in fine-tuning, or in a game that wanders
-_NEAR_START = 1.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +64,7 @@ class Leaps:
     def _settled(self) -> Leap | None:
         """Judge a leap once the loss has stopped falling from it, and then begin anew at that level.
 
-        A loss that has halved since is another task that is being learnt, unless it ended where the untrained one was.
+        A loss that has halved since is another task that is being learnt.
         """
         if len(self._up) < _OVERSHOOT + 2 * _HALF:
             return None
@@ -73,8 +72,7 @@ class Leaps:
         if now < _STILL_FALLS * median(self._up[-2 * _HALF : -_HALF]):
             return None
         has_halved = now < median(self._up[_OVERSHOOT : _OVERSHOOT + _HALF]) / 2
-        is_untrained = self._start / _NEAR_START < now < self._start * _NEAR_START
         leap = Leap(self._onset, median(self._calm), now)
         self._calm.clear()
         self._up.clear()
-        return leap if is_untrained or not has_halved else None
+        return None if has_halved else leap
