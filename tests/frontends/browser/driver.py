@@ -17,7 +17,7 @@ MISPLACED_TEXT = """svg => {
     const texts = [...svg.querySelectorAll("text")].map(text => [text, text.getBoundingClientRect()]);
     const bad = [];
     texts.forEach(([text, box], at) => {
-        const card = text.matches(".gv-title, .gv-detail") && text.closest(".gv-card").querySelector(".gv-face");
+        const card = text.matches(".gv-title, .gv-detail") && text.closest(".gv-card")?.querySelector(".gv-face");
         const room = (card || svg).getBoundingClientRect();
         if (box.left < room.left || box.right > room.right || box.top < room.top || box.bottom > room.bottom)
             bad.push(`clipped: ${text.textContent}`);

@@ -5,7 +5,7 @@ import re
 import nbformat
 import pygraphviz
 import pytest
-from frontends.browser.driver import MISPLACED_TEXT, SCREENSHOTS
+from frontends.browser.driver import MISPLACED_TEXT, SCREENSHOTS, Widget
 from playwright.sync_api import expect
 
 import gradviz
@@ -347,7 +347,86 @@ step"""
     expect(plot).not_to_have_attribute("src", empty)
     expect(widget.verdict).to_contain_text("Step 40")
     expect(widget.root.get_by_role("img", name="Gradient norm by layer")).to_contain_text("NaN or Inf")
-    widget.screenshot("watch")
+    widget.screenshot("watch-function")
     widget.tab("Inspector")
     widget.click("Stop the gradient")
     expect(widget.verdict).to_contain_text("Step 40: Gradients flow")
+
+
+DIGITS = """\
+%load_ext gradviz
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+digits = load_digits()
+images, labels = torch.tensor(digits.data, dtype=torch.float32), torch.tensor(digits.target)
+
+def start(count):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 10))
+    batches = [(images[rows], labels[rows]) for rows in torch.randint(len(images), (count, 32))]
+    return model, torch.optim.Adam(model.parameters(), 0.002), batches"""
+LOOP = """\
+for x, y in batches:
+    scores = model(torch.log(1 + x))
+    loss = nn.functional.cross_entropy(scores, y)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()"""
+PLOT = "Gradient norms by layer and step"
+
+
+@pytest.fixture(scope="module")
+def training(server):
+    server.write("watch.ipynb", "")
+    notebook = server.open("watch.ipynb", scale=2)  # the screenshot is the one in docs/images
+    notebook.page.set_viewport_size({"width": 1080, "height": 1700})
+    notebook.run(DIGITS)
+    return notebook
+
+
+def test_an_unchanged_loop_is_watched_to_its_bad_batch(training):
+    same = "print('same:', all(map(torch.equal, model.parameters(), plain.parameters())))"
+    training.run(f"model, optimizer, batches = start(613)\n{LOOP}\nplain = model")
+
+    training.run("model, optimizer, batches = start(613)")
+    healthy = training.run(f"%%gradcheck --watch\n{LOOP}")
+    expect(healthy).to_contain_text("None of 613 steps went bad.")
+    expect(healthy.get_by_alt_text(PLOT)).to_have_count(1)
+    expect(training.run(same)).to_contain_text("same: True")
+
+    training.run("model, optimizer, batches = start(700)\nbatches[613][0][5, 20] = -999")
+    cell = training.run(f"%%gradcheck --watch\n{LOOP}")
+    widget = Widget(cell.locator(".gv-root"))
+    expect(widget.verdict).to_contain_text("Step 613")
+    expect(widget.selected).to_have_accessible_name(re.compile(r"^log.*, line 3.*born here"))
+    expect(widget.panel.locator("u")).to_have_text("torch.log(1 + x)")
+    run_up = widget.root.get_by_role("img", name="Gradient norm by layer")
+    expect(run_up).to_contain_text(re.compile("Loss: NaN.*4 Linear.*Relative change.*4 Linear.*613"))
+    assert run_up.evaluate(MISPLACED_TEXT) == []
+    plot, error = cell.get_by_alt_text(PLOT), cell.locator('[data-mime-type="application/vnd.jupyter.stderr"]')
+    expect(error).to_have_text(
+        "BadStep: At step 613, the loss was NaN or Inf. The step was undone. "
+        "The weights are those from before step 613."
+    )
+    assert plot.bounding_box()["y"] < widget.root.bounding_box()["y"] < error.bounding_box()["y"]
+    widget.screenshot("watch")
+    cell.screenshot(path=SCREENSHOTS / "watch-cell.png")
+    expect(training.run(same)).to_contain_text("same: True")
+
+
+def test_a_plot_appears_once_for_each_watcher_that_is_in_use(training):
+    def plots(code):
+        cell = training.run(f"{code}\nprint('has', 'ended')")
+        expect(cell).to_contain_text("has ended")
+        return cell.get_by_alt_text(PLOT).count()
+
+    step = (
+        "import gradviz\nweight = nn.Parameter(torch.ones(1))\nstep = lambda: torch.autograd.grad(2 * weight, weight)"
+    )
+    assert plots(f"{step}\none, other = gradviz.watch(step, every=1), gradviz.watch(step, every=1)") == 0
+    assert plots("for _ in range(3):\n    one()\n    other()") == 2
+    assert plots("one()\ndisplay(one)") == 1
+    assert plots("one()") == 0, "it has been placed in the cell above"
+    assert plots("for epoch in range(3):\n    gradviz.watch(step)()") == 1
