@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from operator import attrgetter, methodcaller
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
@@ -21,11 +21,19 @@ from tensorflow.python.eager import imperative_grad as imperative
 from tensorflow.python.eager import tape as tape_lib
 from tensorflow.python.eager.backprop import _gradient_function
 from tensorflow.python.eager.forwardprop import _jvp_dispatch
+from tensorflow.python.eager.polymorphic_function import atomic_function, tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function, UnliftedInitializerVariable
 from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
 from tensorflow.python.framework import constant_op, func_graph, kernels, op_callbacks, op_def_registry, ops
-from tensorflow.python.ops import control_flow_util_v2, custom_gradient, gradients_util, script_ops, while_loop
+from tensorflow.python.ops import (
+    control_flow_util,
+    control_flow_util_v2,
+    custom_gradient,
+    gradients_util,
+    script_ops,
+    while_loop,
+)
 from tensorflow.python.ops.op_selector import UnliftableError
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, variable_accessed
@@ -72,6 +80,7 @@ CUSTOM_GRADIENT: Hook = (custom_gradient, "_eager_mode_decorator")
 NUMPY_FUNCTION: Hook = (script_ops, "py_func_common")
 PY_FUNCTION: Hook = (script_ops, "_internal_py_func")
 CALL_FUNCTION: Hook = (Function, "__call__")
+TRACE_FUNCTION: Hook = (tracing_compilation, "_create_concrete_function")
 CALL_GRAPH: Hook = (ConcreteFunction, "_call_flat")
 AUTOGRAPH_CALL: Hook = (autograph, "converted_call")
 WHILE_LOOP: Hook = (while_loop, "while_loop")
@@ -96,6 +105,7 @@ _NEEDED: list[Hook] = [
     (ops, "_gradient_registry"),
     (ops.EagerTensor, "_copy_to_device"),
     (Function, "_clone"),
+    (Function, "_get_concrete_function_garbage_collected"),
     (Function, "_initialize_uninitialized_variables"),
 ]
 _CHECKED = [getattr(owner, name) for owner, name in _NEEDED]
@@ -113,6 +123,8 @@ tapes_are_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped
 graph_gradient_function = ops.get_gradient_function
 add_op_callback = op_callbacks.add_op_callback
 remove_op_callback = op_callbacks.remove_op_callback
+is_for_xla = control_flow_util.GraphOrParentsInXlaContext
+next_tensor_id: Callable[[], int] = ops.uid
 trace_to_graph = func_graph.func_graph_from_py_func
 
 # The unpatched functions: this module is imported before any patch is made.
@@ -302,6 +314,54 @@ def clone_function(function: Any) -> Any:
 def forget_traces(function: Any) -> None:
     """Give a tf.function the state of a new one. A method's keeps the tf.functions that it has made for its objects."""
     vars(function).update(vars(clone_function(function)), _descriptor_cache=function._descriptor_cache)
+    vars(function).pop("get_concrete_function", None)
+
+
+def export_from_copy(function: Any) -> None:
+    """Let a copy of a tf.function make the concrete functions that are asked of it, as saving and converting do."""
+    if "get_concrete_function" not in vars(function):
+        function.get_concrete_function = clone_function(function).get_concrete_function
+
+
+def own_trace(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Get the trace that a call of the tf.function with these arguments runs, and make it if there is none."""
+    return function._get_concrete_function_garbage_collected(*args, **kwargs)
+
+
+def traces_of(function: Any) -> list[Any]:
+    return list(function._function_cache.values())
+
+
+def part_of(function: Any, needed: set[Any], outputs: list[TfTensor], may_use_xla: bool) -> Any:
+    """Make a function with a concrete function's inputs that runs only some of its ops. Run it with `call_flat`."""
+    graph = function.graph
+    part = SimpleNamespace(
+        inputs=graph.inputs,
+        outputs=outputs,
+        control_outputs=[],
+        get_operations=lambda: [op for op in graph.get_operations() if op in needed],
+        structured_input_signature=None,
+        structured_outputs=None,
+        function_captures=graph.function_captures,
+        _output_names=None,
+        _c_graph=graph._c_graph,
+        _functions=graph._functions,
+    )
+    kind = atomic_function.function_type_utils.derive_from_graph(part)
+    made = atomic_function.from_func_graph(
+        f"gradviz_part_{ops.uid()}", part, function._attrs if may_use_xla else {}, kind
+    )
+    made._cached_graph = None  # it would keep the concrete function alive
+    return made
+
+
+def is_of_a_pass(op: Any) -> bool:
+    """Say whether an op of a graph was made by a backward pass. Not all of those lie in its name scope."""
+    return any(frame.name in ("imperative_grad", "_GradientsHelper") for frame in op.traceback or ())
+
+
+def strategy_of(variable: TfVariable) -> Any:
+    return getattr(distribute_utils.value_container(variable), "distribute_strategy", None)
 
 
 def run_initialisers(pairs: list[tuple[Any, Any]]) -> None:
@@ -384,6 +444,11 @@ def legacy_loss_scalers() -> list[Any]:
 
 def ops_with_gradient_rules() -> list[str]:
     return list(ops._gradient_registry.list())
+
+
+def calls_of(optimizer: Any) -> Any:
+    """Get the variable in which a Keras 3 optimizer counts its calls, also those that only accumulate."""
+    return optimizer._iterations
 
 
 def optimized_variables(optimizer: Any) -> list[Any]:

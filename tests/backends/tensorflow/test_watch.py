@@ -255,16 +255,19 @@ def test_accumulated_and_per_example_gradients_are_seen_when_they_are_applied():
     assert np.isfinite(w).all()
 
 
-def test_a_weight_that_the_last_update_spoiled_is_not_passed_off_as_restored():
-    w = tf.Variable([1.0], name="w")
+@modes
+def test_an_update_that_spoils_a_weight_is_the_bad_step(mode):
+    w, mask = tf.Variable([1.0], name="w"), tf.Variable([0.0, -math.inf], name="mask")
 
     def step(x):
         with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(w * x)
-        gradient = tape.gradient(loss, w)
+            loss = tf.reduce_sum(w * x) + mask[0]
+        gradient, of_mask = tape.gradient(loss, [w, mask])
+        mask.assign_sub(of_mask)
         w.assign_sub(gradient / tf.norm(gradient))
 
-    assert "a weight was NaN or Inf before it" in str(stopped(gradviz.watch(step), [(0.0,), (1.0,)]))
+    bad = stopped(gradviz.watch(MODES[mode](step)), [(tf.constant(x),) for x in (2.0, 0.0, 1.0)])
+    assert bad.step == 1 and w.numpy().tolist() == [0.0] and mask.numpy().tolist() == [-1.0, -math.inf]
 
 
 def test_a_variable_that_each_step_makes_is_let_go():
@@ -435,14 +438,18 @@ def test_watch_decorates_a_method():
     only_alarm(stopped(trainer.step, [(tf.constant(0.0),)]).report, "nonfinite_forward", "self.w / x")
 
 
-def test_a_session_loop_is_refused():
+@pytest.mark.parametrize("use_resource", [False, True])
+def test_a_session_is_refused_only_if_it_trains(use_resource):
     with tf.Graph().as_default():
-        total = tf.constant(1.0) + 1
+        w = tf.compat.v1.Variable(1.0, use_resource=use_resource)
+        train = tf.compat.v1.train.AdamOptimizer().minimize(w * w)
+        start, slope = tf.compat.v1.global_variables_initializer(), tf.gradients(w * w, w)
         session = tf.compat.v1.Session()
-    for misuse in (lambda: gradviz.watch(session.run), gradviz.watch(lambda: session.run(total))):
+    assert gradviz.watch(lambda: (session.run(start), session.run(slope)))() == (None, [2.0])
+    for misuse in (lambda: gradviz.watch(session.run), gradviz.watch(lambda: session.run({"train": train}))):
         with pytest.raises(TypeError, match=r"check\(loss, inputs=feed, session=session\)"):
             misuse()
-    assert session.run(total) == 2
+    assert session.run(w) == 1
 
 
 MISUSE = {

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 from gradviz.backends.tensorflow import internals
-from gradviz.backends.tensorflow.forward.layers import as_variable, is_layer, own_name, owned_variables
+from gradviz.backends.tensorflow.forward.layers import as_variable, is_layer, is_model, own_name, owned_variables
 from gradviz.backends.tensorflow.log_types import (
     TfVariable,
 )
 from gradviz.backends.tensorflow.parameters import wrt_leaves
+from gradviz.record.cpython.imports import FRONT_ENDS
 from gradviz.record.source.names import named_objects, unique_name
 
 
@@ -43,12 +45,23 @@ class VariableNames:
         variable = internals.first_copy(variable)
         if id(variable) not in self._known:
             given = self._wanted.get(id(variable), (None,))[0]
-            by_layer, by_user = self._found
+            by_layer, by_user, _ = self._found
             name = given or by_layer.get(id(variable)) or own_name(variable) or by_user.get(id(variable)) or "variable"
             name = unique_name(name, self._taken, self._counts)
             self._known[id(variable)], self._taken[name] = name, None
             weakref.finalize(variable, _forget, self._known, self._taken, id(variable))
         return self._known[id(variable)]
+
+    def layer_type(self, variable: TfVariable) -> str | None:
+        """Give the class of the layer that holds the variable."""
+        return self._found[2].get(id(internals.first_copy(variable)))
+
+    def optimizers(self) -> list[Any]:
+        """List the Keras optimizers that the step can see."""
+        objects = [found for _, found in named_objects([self._user_names()])]
+        objects += [getattr(found, "optimizer", None) for found in objects if is_model(found)]
+        kinds = tuple(sys.modules[name].optimizers.Optimizer for name in FRONT_ENDS if name in sys.modules)
+        return [found for found in objects if issubclass(type(found), kinds)]
 
     @cached_property
     def _wanted(self) -> dict[int, tuple[str | None, Any]]:
@@ -56,11 +69,15 @@ class VariableNames:
         return {id(leaf): (name, leaf) for name, leaf, _ in leaves if as_variable(leaf) is not None}
 
     @cached_property
-    def _found(self) -> tuple[dict[int, str], dict[int, str]]:
-        """What the layers call their variables, and what the user's code does."""
+    def _found(self) -> tuple[dict[int, str], dict[int, str], dict[int, str]]:
+        """What the layers call their variables, what the user's code does, and the layers' classes."""
         objects = list(named_objects([self._user_names()]))
-        by_layer = {id(owned.variable): owned.name for owned in owned_variables(o for _, o in objects if is_layer(o))}
-        return by_layer, {id(as_variable(found)): name for name, found in reversed(objects)}
+        owned = list(owned_variables(found for _, found in objects if is_layer(found)))
+        return (
+            {id(each.variable): each.name for each in owned},
+            {id(as_variable(found)): name for name, found in reversed(objects)},
+            {id(each.variable): type(each.layer).__name__ for each in owned if each.layer is not None},
+        )
 
 
 def _forget(known: dict[int, str], taken: dict[str, None], key: int) -> None:

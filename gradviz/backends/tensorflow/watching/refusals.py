@@ -1,23 +1,35 @@
-"""What cannot be watched: a TensorFlow 1 session, and a step that is itself inside a graph or a replica."""
+"""What cannot be watched: a TensorFlow 1 session that trains, and a step that is itself inside a graph or a replica."""
 
 from __future__ import annotations
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.forward.replicas import current_replica
+from gradviz.backends.tensorflow.watching.untapped import is_training_op
 from gradviz.errors import WrongStateError, WrongTypeError
 
 
 def refuse(target: object, wrt: object) -> None:
     is_session = isinstance(getattr(target, "__self__", target), internals.BaseSession)
     if is_session or isinstance(target, tf.Operation) or tf.is_symbolic_tensor(target):
-        refuse_session()
+        _refuse_session()
 
 
-def refuse_session(*_: object, **__: object) -> NoReturn:
+def refuse_training_session(original: Any, session: Any, fetches: Any, *args: Any, **kwargs: Any) -> Any:
+    """Let a session run, unless it is asked to train."""
+    wanted = (
+        session.graph.as_graph_element(each) if isinstance(each, str) else each for each in tf.nest.flatten(fetches)
+    )
+    ops = (each.op if tf.is_symbolic_tensor(each) else each for each in wanted)
+    if any(is_training_op(op) for op in ops if isinstance(op, tf.Operation)):
+        _refuse_session()
+    return original(session, fetches, *args, **kwargs)
+
+
+def _refuse_session() -> NoReturn:
     raise WrongTypeError(
         "A TensorFlow 1 Session loop cannot be watched: keep the feed of the step that fails, and call "
         "gradviz.check(loss, inputs=feed, session=session)."

@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import internals, state
-from gradviz.backends.tensorflow.log_types import (
-    TfVariable,
-)
+from gradviz.backends.tensorflow.log_types import TfTensor, TfVariable
 from gradviz.record.cpython.patches import Patches
-
-Group = dict[int, Any]  # variables of one device, by the id of their handle
 
 
 class Snapshot:
     def __init__(self) -> None:
         self._saved: state.Moment = {}
-        self._groups: weakref.WeakKeyDictionary[Any, list[Group]] = weakref.WeakKeyDictionary()  # by function
+        self._newest: int | None = None  # until training begins: the id of the last tensor from before the step
 
     def install(self, patches: Patches) -> None:
+        self._newest = internals.next_tensor_id()
         owner, name = internals.VARIABLE_HANDLE
         patches.replace(owner, name, property(patches.guard(getattr(owner, name).fget, self._handle)))
-        patches.wrap(*internals.CALL_GRAPH, self._call_graph)
+
+    def end_set_up(self) -> None:
+        """Save the variables that the step has made too, from now on. Weights that it loaded into them stay."""
+        self._newest = None
 
     def values(self) -> list[tuple[Any, Any]]:
         return [(variable, value) for variable, value in self._saved.values() if value is not None]
+
+    def before(self, variable: TfVariable) -> TfTensor | None:
+        """Give a variable's value from before the step. None if nothing can have written it since."""
+        return self._saved.get(_key(variable), (None, None))[1]
+
+    def keep(self, variables: Iterable[TfVariable]) -> None:
+        """Save the variables that a graph is about to write."""
+        new = [variable for variable in variables if self._is_wanted(_key(variable))]
+        self._saved.update({_key(variable): (variable, value) for variable, value in values_of(new)})
 
     def restore(self) -> None:
         for variable, value in self.values():
@@ -37,45 +46,39 @@ class Snapshot:
     def clear(self) -> None:
         self._saved = {}
 
+    def _is_wanted(self, key: int) -> bool:
+        return key not in self._saved and (self._newest is None or key < self._newest)
+
     def _handle(self, original: Any, variable: TfVariable) -> Any:
         """Save a variable when its handle is asked for, which every eager write does first."""
         handle = original(variable)
-        if type(handle) is internals.EagerTensor and tf.executing_eagerly():
-            self._keep(internals.tensor_id(handle), variable)
-        return handle
-
-    def _keep(self, key: int, variable: TfVariable) -> None:
-        if key not in self._saved:
+        is_eager = type(handle) is internals.EagerTensor and tf.executing_eagerly()
+        if is_eager and self._is_wanted(key := internals.tensor_id(handle)):
             self._saved[key] = (variable, None)  # reading asks for the handle too
             if (value := state.read(variable)) is None:
                 del self._saved[key]
             else:
                 self._saved[key] = (variable, value)
+        return handle
 
-    def _call_graph(self, original: Any, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-        if tf.executing_eagerly():
-            if function not in self._groups:
-                self._groups[function] = _groups_of(captured_inputs)
-            for group in (*self._groups[function], *_groups_of(tensor_inputs)):
-                self._keep_all(group)
-        return original(function, tensor_inputs, captured_inputs)
 
-    def _keep_all(self, group: Group) -> None:
-        new = {key: variable for key, variable in group.items() if key not in self._saved}
+def values_of(variables: Iterable[TfVariable]) -> list[tuple[TfVariable, TfTensor]]:
+    """Read the variables that have a value, with one op for each device."""
+    by_device: dict[str, list[TfVariable]] = defaultdict(list)
+    for variable in variables:
+        by_device[variable.device].append(variable)
+    pairs: list[tuple[TfVariable, Any]] = []
+    for group in by_device.values():
         try:
-            values = internals.read_all(list(new.values()))
-        except tf.errors.OpError:  # this is the function that gives them their first values
-            return
-        for (key, variable), value in zip(new.items(), values, strict=True):
-            if internals.shape_of(value) == (0,):  # perhaps it has no value yet
-                self._keep(key, variable)
-            else:
-                self._saved[key] = (variable, value)
+            pairs += zip(group, internals.read_all(group), strict=True)
+        except tf.errors.OpError:  # one of them has no value yet
+            pairs += [(variable, state.read(variable)) for variable in group]
+    return [
+        (variable, value)
+        for variable, value in pairs
+        if value is not None and (internals.shape_of(value) != (0,) or state.has_value(variable))
+    ]
 
 
-def _groups_of(inputs: Any) -> list[Group]:
-    by_device: dict[str, Group] = defaultdict(dict)
-    for handle in inputs:
-        for variable in internals.variables_in(handle):
-            by_device[variable.device][internals.tensor_id(internals.handle_of(variable))] = variable
-    return list(by_device.values())
+def _key(variable: TfVariable) -> int:
+    return internals.tensor_id(internals.handle_of(variable))

@@ -1,0 +1,162 @@
+"""A trace that was made before the watching began has no taps. It runs as it is, and is read from outside.
+
+Its graph shows whether it takes a pass and which result is the loss. For the norms, the part of the graph that computes
+the gradients runs once more.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from gradviz.backends.tensorflow import internals, state
+from gradviz.backends.tensorflow.graphs.interpreter import all_ops, inner_graphs
+from gradviz.backends.tensorflow.log_types import TfTensor, TfVariable
+from gradviz.backends.tensorflow.vocabulary import kind_of
+from gradviz.backends.tensorflow.watching.calls import GraphCall
+from gradviz.backends.tensorflow.watching.undo import values_of
+
+_DERIVATIVE_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
+
+
+@dataclass(slots=True)
+class UntappedPass:
+    """What is known of a graph's pass for weights."""
+
+    loss_at: int | None  # among the graph's results
+    weights_at: list[int] = field(default_factory=list)  # among its inputs: those whose gradients `part` gives
+    part: Any = None
+
+    def loss_in(self, result: Any) -> TfTensor | None:
+        """Find the loss in what the call returned. Keras's logs have only its running mean."""
+        if isinstance(result, Mapping) and tf.is_tensor(result.get("loss")):
+            return result["loss"]
+        tensors = [leaf for leaf in tf.nest.flatten(result, expand_composites=True) if leaf is not None]
+        return None if self.loss_at is None else tensors[self.loss_at]
+
+    def gradients(self, call: GraphCall) -> list[tuple[TfVariable, TfTensor]]:
+        """Compute the gradients that the call is about to take, and leave the variables as they were."""
+        if self.part is None:
+            return []
+        before = values_of(call.written)
+        try:
+            gradients = self.part.call_flat(*call.inputs)
+        except tf.errors.OpError:  # the call itself will tell, if it is more than a lack of memory
+            return []
+        finally:
+            for variable, value in before:
+                state.write(variable, value)
+        weights = [internals.variables_in(call.inputs[at])[0] for at in self.weights_at]
+        return list(zip(weights, gradients, strict=True))
+
+
+_PASSES: weakref.WeakKeyDictionary[Any, UntappedPass | None] = weakref.WeakKeyDictionary()
+_TRAINING_OPS: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()  # by graph and name
+
+
+def untapped_pass(call: GraphCall) -> UntappedPass | None:
+    """Read a graph that has no taps on gradients. None if it takes no pass for weights."""
+    if call.function not in _PASSES:
+        _PASSES[call.function] = _read(call)
+    return _PASSES[call.function]
+
+
+def is_training_op(op: Any) -> bool:
+    """Say whether running an op of a TensorFlow 1 graph writes a variable with something that comes from a gradient."""
+    known = _TRAINING_OPS.setdefault(op.graph, {})
+    if op.name not in known:
+        writes = [each for each in _ancestors([op], with_order=True) if _writes_a_variable(each)]
+        known[op.name] = any(_DERIVATIVE_SCOPE.search(each.name) for each in _ancestors(writes, with_order=True))
+    return known[op.name]
+
+
+def _writes_a_variable(op: Any) -> bool:
+    if op.type.startswith(("Apply", "Assign", "Scatter", "SparseApply")):  # the old kind of variable has no handle
+        return True
+    return kind_of(op.type).may_write and any(each.dtype == tf.resource for each in op.inputs)
+
+
+def _read(call: GraphCall) -> UntappedPass | None:
+    graph = call.function.graph
+    variables = {at: found[0] for at, each in enumerate(call.inputs) if (found := internals.variables_in(each))}
+    weights = {at: variable for at, variable in variables.items() if variable.trainable}
+    derivatives = [op for op in all_ops(graph) if _DERIVATIVE_SCOPE.search(op.name)]
+    used = (each for op in derivatives for each in op.outputs if each.dtype.is_floating and each.consumers())
+    shapes = {tuple(variable.shape) for variable in weights.values()}
+    has_weights_shape = any(each.shape.rank is not None and tuple(each.shape) in shapes for each in used)
+    if not derivatives or not (call.weights or has_weights_shape):
+        return None
+    handles = {graph.inputs[at].op for at in weights}
+    found = UntappedPass(_loss_at(graph, handles))
+    gradients = {at: each for at in weights if (each := _gradient_into(graph.inputs[at], handles)) is not None}
+    ops = set(_ancestors([each.op for each in gradients.values()], with_order=True))
+    if ops and all(_can_run_twice(op, {graph.inputs[at].op for at in variables}) for op in ops):
+        found.weights_at = list(gradients)
+        found.part = internals.part_of(call.function, ops, list(gradients.values()), may_use_xla=not call.random_ops)
+    return found
+
+
+def _loss_at(graph: Any, weights: set[Any]) -> int | None:
+    """Find the one result that is a number, is ready before the last derivative, and depends smoothly on a weight."""
+    ops = graph.get_operations()
+    last = max((at for at, op in enumerate(ops) if _DERIVATIVE_SCOPE.search(op.name)), default=0)
+    forward = set(ops[:last])
+
+    def may_be_loss(result: TfTensor) -> bool:
+        source = result.op.inputs[0] if result.op.type == "Identity" else result
+        if source.shape.rank != 0 or not source.dtype.is_floating or source.op not in forward:
+            return False
+        return not weights.isdisjoint(_ancestors([source.op], with_order=False))
+
+    found = [at for at, result in enumerate(graph.outputs) if may_be_loss(result)]
+    return found[0] if len(found) == 1 else None
+
+
+def _gradient_into(handle: TfTensor, weights: set[Any]) -> TfTensor | None:
+    """Find the result of a backward pass that is nearest to a weight's update.
+
+    None if the update lies in a branch, as under loss scaling, where that would not be the gradient that is applied.
+    """
+    writes = [op for op in handle.consumers() if kind_of(op.type).may_write]
+    own = [op for op in writes if len(inner_graphs(op)) < 2 and sum(each.op in weights for each in op.inputs) == 1]
+    for op in _ancestors(own if own == writes else [], with_order=True):
+        for each in op.inputs:
+            if each.dtype.is_floating and internals.is_of_a_pass(each.op):
+                return each
+    return None
+
+
+def _ancestors(ops: Sequence[Any], with_order: bool) -> Iterator[Any]:
+    """Yield the ops and all that they need, nearest first; without `with_order`, only by way of floats and handles."""
+    todo, seen = deque(ops), set(ops)
+    while todo:
+        yield (op := todo.popleft())
+        if with_order:
+            before = [*(each.op for each in op.inputs), *op.control_inputs]
+        else:
+            before = [
+                each.op for each in op.inputs if each.dtype.is_floating or each.dtype in (tf.resource, tf.variant)
+            ]
+        todo += [each for each in dict.fromkeys(before) if each not in seen]
+        seen.update(before)
+
+
+def _can_run_twice(op: Any, variables: set[Any]) -> bool:
+    """Say whether an op has no effect but on variables. A random op's second kernel has a stream of its own."""
+    if any(each.dtype == tf.resource and each.op not in variables for each in op.inputs):
+        return False
+    inner = [each for graph in inner_graphs(op) for each in all_ops(graph)]
+    return all(
+        not (kind := kind_of(each.type)).is_stateful
+        or kind.has_seed
+        or each.type == "Assert"
+        or inner_graphs(each)
+        or any(tensor.dtype == tf.resource for tensor in each.inputs)
+        for each in (op, *inner)
+    )

@@ -1,0 +1,145 @@
+"""What a step does to the weights: whether they stay finite, how far they move, and whether the update has to wait."""
+
+from __future__ import annotations
+
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradviz.backends.tensorflow import internals, state
+from gradviz.backends.tensorflow.forward.layers import as_variable
+from gradviz.backends.tensorflow.log_types import TfTensor, TfVariable
+from gradviz.backends.tensorflow.measure import Meter, array_of, distances
+from gradviz.backends.tensorflow.watching.naming import VariableNames
+from gradviz.backends.tensorflow.watching.undo import Snapshot, values_of
+from gradviz.record.cpython.patches import Patches
+from gradviz.record.readings import Reading
+
+_ASSIGNMENTS = ("assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub")
+
+
+class Updates:
+    def __init__(self, snapshot: Snapshot, names: VariableNames, settle: Callable[[], None]) -> None:
+        """`settle` is called after each update in eager code."""
+        self._snapshot = snapshot
+        self._names = names
+        self._settle = settle
+        self._reading = Reading(False)
+        self._optimizers: weakref.WeakSet[Any] | None = None  # those of Keras that the training is known to have
+        self._has_updated = False  # in this step
+        self._has_ever_updated = False
+        self._depth = 0
+
+    def install(self, patches: Patches, reading: Reading) -> None:
+        self._reading, self._has_updated = reading, False
+        patches.wrap(tf.compat.v1.train.Optimizer, "apply_gradients", self._apply)
+        for name in _ASSIGNMENTS:
+            patches.wrap(internals.BaseResourceVariable, name, self._assign)
+
+    def install_keras(self, patches: Patches) -> None:
+        for optimizer in (internals.keras_optimizer_base(), sys.modules["keras"].optimizers.LossScaleOptimizer):
+            patches.wrap(optimizer, "apply", self._apply)
+
+    def install_legacy_keras(self, patches: Patches) -> None:
+        optimizers = sys.modules["tf_keras"].optimizers
+        for optimizer in (optimizers.Optimizer, optimizers.legacy.Optimizer, *internals.legacy_loss_scalers()):
+            patches.wrap(optimizer, "apply_gradients", self._apply)
+
+    def note_written(self, weights: Sequence[TfVariable]) -> None:
+        """Look at the weights that an update has just written."""
+        if weights:
+            self._has_updated = self._has_ever_updated = True
+            self._reading.bad_weight |= self._any_spoiled(weights)
+
+    def fill_in(self, reading: Reading, trained: Iterable[TfVariable]) -> None:
+        """Finish the reading of a step with a pass. `trained` are the variables that it took gradients for."""
+        trained = list(trained)
+        if not self._has_updated:  # an update by raw ops passes no hook
+            reading.bad_weight |= self._any_spoiled([v for v in trained if self._snapshot.before(v) is not None])
+        reading.bad_weight &= not (reading.bad_loss or (reading.bad_gradient and reading.loss_scale is None))
+        reading.only_accumulates = self._only_accumulates()
+        if reading.is_sampled:
+            named = {name: variable for variable in trained if (name := self._names.of_parameter(variable))}
+            reading.layer_types = {name: kind for name, v in named.items() if (kind := self._names.layer_type(v))}
+            if self._has_updated and not reading.only_accumulates:
+                reading.changes = self._changes(named)
+
+    def _apply(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._optimizers is not None:
+            self._optimizers.add(optimizer)
+        if self._depth or not tf.executing_eagerly():
+            return original(optimizer, *args, **kwargs)
+        self._snapshot.end_set_up()
+        self._reading.note_update()
+        result = self._as_one_update(partial(original, optimizer, *args, **kwargs))
+        self.note_written([variable for variable, _ in self._snapshot.values() if variable.trainable])
+        self._settle()
+        return result
+
+    def _assign(self, original: Any, variable: TfVariable, /, *args: Any, **kwargs: Any) -> Any:
+        """Take a write to a weight after a pass for an update, as in a hand-written optimizer."""
+        if self._depth or not (self._reading.has_pass and variable.trainable and tf.executing_eagerly()):
+            return original(variable, *args, **kwargs)
+        if not self._has_updated:
+            self._reading.note_update()
+        result = self._as_one_update(partial(original, variable, *args, **kwargs))
+        self.note_written([variable])
+        self._settle()
+        return result
+
+    def _as_one_update(self, update: Callable[[], Any]) -> Any:
+        self._depth += 1
+        try:
+            return update()
+        finally:
+            self._depth -= 1
+
+    def _any_spoiled(self, weights: Sequence[TfVariable]) -> bool:
+        """Say whether a weight has more NaN and Inf than before the step. A mask may hold -inf all along."""
+        pairs = values_of(variable for variable in weights if variable.dtype.is_floating)
+        squares = [
+            internals.run_op("L2Loss", 1, [value], ("T", internals.dtype_number(value)))[0] for _, value in pairs
+        ]
+        return any(
+            _count_nonfinite(value) > _count_nonfinite(self._snapshot.before(variable))
+            for (variable, value), square in zip(pairs, squares, strict=True)
+            if not math.isfinite(internals.view_of(square))  # quick, but squares overflow before the weights do
+        )
+
+    def _only_accumulates(self) -> bool:
+        """Say whether the step's gradients wait for a later update. Code without any update only reads gradients."""
+        if self._optimizers is None:
+            self._optimizers = weakref.WeakSet(self._names.optimizers())
+        if not self._has_updated:
+            return self._has_ever_updated or bool(self._optimizers)
+        return any(map(self._is_between_updates, self._optimizers))
+
+    def _is_between_updates(self, optimizer: Any) -> bool:
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        if not (period := getattr(optimizer, "gradient_accumulation_steps", None)):
+            return False
+        counter = as_variable(internals.calls_of(optimizer))
+        before, now = self._snapshot.before(counter), int(state.read(counter))
+        return before is not None and int(before) != now and now % period != 0
+
+    def _changes(self, named: dict[str, TfVariable]) -> dict[str, float]:
+        """Measure each weight's move against its size. One that was all zeros has no such figure."""
+        before = {name: value for name, v in named.items() if (value := self._snapshot.before(v)) is not None}
+        moves = distances([(value, state.read(named[name])) for name, value in before.items()])
+        meter = Meter(fetches_small=False)
+        sizes = [meter.of_gradient(value) for value in before.values()]
+        return dict.fromkeys(named.keys() - before.keys(), 0.0) | {
+            name: move / size.norm
+            for name, move, size in zip(before, moves, sizes, strict=True)
+            if move is not None and size and size.norm
+        }
+
+
+def _count_nonfinite(value: TfTensor | None) -> int:
+    return 0 if value is None else int(np.count_nonzero(~np.isfinite(np.asarray(array_of(value)))))
