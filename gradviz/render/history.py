@@ -26,7 +26,7 @@ _NAME_CELLS, _TYPE_CELLS = 38, 16
 _CELL = 6.7
 _LOG_SCALE_FROM = 10  # the largest loss over the smallest
 # The attributes that colour a cell. One hue from faint to full reads in grey, to the colour-blind and in either theme.
-_RAMP = tuple(f'class="gv-heat" stroke-opacity="{share}"' for share in (0.07, 0.17, 0.29, 0.42, 0.56, 0.7, 0.85, 1))
+_RAMP = tuple(f'class="gv-heat" stroke-opacity="{share}"' for share in (0.12, 0.21, 0.32, 0.44, 0.57, 0.7, 0.85, 1))
 _ZERO, _NONFINITE = 'stroke="#e8c24a"', 'stroke="#c2368f"'
 
 Series = Sequence[float | None]  # a value for each sample, or for each column

@@ -12,7 +12,7 @@ from gradviz.listing import first_few
 from gradviz.record.readings import Reading, StepCall
 from gradviz.trace.stats import SINGULAR_ERROR, epsilon_of
 from gradviz.watching.samples import Sample, Samples
-from gradviz.watching.trends.idleness import IDLE_SAMPLES, Idleness
+from gradviz.watching.trends.idleness import IDLE_SAMPLES, Idle, Idleness
 from gradviz.watching.trends.leaps import Leap, Leaps
 from gradviz.watching.trends.standstills import Standstills
 from gradviz.watching.warning import warn
@@ -54,16 +54,13 @@ class Alerts:
             self._loops.clear()
             self._idleness = Idleness()
         self._last_step = step
-        loop = self._loops[getattr(call.function, "__code__", None)]
+        code = getattr(call.function, "__code__", None)
+        loop = self._loops[code]
         if reading.is_sampled:
-            self._note_idleness(step, reading)
+            self._warn_of_idleness(step, self._idleness.note(step, reading, code))
             self._warn_of_standstill(step, loop.standstills.note(Sample.of(step, reading)))
-        if reading.loss is not None and (leap := loop.leaps.note(step, reading.loss)) and self._new("leap", [""]):
-            warn(
-                f"At step {leap.step}, the loss leapt from about {number(leap.before)}, and at step {step} it is still "
-                f"about {number(leap.after)}. {self._most_changed(leap, step)}Look at the learning rate and the data "
-                "at that step."
-            )
+        if reading.loss is not None and (leap := loop.leaps.note(step, reading.loss)):
+            self._warn_of_leap(step, leap)
 
     def note_no_pass(self, has_seen_one: bool) -> None:
         """Count a call that took no gradient, and warn if the first several all took none."""
@@ -88,9 +85,8 @@ class Alerts:
                     "or by its LU factors."
                 )
 
-    def _note_idleness(self, step: int, reading: Reading) -> None:
+    def _warn_of_idleness(self, step: int, idle: Idle) -> None:
         """Warn of dead layers, and of other parameters that are idle."""
-        idle = self._idleness.note(step, reading)
         if dead := self._new("dead", idle.dead_layers):
             warn(
                 f"By step {min(idle.dead_layers[name] for name in dead)}, {self._layers(dead)} had died: the gradient "
@@ -110,6 +106,15 @@ class Alerts:
                 f"By step {min(stopped.values())}, the weights of {self._layers(stopped)} had stopped moving, and at "
                 f"step {step} they still get a gradient. Look at the learning rate and its schedule, and at whether "
                 "the optimizer still holds them."
+            )
+
+    def _warn_of_leap(self, step: int, leap: Leap) -> None:
+        """Warn of the run's first leap."""
+        if self._new("leap", [""]):
+            warn(
+                f"At step {leap.step}, the loss leapt from about {number(leap.before)}, and at step {step} it is still "
+                f"about {number(leap.after)}. {self._most_changed(leap, step)}Look at the learning rate and the data "
+                f"at step {leap.step}."
             )
 
     def _most_changed(self, leap: Leap, step: int) -> str:

@@ -183,8 +183,12 @@ def test_what_is_no_file_is_refused(tmp_path):
             gradviz.load(given)
 
 
-def incident(steps, norms):
-    return {"step": 9, "fault": "the loss was NaN or Inf", "history": {"steps": steps, "norms": {"head": norms}}}
+def incident(steps, norms, **more):
+    return {
+        "step": 9,
+        "fault": "the loss was NaN or Inf",
+        "history": {"steps": steps, "norms": {"head": norms}, **more},
+    }
 
 
 def test_the_run_up_of_a_watched_step_is_read_and_checked(path):
@@ -236,3 +240,11 @@ def test_no_file_that_loads_can_crash_the_report(path, read_every, draw_every):
             error.add_note(f"with {value!r} at {place}")
             raise
     assert opened > draw_every
+
+
+def test_a_history_s_losses_and_changes_must_fit_its_steps(path):
+    whole = incident([0, 9], [1.5, 2.0], losses=[-3.0, "NaN"], changes={"head": [0.1, None]}, types={"head": "Linear"})
+    path.write_text(edited(("trace", "incident"), whole))
+    assert gradviz.load(path).to_svg().count(">head Linear</text>") == 2
+    for more in ({"losses": [1.0]}, {"changes": {"head": [0.1]}}, {"changes": {"head": [0.1, -1.0]}}):
+        assert "damaged" in refusal(path, edited(("trace", "incident"), incident([0, 9], [1.5, 2.0], **more)))

@@ -29,15 +29,18 @@ class Idleness:
         self._largest: dict[str, float] = {}
         self._samples: Counter[str] = Counter()  # in a row in which it was idle
         self._since: dict[str, int] = {}
+        self._trained_in: dict[str, object] = {}
         self._first_loss: float | None = None
 
-    def note(self, step: int, reading: Reading) -> Idle:
-        """Take the next sampled step."""
+    def note(self, step: int, reading: Reading, loop: object) -> Idle:
+        """Take the next sampled step, of this training loop. What an earlier loop has trained may rest in it."""
         has_converged = self._has_converged(reading.loss)
         layers: dict[str, list[str]] = {}
         for name, norm in reading.norms.items():
             largest = self._largest[name] = max(self._largest.get(name, 0.0), norm or 0.0)
             if norm is not None and (norm > _VANISHED * largest or (largest and has_converged)):
+                self._samples[name], self._trained_in[name] = 0, loop
+            elif norm is None and self._trained_in.get(name, loop) != loop:
                 self._samples[name] = 0
             else:
                 self._since[name] = self._since[name] if self._samples[name] else step

@@ -73,6 +73,8 @@ HEALTHY = {
     ),
     "another loop with another loss and fewer layers": loop(steps=250)
     + loop("optimizer = Adam(model[4].parameters(), 0.001)", loss="50 + F.cross_entropy(model(x), y)", steps=350),
+    "another loop that leaves a layer out": loop(steps=100)
+    + loop(loss="F.mse_loss(model[:3](x), x[:, :32])", steps=400),
     "a GAN": loop(
         """
         maker = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 64), nn.Sigmoid())
@@ -107,7 +109,7 @@ FAULTY = {
     ),
     "an epoch's schedule is stepped at each batch": (scheduled("StepLR(optimizer, 20)"), "had stopped moving"),
     "a layer is pushed below its ReLU": (
-        loop("", before="if step == 60: model[2].bias.data -= 100", steps=400),
+        loop(before="if step == 60: model[2].bias.data -= 100", steps=400),
         r"By step 100, `0` \(Linear\) and `2` \(Linear\) had died",
     ),
     "a sigmoid saturates": (
@@ -115,6 +117,22 @@ FAULTY = {
         r"By step 50, `0` \(Linear\) had died",
     ),
 }
+FOR_EVERY_COMMIT = {
+    "a single spike",
+    "a rate that ends at zero",
+    "warm restarts",
+    "converged on a hinge",
+    "another loss in the same loop",
+    "another loop that leaves a layer out",
+    "a GAN",
+    "the labels are shuffled",
+    "one group's rate is set to zero",
+    "a layer is pushed below its ReLU",
+}
+
+
+def cases(runs):
+    return [pytest.param(name, marks=() if name in FOR_EVERY_COMMIT else pytest.mark.slow) for name in runs]
 
 
 def warnings_of(source):
@@ -125,12 +143,12 @@ def warnings_of(source):
     return [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize("name", cases(HEALTHY))
 def test_a_healthy_run_gets_no_warning(name):
     assert warnings_of(HEALTHY[name]) == []
 
 
-@pytest.mark.parametrize("name", FAULTY)
+@pytest.mark.parametrize("name", cases(FAULTY))
 def test_a_fault_gets_one_warning_with_its_step_and_layer(name):
     source, expected = FAULTY[name]
     (warning,) = warnings_of(source)

@@ -412,7 +412,6 @@ def test_an_unchanged_loop_is_watched_to_its_bad_batch(training):
     )
     assert plot.bounding_box()["y"] < widget.root.bounding_box()["y"] < error.bounding_box()["y"]
     widget.screenshot("watch")
-    cell.screenshot(path=SCREENSHOTS / "watch-cell.png")
     expect(training.run(same)).to_contain_text("same: True")
 
 
