@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import count, islice
-from typing import Any, cast
+from typing import Any, Protocol, cast, runtime_checkable
 
 from gradviz.backends import watching_of
 from gradviz.errors import WrongValueError
@@ -16,7 +16,15 @@ from gradviz.record.readings import StepCall
 from gradviz.record.run import is_checking
 from gradviz.watching.steps import Steps
 
-_FRAMEWORKS = ("tensorflow", "torch")
+_FRAMEWORKS = ("tensorflow", "torch", "jax")
+
+
+@runtime_checkable
+class _WatchingStatelessKeras(Protocol):
+    """What a backend adds if `fit` hands the model's state to its training function, and gets the new state back."""
+
+    def for_fit(self, train_on_all: Callable[[Any], Any], model: Any) -> Callable[..., Any]:
+        """Give a function that trains the model's variables on some batches the form in which `fit` calls it."""
 
 
 def adapt(model: Any, steps: Steps, patches: Patches) -> None:
@@ -35,6 +43,8 @@ def adapt(model: Any, steps: Steps, patches: Patches) -> None:
         if model.train_function not in on_batches:
             on_batches[model.train_function] = watching.on_batches(model.train_function, model)
         watched = _one_by_one(on_batches[model.train_function], watching.batches_per_call(model), model, steps)
+        if isinstance(watching, _WatchingStatelessKeras):
+            watched = watching.for_fit(watched, model)
         plain[watched], model.train_function = model.train_function, watched
         return watched
 
@@ -51,8 +61,8 @@ def _watching_for(model: Any) -> WatchingKeras:
     framework = keras.backend.backend() if keras and isinstance(model, keras.Model) else "tensorflow"
     if framework not in _FRAMEWORKS:
         raise WrongValueError(
-            f"Keras's fit cannot be watched on its {framework} backend: use tensorflow or torch, or watch a step "
-            "function of your own."
+            f"Keras's fit cannot be watched on its {framework} backend: use tensorflow, torch or jax, or watch a "
+            "step function of your own."
         )
     return cast(WatchingKeras, watching_of(framework))
 
