@@ -28,6 +28,8 @@ def executed(path):
 def _is_for_readers(output):
     if output.output_type == "stream":
         return output.name == "stdout"
+    if output.output_type == "error":  # in a cell that is tagged as raising
+        return True
     return bool(output.get("data")) and _WIDGET not in output.data
 
 
