@@ -61,7 +61,9 @@ class Program:
     @property
     def for_real(self) -> StepCall:
         """For `--watch`: it runs as plain code and gives its last value. Until it has made one step, it is the step."""
-        return StepCall(self._run_for_real, names=self._namespace.copy, target=self.repeated_target)
+        return StepCall(
+            self._run_for_real, names=self._namespace.copy, target=self.repeated_target, let_go=self._forget_start
+        )
 
     def defer(self, expression: str, flag: str) -> Deferred:
         """Wrap an option's expression, to be evaluated once the code has had the chance to define its names."""
@@ -86,6 +88,10 @@ class Program:
         code = change.recompiled(*self._code)
         run = partial(self._run_again, *code, change.bind_names)
         return Target(run, names=lambda: self._names, roots=self._roots(*code)), options
+
+    def _forget_start(self) -> None:
+        """Let go of what the names held before, such as the model of the cell's last run."""
+        self._bind_as_before = lambda: None
 
     def _run_for_real(self) -> object:
         statements, last_expression = self._code

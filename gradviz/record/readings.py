@@ -21,10 +21,14 @@ class StepCall:
     names: Callable[[], dict[str, object]] = dict  # those that the step can see
     go_back: Callable[[], object] = lambda: None  # puts back what no guard knows of, such as a loop's variables
     target: Target | None = None  # what a replay checks, if not this call. It is stopped after its first update.
+    adapt: Callable[[Target], Target] = lambda target: target  # adds to a replay's target what it needs to start alike
+    batch: object = None  # what a loop's header has fetched for the step, which may edit it in place
+    let_go: Callable[[], object] = lambda: None  # frees what only a replay would need
 
     def become(self, other: StepCall) -> None:
         """Repeat the step by another call, since it has turned out to be part of a loop."""
         self.function, self.names, self.go_back = other.function, other.names, other.go_back
+        self.target, self.adapt = other.target, other.adapt
 
 
 class StepListener(Protocol):
@@ -45,6 +49,7 @@ class Reading:
     listener: StepListener | None = None
     step: int = 0  # its number, from which a guard counts `steps_back`
     has_pass: bool = False  # this framework took a gradient, so the other frameworks' guards are dropped
+    has_update: bool = False  # an optimizer ran outside compiled code, perhaps on the gradients of earlier steps
     only_accumulates: bool = False  # its gradients wait for the update of a later step
     loss: float | None = None  # of its last pass, before any loss scaling
     bad_weight: bool = False  # its update made a weight NaN or Inf from finite gradients
@@ -74,6 +79,7 @@ class Reading:
 
     def note_update(self) -> None:
         """Note that an optimizer is about to update weights, outside compiled code."""
+        self.has_update = True
         if self.listener is not None:
             self.listener.note_update()
 

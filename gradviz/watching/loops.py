@@ -1,7 +1,8 @@
 """Watching code that knows nothing of gradviz: each iteration of its training loop becomes a step.
 
-The first backward pass shows which loop that is: the innermost one around it. Until that iteration ends, the step is
-the whole code. From then on the loop's frame is followed, and a bad step is replayed from the loop's source.
+The first backward pass shows which loop that is. Until that iteration ends, the step is the whole code. From then on
+the loop's frame is followed, and a bad step is replayed from the loop's source. The code between two runs of a loop is
+guarded like a step, since it may hold another loop.
 """
 
 from __future__ import annotations
@@ -9,36 +10,49 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from threading import get_ident
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
-from gradviz.errors import WrongStateError
-from gradviz.paths import is_own_file
+from gradviz.listing import first_few
 from gradviz.record import FRAMEWORKS
 from gradviz.record.cpython import interrupts
-from gradviz.record.cpython.bytecode import global_names
+from gradviz.record.cpython.bytecode import is_entering_handler, is_repeating, is_returning
 from gradviz.record.cpython.following import make_follower
+from gradviz.record.cpython.halt import LoopBreaker
 from gradviz.record.cpython.imports import once_imported
 from gradviz.record.readings import Abort, StepCall
 from gradviz.record.run import is_checking
-from gradviz.record.source.loop_bodies import SourceLoop, loops_at
-from gradviz.record.source.names import names_seen_by
+from gradviz.record.source.files import is_user_file
+from gradviz.record.source.running_loops import Loop
 from gradviz.watching.bad_step import BadStep
+from gradviz.watching.iterations import Iterations, cannot_repeat
 from gradviz.watching.steps import Steps
+from gradviz.watching.training_loop import Place, Tally, frames_between, places_in, repeated_call
 
-# A loop of more steps than this is the training loop, and no part of a step of the loop around it, as a critic's is.
-_MOST_INNER_STEPS = 32
+_IN_NO_LOOP = "It lies outside the training loop: put its lines under %%gradcheck, or in a function for gradviz.watch."
+_FOUND_HALFWAY = "Its loop was found only halfway through this step, so the replay starts from the variables of then."
+_MOST_NAMES = 6
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
-    """A loop in one call of its function."""
+class _Known:
+    """A loop that has been seen to train."""
 
-    frame: FrameType
-    loop: SourceLoop
+    loop: Loop
+    pass_line: int
+    around: frozenset[Loop]
+
+
+@dataclass(slots=True)
+class _Run:
+    """A training loop, from its first iteration to its last."""
+
+    known: _Known
+    first_step: int
+    tally: Tally = field(default_factory=Tally)
 
 
 class LoopWatcher:
@@ -48,19 +62,31 @@ class LoopWatcher:
         self.total = 0  # of all steps, also those of other watchers in the code
         self.first_bad_step: BadStep | None = None  # likewise
         self._steps = steps
-        self._is_paused = False
-        self._follower = make_follower(self)
         self._thread = get_ident()
+        self._follower = make_follower(self)
+        self._breaker = LoopBreaker(self._abort_at_a_repetition)
         self._base: FrameType | None = None
         self._whole: StepCall | None = None
-        self._call: StepCall | None = None  # what would repeat the running step
-        self._loops: list[SourceLoop] = []  # those that are known to train
-        self._place: _Place | None = None  # the one that is running
+        self._is_paused = False
+        # The loops
+        self._known: dict[tuple[int, int], _Known] = {}  # by the id of the code, and the start
+        self._too_wide: set[Loop] = set()  # each iteration of these holds many steps
+        self._run: _Run | None = None  # the latest
+        self._iterations: Iterations | None = None  # while that run lasts
+        self._last_pass: list[FrameType] = []  # its frames, if they showed no loop
+        # The running step
+        self._call: StepCall | None = None
+        self._repeater: Iterations | None = None  # that made the call
+        self._first_number = 0  # as it was when the step began
+        self._tally = Tally()
         self._is_in_body = False
-        self._around: list[_Place] = []  # the loops around the latest one, if they may yet turn out to be the step
-        self._count_at_entry = 0  # of the steps, when the running loop began
+        self._is_found_halfway = False
+        self._handled: BaseException | None = None  # the exception that was being handled when it began
+        # A bad step
         self._is_aborting = False
+        self._is_undone = False
         self._bad_step: BadStep | None = None
+        self._stopped_at: dict[FrameType, int] = {}
 
     def run(self, whole: StepCall) -> Any:
         """Make the call, and raise `BadStep` once it has been left at a bad step."""
@@ -71,6 +97,7 @@ class LoopWatcher:
             for name in FRAMEWORKS:
                 at_end.enter_context(once_imported(name, self._steps.guard_new_frameworks))
             try:
+                interrupts.raise_if_waiting()
                 result = whole.function(*whole.args, **whole.kwargs)
             except (Abort, Exception) as error:
                 self._follower.close()
@@ -83,13 +110,15 @@ class LoopWatcher:
             raise self._bad_step
         return result
 
+    # What other watchers in the code tell
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Leave the steps inside the block to a trainer's own watcher."""
-        if self._is_paused or get_ident() != self._thread:
+        if self._is_paused or self._base is None or get_ident() != self._thread or is_checking():
             yield
             return
-        self._place = None
+        self._iterations = None
         self._end_or_abort()
         try:
             self._is_paused = True
@@ -109,126 +138,205 @@ class LoopWatcher:
     def note_pass(self) -> None:
         if get_ident() != self._thread:
             return
-        is_in_step = self._follower.catch_up() and self._is_in_body
-        if not is_in_step and (places := self._places()):
-            self._adopt(places[0], places[1:])
+        if self._bad_step is not None:  # the code has swallowed the Abort, and trains on
+            self._is_undone = False
+            raise Abort
+        self._tally.passes += 1
+        if not self._follower.catch_up() and self._is_in_body:
+            self._leave_loop()
+        if self._is_in_body and self._run is not None and self._tally.is_more_than_a_step:
+            self._too_wide |= {self._run.known.loop, *self._run.known.around}
+            self._skip_to(self._steps.count + (self._tally.updates or self._tally.passes - 1))
+            self._leave_loop()
+        if not self._is_in_body:
+            self._find_loop()
 
     def note_update(self) -> None:
-        """An update outside the loop of the passes shows that the step is a loop further out."""
-        if get_ident() != self._thread or self._is_in_body:
+        """An update after a loop that made none shows that the step is a loop further out."""
+        if get_ident() != self._thread or self._bad_step is not None:
             return
-        places = self._places()
-        wider = [place for place in places if place in self._around] or ([] if self._loops else places)
-        if wider:
-            self._adopt(wider[0], places[places.index(wider[0]) + 1 :])
+        self._tally.updates += 1
+        if not self._is_in_body and self._run is not None and not self._run.tally.updates:
+            places = self._places(self._frames())
+            if wider := [place for place in places if place.loop in self._run.known.around]:
+                self._adopt(wider[0], wider[1:])
 
     def note_abort(self) -> None:
-        self._is_aborting = True
-        self._follower.catch_up(is_unwinding=True)
+        """Follow the frames that the Abort will leave, so that the step is undone before any handler in them runs."""
+        if get_ident() == self._thread:
+            self._is_aborting = True
+            for frame in self._frames():
+                if frame.f_code.co_exceptiontable and is_user_file(frame.f_code.co_filename):
+                    self._follower.follow(frame, (), ())
+            self._follower.catch_up(is_unwinding=True)
 
     # What the follower tells
 
     def on_reach(self, frame: FrameType) -> None:
-        if is_checking():  # the replay runs the followed code
+        if self._is_paused or is_checking():  # a replay runs the followed code
             return
-        place, offset = self._place, frame.f_lasti
-        if place is not None and place.frame is frame:
-            if offset == place.loop.start or offset in place.loop.in_header:
-                if self._is_in_body:
-                    self._end_or_abort()
-                if offset == place.loop.start:
-                    self._begin_iteration(place)
+        iterations, offset = self._iterations, frame.f_lasti
+        if iterations is not None and iterations.frame is frame:
+            loop = iterations.loop
+            if offset == loop.start or offset in loop.in_header:
+                self._go_round(iterations, begins=offset == loop.start)
                 return
-            if offset not in place.loop.in_body:
-                self.on_leave(frame)
-        if self._place is None and not self._is_paused:
-            loop = next((each for each in self._loops if each.start == offset and each.code is frame.f_code), None)
-            if loop is not None:
-                self._end_or_abort()
-                self._count_at_entry = self._steps.count
-                self._begin_iteration(_Place(frame, loop))
+            if offset in loop.outside:
+                self._on_loop_end(is_by_exception=is_entering_handler(frame) or sys.exception() is not self._handled)
+        # A `with` in the step is left first, since the guards' contexts lie around it.
+        if self._is_aborting and not self._is_undone and not is_entering_handler(frame):
+            self._undo(Abort())
+        elif self._iterations is None and (known := self._known.get((id(frame.f_code), offset))):
+            self._end_or_abort()
+            if known.loop not in self._too_wide:
+                self._run = _Run(known, self._steps.count)
+                self._iterations = Iterations(frame, known.loop, known.pass_line)
+                self._go_round(self._iterations, begins=True)
+            else:
+                self._begin_between_loops()
 
     def on_leave(self, frame: FrameType) -> None:
-        if self._place is None or self._place.frame is not frame:
-            return
-        self._place = None
-        if self._is_aborting:  # to raise again here would skip the handler that is about to run
-            self._end()
-            return
-        self._end_or_abort()
-        if self._steps.count - self._count_at_entry > _MOST_INNER_STEPS:
-            self._around = []
-        self._begin_between_loops()
+        if self._iterations is not None and self._iterations.frame is frame and not is_checking():
+            has_returned = is_returning(frame)
+            self._on_loop_end(is_by_exception=not has_returned)
+            if has_returned and self._bad_step is not None:
+                raise Abort
+
+    # Finding the loop
+
+    def _frames(self) -> list[FrameType]:
+        return frames_between(sys._getframe(), self._base)
+
+    def _places(self, frames: list[FrameType]) -> list[Place]:
+        return [place for place in places_in(frames) if place.loop not in self._too_wide]
+
+    def _find_loop(self) -> None:
+        frames = self._frames()
+        if places := self._places(frames):
+            self._adopt(places[0], places[1:])
+        elif (place := repeated_call(self._last_pass, frames)) and place.loop not in self._too_wide:
+            self._skip_to(self._steps.count + (self._tally.passes > 1))
+            self._adopt(place, [])
+        else:
+            self._last_pass = frames
+
+    def _adopt(self, place: Place, around: list[Place]) -> None:
+        """Take a loop for the training loop, in the middle of an iteration."""
+        assert self._call is not None
+        frame, loop = place
+        if self._run is not None and loop in self._run.known.around:
+            self._skip_to(self._run.first_step)
+        known = _Known(loop, frame.f_lineno, frozenset(each.loop for each in around))
+        self._known[id(frame.f_code), loop.start] = known
+        self._run = _Run(known, self._steps.count)
+        self._iterations = Iterations(frame, loop, known.pass_line)
+        if self._call is not self._whole or self._steps.count != self._first_number:
+            self._call.become(self._iterations.begin(self._names))
+            self._repeater, self._is_found_halfway = self._iterations, True
+        self._tally = Tally(min(self._tally.passes, 1), min(self._tally.updates, 1) if not self._tally.passes else 0)
+        self._is_in_body, self._last_pass, self._handled = True, [], sys.exception()
+        self._follower.follow(frame, frames_between(frame, self._base), loop.header_lines)
+
+    def _skip_to(self, number: int) -> None:
+        """Correct the count, once it is known what a step is."""
+        self.total += number - self._steps.count
+        self._steps.count = number
+
+    def _leave_loop(self) -> None:
+        self._count_step()
+        self._iterations = None
+
+    def _count_step(self) -> None:
+        if self._is_in_body and self._run is not None:
+            self._run.tally.passes += self._tally.passes
+            self._run.tally.updates += self._tally.updates
+        self._is_in_body = False
 
     # Beginning and ending steps
 
-    def _adopt(self, place: _Place, around: list[_Place]) -> None:
-        """Take a loop for the training loop, in the middle of an iteration."""
-        assert self._call is not None
-        is_wider = place in self._around
-        if self._call is not self._whole:
-            self._call.become(_iteration(place))
-        if is_wider:
-            self._steps.count = self._count_at_entry
-        self._loops.append(place.loop)
-        self._place, self._around, self._is_in_body = place, around, True
-        self._count_at_entry = self._steps.count
-        self._follower.follow(place.frame, self._frames(place.frame), place.loop.header_lines)
+    def _go_round(self, iterations: Iterations, begins: bool) -> None:
+        """End the iteration if one is running, and begin the next if the header is done."""
+        try:
+            if self._is_in_body:
+                self._end_or_abort()
+            if begins:
+                self._begin(iterations.begin(self._names))
+                self._repeater, self._is_in_body = iterations, True
+                interrupts.raise_if_waiting()
+        except KeyboardInterrupt:  # which the code may catch
+            self._leave_loop()
+            if not self._steps.is_running:
+                self._begin_between_loops()
+            raise
 
-    def _begin_iteration(self, place: _Place) -> None:
-        self._place, self._is_in_body = place, True
-        self._begin(_iteration(place))
+    def _on_loop_end(self, is_by_exception: bool) -> None:
+        """Nothing is raised here, since that would skip a `finally` or an `__exit__` that is about to run."""
+        assert self._run is not None
+        self._leave_loop()
+        run = self._run
+        if Tally(run.tally.passes, self._steps.count - run.first_step).is_more_than_a_step:
+            self._too_wide |= run.known.around
+        if is_by_exception and not self._is_aborting and self._steps.is_running:
+            return  # the step goes on until it is known what becomes of the exception
+        self._end(Abort() if self._is_aborting else None)
+        if self._bad_step is None:
+            self._begin_between_loops()
 
     def _begin_between_loops(self) -> None:
-        """Guard the code outside the known loops, since it may hold another."""
-        assert self._whole is not None
-        self._begin(StepCall(_cannot_repeat, names=self._whole.names))
+        self._begin(StepCall(partial(cannot_repeat, _IN_NO_LOOP), names=self._names))
+
+    def _names(self) -> dict[str, object]:
+        return self._whole.names() if self._whole else {}
 
     def _begin(self, call: StepCall) -> None:
-        if self._bad_step is None:
-            self._call = call
-            self._steps.begin(call, self)
+        self._call, self._repeater, self._tally, self._is_found_halfway = call, None, Tally(), False
+        self._handled, self._first_number = sys.exception(), self._steps.count
+        self._steps.begin(call, self)
+
+    def _undo(self, error: BaseException | None) -> None:
+        self._is_undone = self._steps.judge(error)
+        self._is_aborting &= self._is_undone
 
     def _end(self, error: BaseException | None = None) -> None:
         """End the running step, and keep its `BadStep` for when the code has been left."""
-        self._is_in_body = False
-        try:
-            sys.call_tracing(self._steps.end, (error,))  # a replay needs the hooks that a trace function is denied
-        except BadStep as bad_step:
-            self._bad_step = bad_step
+        self._count_step()
+        if self._bad_step is not None:
+            if not self._is_undone:
+                self._steps.take_back()
+            return
+        if not self._is_undone:
+            self._undo(error)
+        if self._is_undone:
+            self._follower.close()
+            # A replay needs the hooks that a trace function is denied.
+            self._stop_at(sys.call_tracing(self._steps.explain, ()))
 
     def _end_or_abort(self) -> None:
         self._end()
         if self._bad_step is not None:
             raise Abort
 
+    def _stop_at(self, bad_step: BadStep) -> None:
+        """Complete the exception, and see to it that code which swallows the Abort trains no further."""
+        self._bad_step, self._iterations = bad_step, None
+        if self._is_found_halfway:
+            bad_step.add_note(_FOUND_HALFWAY)
+        if self._repeater is not None and (variables := self._repeater.variables()):
+            bad_step.variables = variables
+            names = first_few([f"`{name}`" for name in variables], _MOST_NAMES)
+            bad_step.add_note(f"The variables of the loop's function, {names}, are in `sys.last_value.variables`.")
+        if frames := self._frames():
+            self._stopped_at = {frame: frame.f_lasti for frame in frames}
+            self._begin_between_loops()
+            self._breaker.break_loops_in(frames)
+
+    def _abort_at_a_repetition(self, frame: FrameType, event: str, argument: object) -> None:
+        if event == "opcode" and is_repeating(frame, self._stopped_at[frame]):
+            raise Abort
+
     def _close(self) -> None:
+        self._breaker.close()
         self._follower.close()
         self._steps.let_go()
-        self._base = self._place = self._call = None
-        self._around = []
-
-    def _places(self) -> list[_Place]:
-        """List the loops that are running, innermost first."""
-        return [_Place(frame, loop) for frame in self._frames(sys._getframe()) for loop in loops_at(frame)]
-
-    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
-        while frame is not None and frame is not self._base:
-            if not is_own_file(frame.f_code.co_filename):
-                yield frame
-            frame = frame.f_back
-
-
-def _iteration(place: _Place) -> StepCall:
-    """Make the call that repeats an iteration, with the variables that it begins with."""
-    frame, body = place.frame, place.loop.body
-    variables = frame.f_locals
-    namespace = frame.f_globals if variables is frame.f_globals else {**frame.f_globals, **variables}
-    uses = global_names(body)
-    before = {name: namespace[name] for name in uses.assigned | uses.carried if name in namespace}
-    function = FunctionType(body, namespace)
-    return StepCall(function, names=partial(names_seen_by, function), go_back=partial(namespace.update, before))
-
-
-def _cannot_repeat() -> None:
-    raise WrongStateError("It lies in no loop: put %%gradcheck above it.")
+        self._base = self._whole = self._call = self._iterations = self._repeater = self._handled = None
+        self._last_pass, self._stopped_at = [], {}

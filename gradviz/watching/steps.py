@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from gradviz.backends import imported_watching
 from gradviz.backends.allocators import is_out_of_memory
@@ -24,6 +24,7 @@ from gradviz.trace.privacy import Redactor
 from gradviz.watching.alerts import Alerts
 from gradviz.watching.bad_step import BadStep
 from gradviz.watching.faults import Faults
+from gradviz.watching.feeds import Feeds, Mark
 from gradviz.watching.live import LivePlot, show_in_notebook
 from gradviz.watching.replay import note_on_bad_weights, replay
 from gradviz.watching.samples import Samples
@@ -43,6 +44,15 @@ class Overseer(Protocol):
 OVERSEER: ContextVar[Overseer | None] = ContextVar("overseer", default=None)
 
 
+class _Bad(NamedTuple):
+    """What is known of a bad step before its replay."""
+
+    step: int
+    fault: str | None  # None if only another worker's step went bad
+    reading: Reading
+    team: Team | None
+
+
 @dataclass(slots=True)
 class _Running:
     """A step that has begun."""
@@ -52,6 +62,8 @@ class _Running:
     randomness: HostRandomness = field(default_factory=HostRandomness)
     guarded: ExitStack = field(default_factory=ExitStack)
     readings: dict[Guard, Reading] = field(default_factory=dict)
+    feeds: Mark = field(init=False)
+    bad: _Bad | None = None
 
 
 class Steps:
@@ -64,16 +76,18 @@ class Steps:
         self.count = 0  # the number of the next step, which a trainer may set to its own
         self.total = 0  # of the steps that were judged, whatever their numbers
         self.has_seen_pass = False
-        self.samples = Samples()
-        self.plot = LivePlot(lambda: history_svg(self.samples.history()))
+        self.samples = samples = Samples()
+        self.plot = LivePlot(lambda: history_svg(samples.history()))  # it may outlive the guards, and their models
         self._wrt = wrt
         # The code may yet have to build what a deferred `wrt` names, so the guards get it after the first step.
         self._is_wrt_due = isinstance(wrt, Deferred)
         self._every = every
         self._path = path
+        self._gradients_wait = False  # no update was seen since the last pass
         self._last_number = 0  # of the step before
         self._running: _Running | None = None
         self._guards: dict[Watching, Guard] = {}
+        self._feeds = Feeds()
         self._faults = Faults()
         self._alerts = Alerts(self.samples)
 
@@ -103,6 +117,7 @@ class Steps:
     def begin(self, call: StepCall, listener: StepListener | None = None) -> None:
         """Put up the guards for a step that `call` could repeat."""
         self._running = running = _Running(call, listener)
+        running.feeds = self._feeds.mark(call, running.guarded)
         running.guarded.callback(_excuse_lack_of_memory, running.readings)
         self.guard_new_frameworks()
 
@@ -119,17 +134,53 @@ class Steps:
                 reading = running.readings[guard] = Reading(self._is_sample_due(), running.listener, self.count)
                 running.guarded.enter_context(guard.around(running.call, reading))
 
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
     def end(self, error: BaseException | None = None) -> None:
         """Take down the guards, given what the step raised, if anything. Raise `BadStep` if it went bad."""
+        if self.judge(error):
+            raise self.explain()
+
+    def judge(self, error: BaseException | None = None) -> bool:
+        """Take down the guards, and say whether the step went bad. Then it is undone, and waits for `explain`."""
+        if (running := self._running) is None:
+            return False
+        with ExitStack() as unless_bad:
+            unless_bad.callback(self.let_go)
+            running.guarded.__exit__(error and type(error), error, error and error.__traceback__)
+            is_other_error = isinstance(error, Exception) and not any(map(self._faults.of, running.readings.values()))
+            if not is_other_error and not isinstance(error, UsageError):
+                self._judge(running)
+            if running.bad is None:
+                running.call.let_go()
+                return False
+            unless_bad.pop_all()
+            interrupts.uninterrupted(partial(self._undo, running))
+        return True
+
+    def explain(self) -> BadStep:
+        """Check the step that `judge` has undone, and announce its exception."""
+        running = self._running
+        assert running is not None and running.bad is not None
         with ExitStack() as in_any_case:
             in_any_case.callback(self.let_go)
-            if (running := self._running) is not None:
-                running.guarded.__exit__(error and type(error), error, error and error.__traceback__)
-                is_other_error = isinstance(error, Exception) and not any(
-                    map(self._faults.of, running.readings.values())
-                )
-                if not is_other_error and not isinstance(error, UsageError):
-                    self._judge(running)
+            running.call.go_back()  # once more, since a `finally` of the step may have run meanwhile
+            running.randomness.restore()
+            bad_step = self._replay(running, running.bad)
+            bad_step.__cause__ = running.bad.reading.backward_error
+            if overseer := OVERSEER.get():
+                overseer.note_bad_step(bad_step)
+            self._announce(bad_step)
+        return bad_step
+
+    def take_back(self) -> None:
+        """Undo the running step without judging it."""
+        if (running := self._running) is not None:
+            running.guarded.close()
+            interrupts.uninterrupted(partial(self._undo, running))
+            self.let_go()
 
     def let_go(self) -> None:
         """Drop the running step, if there is one, and what was kept to undo it."""
@@ -143,10 +194,15 @@ class Steps:
         """Say whether the count has reached a multiple of `every`. A trainer's count may leap over it."""
         return self.count % self._every == 0 or self.count // self._every != self._last_number // self._every
 
+    def _is_late_update(self, reading: Reading) -> bool:
+        """Say whether the step has applied the gradients of the steps before it."""
+        return reading.has_update and self._gradients_wait
+
     def _judge(self, running: _Running) -> None:
         step = self._last_number = self.count
         is_call = running.listener is None  # every call has a number; of a loop's steps, those that make an update
-        guard, reading = next((each for each in running.readings.items() if each[1].has_pass), (None, None))
+        active = (each for each in running.readings.items() if each[1].has_pass or self._is_late_update(each[1]))
+        guard, reading = next(active, (None, None))
         self.total += is_call or reading is not None
         self.count += is_call or (reading is not None and not reading.only_accumulates)
         if guard is None or reading is None:
@@ -157,7 +213,7 @@ class Steps:
             if other is not guard:
                 other.accept()
         self._guards = {watching: each for watching, each in self._guards.items() if each is guard}
-        self.has_seen_pass = True
+        self.has_seen_pass, self._gradients_wait = True, reading.only_accumulates or not reading.has_update
         fault = self._faults.of(reading)
         team = guard.team()
         self._faults.count(reading)
@@ -168,7 +224,8 @@ class Steps:
         if self._is_wrt_due and not is_bad:
             self._give_wrt_to_guards()
             return
-        if fault is not None or (reading.is_sampled and not reading.bad_gradient and not reading.only_accumulates):
+        is_whole = reading.has_pass and not reading.only_accumulates
+        if fault is not None or (reading.is_sampled and is_whole and not reading.bad_gradient):
             self.samples.add(step, reading)
             if is_bad:
                 self.plot.refresh()
@@ -177,12 +234,7 @@ class Steps:
         if not is_bad:
             self._alerts.note(step, reading, running.call)
             return
-        interrupts.uninterrupted(partial(self._undo, guard, running))
-        bad_step = self._replay(running.call, step, fault, reading, team)
-        if overseer:
-            overseer.note_bad_step(bad_step)
-        self._announce(bad_step)
-        raise bad_step from reading.backward_error
+        running.bad = _Bad(step, fault, reading, team)
 
     def _give_wrt_to_guards(self) -> None:
         """Make the guards anew, now that `wrt` can be evaluated."""
@@ -191,15 +243,18 @@ class Steps:
         wrt = evaluated(self._wrt)
         self._guards = {watching: watching.make_guard(wrt, self._names) for watching in self._guards}
 
-    def _undo(self, guard: Guard, running: _Running) -> None:
-        guard.undo(running.call)
+    def _undo(self, running: _Running) -> None:
+        for guard in self._guards.values():
+            guard.undo(running.call)
         running.call.go_back()
         running.randomness.restore()
 
-    def _replay(self, call: StepCall, step: int, fault: str | None, reading: Reading, team: Team | None) -> BadStep:
-        """Check the undone step and make its exception. `fault` is None if only another worker's step went bad."""
+    def _replay(self, running: _Running, bad: _Bad) -> BadStep:
+        """Check the undone step and make its exception."""
+        (step, fault, reading, team), call = bad, running.call
         incident = Incident(step, fault or "", self.samples.history(), is_scaled=reading.loss_scale is not None)
-        report = replay(call, self._wrt, incident, reading, is_alone=team is None)
+        fed = replace(call, adapt=lambda target: running.feeds.fed(call.adapt(target)))
+        report = replay(fed, self._wrt, incident, reading, is_alone=team is None)
         call.go_back()
         if team is not None:
             report = report_of_origin(team, report)

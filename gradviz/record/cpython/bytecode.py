@@ -71,6 +71,22 @@ def is_jumping_back(frame: FrameType) -> bool:
     return "JUMP_BACKWARD" in name and name != "JUMP_BACKWARD_NO_INTERRUPT"
 
 
+def is_repeating(frame: FrameType, offset: int) -> bool:
+    """Whether the frame is about to go back to this offset, or to before it."""
+    jumps = (each for each in dis.get_instructions(frame.f_code) if each.offset == frame.f_lasti)
+    return is_jumping_back(frame) and any(jump.argval <= offset for jump in jumps)
+
+
+def is_entering_handler(frame: FrameType) -> bool:
+    """Whether an exception has just led the frame to a handler, and is not yet `sys.exception()`, or to a `with`."""
+    return _running_instruction(frame) in ("PUSH_EXC_INFO", "WITH_EXCEPT_START")
+
+
+def is_returning(frame: FrameType) -> bool:
+    """Whether a frame that is being left returns or yields, and is not left by an exception."""
+    return _running_instruction(frame).startswith(("RETURN_", "YIELD_", "RESUME"))
+
+
 def is_calling(frame: FrameType) -> bool:
     """Whether the frame is at a call that its source spells out, unlike that of an operator or a finaliser."""
     return "CALL" in _running_instruction(frame)

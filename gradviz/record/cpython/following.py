@@ -9,8 +9,10 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import partial
 from threading import get_ident
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 _OUTLIVES_ITS_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -75,7 +77,7 @@ class _ByMonitoring:
         self._tool, self._followed = None, {}
 
     def _on_line(self, code: CodeType, line: int) -> None:
-        if get_ident() == self._thread and line not in self._followed[id(code)][1]:
+        if get_ident() == self._thread and id(code) in self._followed and line not in self._followed[id(code)][1]:
             self._listener.on_reach(sys._getframe(1))
 
     def _on_instruction(self, code: CodeType, offset: int) -> object:
@@ -93,10 +95,12 @@ class _ByMonitoring:
 
 
 class _ByTracing:
+    """Leaves a debugger's trace function in place, and passes its events on. A native one is put aside meanwhile."""
+
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
         self._thread = get_ident()
-        self._outer_tracer = sys.gettrace()
+        self._put_aside: Any = None
         self._fine_lines: dict[int, set[int]] = {}  # by the id of a followed function's code
         self._traced: dict[int, CodeType] = {}  # the functions whose calls are looked at, by id
         self._skipped: tuple[int, CodeType] | None = None  # the call for which tracing is off, with its frame's id
@@ -105,11 +109,10 @@ class _ByTracing:
     def follow(self, frame: FrameType, callers: Iterable[FrameType], fine_lines: Collection[int]) -> None:
         self._fine_lines.setdefault(id(frame.f_code), set()).update(fine_lines)
         self._traced |= {id(each.f_code): each.f_code for each in (frame, *callers)}
-        frame.f_trace, frame.f_trace_opcodes = self._on_event, True
-        self._resume()
+        self._hold(id(frame))
 
     def catch_up(self, is_unwinding: bool = False) -> bool:
-        is_complete = self._skipped is None or _is_running(self._skipped[0])
+        is_complete = self._skipped is None or _running_frame(self._skipped[0]) is not None
         if self._skipped is not None and not is_complete:  # something keeps its frames, so its end cannot be seen
             self._traced[id(self._skipped[1])] = self._skipped[1]
         self._is_unwinding = is_unwinding  # a traceback keeps frames too
@@ -118,30 +121,49 @@ class _ByTracing:
         return is_complete
 
     def close(self) -> None:
-        if self._fine_lines:
-            sys.settrace(self._outer_tracer)
-        self._fine_lines, self._traced, self._skipped = {}, {}, None
+        was_following, self._fine_lines, self._traced, self._skipped = bool(self._fine_lines), {}, {}, None
+        if was_following and sys.gettrace() in (None, self._on_call):
+            sys.settrace(self._put_aside)
+        frame: FrameType | None = sys._getframe() if was_following else None
+        while frame is not None:
+            if isinstance(tracer := frame.f_trace, _Tracer) and tracer.owner is self:
+                frame.f_trace, frame.f_trace_opcodes = tracer.other, False
+            frame = frame.f_back
+
+    def _hold(self, frame_id: int) -> None:
+        """Trace the frame if it is still running. Python drops a tracer that raises, and a debugger replaces it."""
+        frame = _running_frame(frame_id)
+        if frame is not None and id(frame.f_code) in self._fine_lines:
+            if not isinstance(frame.f_trace, _Tracer) or frame.f_trace.on_event is None:
+                frame.f_trace = self._tracer_for(frame)
+            frame.f_trace_opcodes = True
+            self._resume()
+
+    def _tracer_for(self, frame: FrameType) -> _Tracer:
+        other = None if isinstance(frame.f_trace, _Tracer) else frame.f_trace
+        return _Tracer(self, partial(self._hold, id(frame)), self._on_event, other if _is_in_python(other) else None)
 
     def _resume(self) -> None:
         if self._fine_lines and get_ident() == self._thread:
             self._skipped = None
-            sys.settrace(self._on_call)
+            if not _is_in_python(tracer := sys.gettrace()):
+                self._put_aside = tracer or self._put_aside
+                sys.settrace(self._on_call)
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
         if id(code) in self._fine_lines:
-            return self._on_event
+            return None if isinstance(frame.f_trace, _Tracer) else self._tracer_for(frame)
         if id(code) not in self._traced and not code.co_flags & _OUTLIVES_ITS_CALL and not self._is_unwinding:
             self._skipped = skipped = id(frame), code
-            frame.f_trace = _Farewell(lambda: self._skipped is skipped and self._resume())
+            frame.f_trace = _Tracer(self, lambda: self._skipped is skipped and self._resume())
             sys.settrace(None)
         return None
 
-    def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
-        fine_lines = self._fine_lines.get(id(frame.f_code))
-        if fine_lines is None:
-            frame.f_trace, frame.f_trace_opcodes = None, False
-        elif event == "return":
+    def _on_event(self, frame: FrameType, event: str) -> None:
+        if (fine_lines := self._fine_lines.get(id(frame.f_code))) is None:
+            return
+        if event == "return":
             self._listener.on_leave(frame)
         elif event != "exception":
             frame.f_trace_opcodes = frame.f_lineno in fine_lines
@@ -149,21 +171,32 @@ class _ByTracing:
                 self._listener.on_reach(frame)
 
 
-class _Farewell:
-    """Stands as a frame's trace function, so that it is freed, and acts, when the call ends."""
+@dataclass(slots=True)
+class _Tracer:
+    """A frame's trace function, which acts when it is freed: as the call ends, or as it is taken from the frame."""
 
-    def __init__(self, action: Callable[[], object]) -> None:
-        self._action = action
+    owner: _ByTracing
+    on_freed: Callable[[], object]
+    on_event: Callable[[FrameType, str], None] | None = None
+    other: Any = None  # a debugger's
 
-    def __call__(self, *event: object) -> None:
-        """Ignore the frame's events."""
+    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
+        if self.other is not None and event != "opcode":
+            self.other = self.other(frame, event, argument) or self.other
+        if self.on_event is not None:
+            self.on_event(frame, event)
 
     def __del__(self) -> None:
-        self._action()
+        self.on_freed()
 
 
-def _is_running(frame_id: int) -> bool:
+def _is_in_python(tracer: object) -> bool:
+    """Say whether it is a trace function under which each frame's own is called."""
+    return isinstance(tracer, FunctionType | MethodType | partial)
+
+
+def _running_frame(frame_id: int) -> FrameType | None:
     frame: FrameType | None = sys._getframe()
     while frame is not None and id(frame) != frame_id:
         frame = frame.f_back
-    return frame is not None
+    return frame

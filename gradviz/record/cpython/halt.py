@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -31,7 +31,9 @@ class LoopBreaker:
     swallowed a Halt, and lasts only until that code has ended.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tracer: Callable[[FrameType, str, object], None] | None = None) -> None:
+        """`tracer` is told of each instruction, and may raise something else or at other loops."""
+        self._tracer = tracer or _halt_at_a_jump_back
         self._frames: dict[FrameType, tuple[Any, bool]] = {}  # with how they were traced
         self._outer_tracer: Any = None
 
@@ -54,7 +56,7 @@ class LoopBreaker:
         if frame not in self._frames:
             return
         # Python drops a tracer that raises, and stops tracing. An outer loop may swallow that Halt too.
-        tracer = partial(_halt_at_a_jump_back)
+        tracer = partial(self._tracer)
         weakref.finalize(tracer, self._trace, frame).atexit = False
         frame.f_trace_opcodes, frame.f_trace = True, tracer
         sys.settrace(_ignore_new_frames)

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from gradviz.paths import is_own_file
 
 T = TypeVar("T")
-_PROTECTED_FUNCTIONS = frozenset({"__enter__", "__exit__", "enter_context", "uninterrupted"})
+_PROTECTED_FUNCTIONS = frozenset({"__enter__", "__exit__", "__del__", "enter_context", "uninterrupted"})
 
 
 class _Handler:

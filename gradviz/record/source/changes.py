@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from types import CodeType
 
 from gradviz.record.source.files import is_top_level
+from gradviz.record.source.loop_bodies import origin_of
 
 
 def has_changed(lines: Sequence[str], ran: Collection[CodeType]) -> bool:
@@ -21,6 +22,7 @@ def has_changed(lines: Sequence[str], ran: Collection[CodeType]) -> bool:
     written: dict[str, list[CodeType]] = {}
     for code in _with_inner(module):
         written.setdefault(code.co_name, []).append(code)
+    ran = [origin.code if (origin := origin_of(code)) else code for code in ran]
     return not all(any(_is_source_of(twin, code) for twin in written.get(code.co_name, ())) for code in ran)
 
 

@@ -44,7 +44,9 @@ def made(form, bad_step=None):
     if bad_step is not None:
         # An actor-critic's actor is made bad: the critic has then had its update, which must be undone.
         net = getattr(agent, "actor", getattr(agent, "q_net", agent.policy))
-        clock, is_late = (agent.critic.optimizer, algorithm is sb3.TD3) if hasattr(agent, "critic") else (agent.policy.optimizer, 0)
+        clock, is_late = (
+            (agent.critic.optimizer, algorithm is sb3.TD3) if hasattr(agent, "critic") else (agent.policy.optimizer, 0)
+        )
         net.features_extractor.is_good = lambda: not torch.is_grad_enabled() or updates(clock) < bad_step + is_late
     return agent
 
