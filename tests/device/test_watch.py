@@ -10,6 +10,7 @@ from torch import nn
 
 import gradviz
 from gradviz.backends.torch.watching import undo
+from gradviz.record import renewal
 
 X = data(4, 8).to(DEVICE)
 
@@ -116,6 +117,23 @@ def test_a_nearly_full_device_is_watched_and_its_bad_step_undone(optimizers):
     assert training.bits() == before
 
 
+def test_a_nearly_full_device_goes_back_to_the_copy_on_the_host(monkeypatch):
+    monkeypatch.setattr(renewal, "SHARE_OF_TIME", 1e-9)
+    others = live_bytes()
+    training = Large(optimizers=1)
+    meters.capacity = int(others + 1.25 * (training.peak - others))
+    watcher = gradviz.watch(training.step)
+    watcher(training.x)
+    training.model.zero_grad()
+    before = training.bits()
+    for _ in range(2):
+        watcher(training.x)
+    training.optimizers[0].param_groups[0]["lr"] = float("nan")
+    with pytest.raises(gradviz.BadStep, match=r"At step 3, the update .* before step 1\."):
+        watcher(training.x)
+    assert training.bits() == before
+
+
 def test_a_bad_first_step_is_undone_from_the_host():
     training = Large(optimizers=1)
     training.model[0].bias.data[0] = -0.0
@@ -132,7 +150,8 @@ def test_a_bad_first_step_is_undone_from_the_host():
 
 
 @pytest.mark.parametrize("optimizers", [1, 2])
-def test_with_memory_to_spare_no_weights_cross_to_the_host_after_the_first_steps(optimizers):
+def test_with_memory_to_spare_no_weights_cross_to_the_host_after_the_first_steps(optimizers, monkeypatch):
+    monkeypatch.setattr(renewal, "SHARE_OF_TIME", 1e-9)  # so that a stalled machine earns no renewal
     training = Large(optimizers)
     watcher = gradviz.watch(training.step)
     for _ in range(2):

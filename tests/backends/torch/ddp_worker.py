@@ -6,7 +6,9 @@ import sys
 from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -14,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradviz
 from gradviz.backends.torch.watching import undo
+from gradviz.record import renewal
 
 RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
 STEPS = 6
@@ -55,6 +58,8 @@ def training(wrapping="plain", micro_batches=1, has_spare=None):
                 loss = loss + (math.inf if fault == "loss" else 0)
                 loss.backward()
         dist.all_reduce(loss.detach())
+        if fault == "update":
+            optimizer.param_groups[0]["lr"] = math.nan
         optimizer.step()
         dist.barrier()
 
@@ -84,6 +89,19 @@ def watched(fault, culprit=1, at=3, **form):
                 seen = {"text": str(bad), "kind": finding.kind, "code": finding.source and finding.source.code}
         watcher(number)
     return seen | {"goes on": weights(model) == undisturbed(**form)}
+
+
+def going_back():
+    """Only one worker's clock asks for renewals, and only the other's update goes bad."""
+    model, step = training()
+    with patch.multiple(renewal, HEAD_START=0, SHARE_OF_TIME=1e-9 if RANK else 1e9):
+        watcher, states = gradviz.watch(step), []
+        for number in range(12):
+            states.append(weights(model))
+            watcher(number)
+        with pytest.raises(gradviz.BadStep) as bad:
+            watcher(12, "update" if RANK else None)
+    return {"text": str(bad.value), "is at": states.index(weights(model))}
 
 
 def checked_alone(wrapping, is_armed):
@@ -150,6 +168,7 @@ def main():
         seen[f"check, {wrapping}"] = checked_alone(wrapping, is_armed=False)
     seen["check, armed"] = checked_alone("plain", is_armed=True)
     seen["gathering"] = gathering()
+    seen["going back"] = going_back()
     seen["unused"] = unused()
     (FOLDER / f"{RANK}.json").write_text(json.dumps(seen))
     dist.destroy_process_group()

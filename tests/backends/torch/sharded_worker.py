@@ -361,11 +361,16 @@ def raising_alone():
     MESHES["impatient"] = DeviceMesh.from_group(group, "cpu")
     training = Training(partial(fsdp, mesh="impatient"))
     watcher = gradviz.watch(training.step)
+
+    def shares():
+        return [(weight.to_local().tolist(), weight.grad) for weight in training.model.parameters()]
+
+    before = shares()
     dist.barrier()
     with patch.object(shards, "PATIENCE", timedelta(seconds=0.1)), pytest.raises(RuntimeError) as raised:
         watcher(0, "raise" if RANK else None)
     dist.barrier()
-    return [str(raised.value), *getattr(raised.value, "__notes__", [])]
+    return [str(raised.value), *getattr(raised.value, "__notes__", []), shares() == before]
 
 
 def lean(scenario, *args):

@@ -20,6 +20,9 @@ def test_two_workers(tmp_path):
             assert_stopped(worker[f"raise, {wrapping}"], "backward_error", "hidden += 1")
             assert_stopped(worker[f"raise at once, {wrapping}"], "backward_error", "hidden += 1", step=0)
         assert_names_the_unused(worker["unused"])
+        assert worker["going back"]["text"].startswith("At step 12 on worker 1, the update made a weight NaN")
+        assert "from before step 9." in worker["going back"]["text"]
+        assert worker["going back"]["is at"] == 9
     for scenario in (*WRAPPINGS, "armed"):
         assert seen[0][f"check, {scenario}"] == {"states": [], "goes on": True}
         assert seen[1][f"check, {scenario}"] == {"states": [[None, "flowing"]], "goes on": True}

@@ -60,9 +60,10 @@ def test_other_habits_and_a_lean_log(tmp_path):
     for form in ("fsdp", "tensor"):
         assert_located([seen[f"lean backward {form}"] for seen in workers], "backward", culprit=1, form=form)
     assert_questions(workers[1]["lean questions fsdp"], workers[1]["lean questions tensor"])
-    error, note = workers[1]["raising alone"]
+    error, note, is_undone = workers[1]["raising alone"]
     assert "modified by an inplace operation" in error
-    assert "could not undo the step" in note
+    assert "undid the step on this worker" in note
+    assert is_undone
 
 
 @pytest.mark.slow

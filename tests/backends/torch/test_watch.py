@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import gradviz
 from gradviz.backends.torch.watching import norms as norm_reading
+from gradviz.backends.torch.watching import undo
+from gradviz.record import renewal
 
 
 def batches(count, poisoned=None):
@@ -130,16 +132,23 @@ def test_a_gradient_whose_squares_leave_the_range_is_fine(dtype, size):
     assert watcher.history["weight"] == ([0], [pytest.approx(2 * size, rel=1e-3, abs=0)])
 
 
-def test_on_a_device_a_step_waits_once(monkeypatch):
+def test_on_a_device_a_large_models_step_waits_once_before_its_update_and_once_after(monkeypatch):
     """The CPU stands in for one: this shows the order of things, and nothing about a real device."""
     waits, fetched = [], norm_reading._fetched
     monkeypatch.setattr(norm_reading, "_are_on_host", lambda tensors: False)
     monkeypatch.setattr(
         norm_reading, "_fetched", lambda scalars: (waits.extend([1] * bool(scalars)), fetched(scalars))[1]
     )
-    model = network()
-    assert stop_of(gradviz.watch(step_of(model), every=2), batches(6, poisoned=5)).step == 5
+    monkeypatch.setattr(undo, "SMALL_MODEL", 0)
+    monkeypatch.setattr(renewal, "HEAD_START", 0)
+    monkeypatch.setattr(renewal, "SHARE_OF_TIME", 1e-9)
+    model, data = network(), batches(6, poisoned=5)
+    watcher = gradviz.watch(step_of(model))
+    train(watcher, data[:2])
+    waits.clear()
+    train(watcher, data[2:5])
     assert len(waits) == 6
+    assert stop_of(watcher, data[5:]).step == 5
     assert all(weight.isfinite().all() for weight in model.parameters())
 
 

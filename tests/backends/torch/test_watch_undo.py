@@ -10,6 +10,7 @@ from torch import nn
 
 import gradviz
 from gradviz.backends.torch.watching import undo
+from gradviz.record import renewal
 
 STEPS = 7
 
@@ -140,6 +141,17 @@ def with_closure():
     return step, [model, optimizer]
 
 
+def one_closure():
+    """As Lightning steps."""
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+    def step(number, x, y):
+        optimizer.step(closure=lambda: (optimizer.zero_grad(), error(model, x, y).backward()))
+
+    return step, [model, optimizer]
+
+
 def inside_the_pass():
     model = network()
     optimizers = {weight: torch.optim.Adam([weight], 0.01) for weight in model.parameters()}
@@ -191,9 +203,9 @@ def out_of_sight():
 
 
 FORMS = [plain, accumulating, adversarial, twice, by_hand, rebinding, edited_first, with_closure]
-FORMS += [inside_the_pass, only_backward, carrying, out_of_sight]
+FORMS += [one_closure, inside_the_pass, only_backward, carrying, out_of_sight]
 # Keeping the old gradients that these throw away would cost a large model as much memory as its weights.
-DROP_GRADIENTS_FIRST = [plain, edited_first, carrying, out_of_sight]
+DROP_GRADIENTS_FIRST = [plain, one_closure, edited_first, carrying, out_of_sight]
 
 
 def contents(item):
@@ -223,6 +235,8 @@ def poisoned(number):
 def large(monkeypatch):
     """Treats the models as if they were too large to be copied without need."""
     monkeypatch.setattr(undo, "SMALL_MODEL", 0)
+    monkeypatch.setattr(renewal, "HEAD_START", 0)
+    monkeypatch.setattr(renewal, "SHARE_OF_TIME", 1e-9)
 
 
 @pytest.mark.parametrize(("bad_at", "is_large"), [(0, False), (4, False), (4, True)])
@@ -264,47 +278,202 @@ def test_a_model_that_is_new_or_lazy_at_the_bad_step_keeps_its_statistics():
         assert contents(list(norm.buffers())) == [[0] * 4, [1] * 4, 0]
 
 
-def test_a_plain_step_of_a_large_model_copies_no_weights(large):
+@pytest.mark.parametrize("has_closure", [False, True])
+def test_a_plain_step_of_a_large_model_copies_nothing_and_reads_the_model_twice(large, has_closure):
     model = nn.Linear(500, 500)
     optimizer = torch.optim.Adam(model.parameters())
 
-    def step():
+    def closure():
         optimizer.zero_grad()
         model(torch.ones(500)).sum().backward()
-        optimizer.step()
+        nn.utils.clip_grad_value_(model.parameters(), 0.5)
 
-    class Copies(torch.utils._python_dispatch.TorchDispatchMode):
-        elements = 0
+    def step():
+        optimizer.step(closure if has_closure else closure())
+
+    class Work(torch.utils._python_dispatch.TorchDispatchMode):
+        copied = read = 0
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if "copy_" in str(function) or "clone" in str(function):
-                self.elements += sum(each.numel() for each in (args[0] if type(args[0]) is list else args[:1]))
+            if any(word in str(function) for word in ("copy_", "clone", "norm")):
+                size = sum(each.numel() for each in (args[0] if type(args[0]) is list else args[:1]))
+                self.read += size * ("norm" in str(function))
+                self.copied += size * ("norm" not in str(function))
             return function(*args, **(kwargs or {}))
 
     watcher, counts = gradviz.watch(step), []
-    for _ in range(2):
-        with Copies() as copies:
+    for _ in range(3):
+        with Work() as work:
             watcher()
-        counts.append(copies.elements)
-    assert counts[1] < 500 * 500 <= counts[0]
+        counts.append(work)
+    assert counts[2].copied < 500 < 500 * 500 <= counts[0].copied
+    assert counts[2].read == 2 * 500 * 501
 
 
-def test_a_large_model_whose_step_changes_its_form_says_what_stays(large):
-    model = network()
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+class Mishaps:
+    """A regular training, in which one step does something that none before it has done."""
 
-    def step(number, x, y):
-        for target in (0, y) if number >= 3 else (y,):
+    def __init__(self):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 1))
+        self.optimizer = torch.optim.Adam(self.model.parameters(), 0.01)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+        self.saved = []
+
+    def step(self, number, mishap=None):
+        (_, x, y), weight = batch(number), self.model[0].weight
+        if mishap == "write by hand":
+            weight.detach().mul_(0.5)
+        if mishap == "write through data":
+            weight.data[0, 0] = math.nan
+        self.optimizer.zero_grad()
+        error(self.model, x, poisoned(number)[2] if mishap == "write by hand" else y).backward()
+        if mishap in ("gradient", "state"):
+            weight.grad.data[0, 0] = math.nan if mishap == "gradient" else 1e30
+        if mishap == "update":
+            self.optimizer.param_groups[0]["lr"] = math.nan
+        self.optimizer.step()
+        self.saved.append(contents(list(self.model.parameters())))
+        if mishap == "write afterwards":
+            weight.detach().div_(0)
+        if mishap == "second update":
+            error(self.model, *poisoned(number)[1:]).backward()
+            self.optimizer.step()
+        self.scheduler.step()
+
+    def state(self):
+        return contents([self.model.state_dict(), self.optimizer, self.scheduler])
+
+    @classmethod
+    def state_before(cls, number):
+        plain = cls()
+        for each in range(number):
+            plain.step(each)
+        return plain.state()
+
+
+MISHAPS = ["second update", "write by hand", "write through data", "write afterwards", "gradient", "update"]
+
+
+@pytest.mark.parametrize(("share_of_time", "back_to"), [(1e-9, 1), (1e9, 5)])
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_a_large_model_goes_back_to_the_step_that_is_named(large, monkeypatch, mishap, share_of_time, back_to):
+    monkeypatch.setattr(renewal, "SHARE_OF_TIME", share_of_time)
+    training = Mishaps()
+    watcher = gradviz.watch(training.step)
+    for number in range(5):
+        watcher(number)
+    with pytest.raises(gradviz.BadStep, match=rf"At step 5, .* from before step {back_to}\.") as caught:
+        watcher(5, mishap)
+    assert "in part" not in str(caught.value)
+    assert training.state() == Mishaps.state_before(back_to)
+    assert "nan" not in str(training.saved)
+    for number in range(back_to, 7):
+        watcher(number)
+    assert training.state() == Mishaps.state_before(7)
+
+
+def test_an_older_state_does_not_take_back_a_checkpoint_that_was_loaded(large):
+    training = Mishaps()
+    watcher = gradviz.watch(training.step)
+    for number in range(4):
+        watcher(number)
+    training.model.load_state_dict(Mishaps().model.state_dict())
+    before = training.state()
+    watcher(4)
+    with pytest.raises(gradviz.BadStep, match=r"from before step 4\."):
+        watcher(5, "update")
+    assert training.state() == before
+
+
+def test_a_host_without_room_for_a_copy_is_not_filled_and_that_is_said(large, monkeypatch):
+    monkeypatch.setattr(renewal, "_free_memory", lambda: 100)
+    training = Mishaps()
+    watcher = gradviz.watch(training.step)
+    for number in range(3):
+        watcher(number)
+    with pytest.raises(gradviz.BadStep, match=r"The step was undone\."):
+        watcher(3, "gradient")
+    assert training.state() == Mishaps.state_before(3)
+    with pytest.raises(gradviz.BadStep, match="no room for a copy"):
+        watcher(3, "update")
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_huge_gradient_that_leaves_adam_stuck_is_a_bad_step(is_large, request):
+    if is_large:
+        request.getfixturevalue("large")
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(size):
+        optimizer.zero_grad()
+        model(torch.full((4,), size)).sum().backward()
+        optimizer.step()
+
+    watcher, states = gradviz.watch(step), []
+    for _ in range(4):
+        states.append(contents([model.state_dict(), optimizer]))
+        watcher(1.0)
+    states.append(contents([model.state_dict(), optimizer]))
+    with pytest.raises(gradviz.BadStep, match=r"At step 4, the update made the optimizer's state NaN or Inf"):
+        watcher(1e30)
+    assert contents([model.state_dict(), optimizer]) == states[1 if is_large else 4]
+    step(1e30)
+    assert model.weight.isfinite().all()
+    assert optimizer.state[model.weight]["exp_avg_sq"].isinf().all()
+
+
+def test_float16_adam_stops_at_its_own_update_and_is_explained():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1)).half()
+    optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(16, 4).half()
+    before = contents([model, optimizer])
+
+    def step():
+        (model(x) - 1).square().mean().backward()
+        optimizer.step()
+
+    with pytest.raises(gradviz.BadStep, match="At step 0, the update made a weight NaN or Inf") as caught:
+        gradviz.watch(step)()
+    finding = caught.value.report.findings[0]
+    assert (finding.kind, finding.source.code) == ("step_size", "optimizer.step()")
+    assert "eps" in finding.fix
+    assert contents([model, optimizer]) == before
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_mask_of_minus_infinity_in_a_weight_is_no_fault(is_large, request):
+    if is_large:
+        request.getfixturevalue("large")
+    model = nn.Linear(4, 3)
+    model.bias.data[0] = -math.inf
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+
+    def step():
+        optimizer.zero_grad()
+        (loss := model(torch.ones(4)).softmax(0)[1]).backward()
+        optimizer.step()
+        return loss.item()
+
+    watcher = gradviz.watch(step, every=2)
+    losses = [watcher() for _ in range(5)]
+    assert losses[-1] < losses[0]
+
+
+def test_a_model_just_too_large_to_copy_at_every_step_loses_no_early_step():
+    model = nn.Sequential(nn.Linear(4, 1200), nn.Linear(1200, 1200), nn.Linear(1200, 1))
+    optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(2, 4)
+
+    def step(number):
+        for root in (torch.square, torch.sqrt)[: 1 + (number == 5)]:
             optimizer.zero_grad()
-            error(model, x, target).backward()
+            root(model(x) * (root is torch.square)).mean().backward()
             optimizer.step()
 
     watcher = gradviz.watch(step)
-    for number in range(3):
-        watcher(*batch(number))
-    with pytest.raises(gradviz.BadStep, match="undone only in part"):
-        watcher(*poisoned(3))
-    before = contents(model)
-    with pytest.raises(gradviz.BadStep, match=r"The step was undone\."):
-        watcher(*poisoned(4))
-    assert contents(model) == before
+    with pytest.raises(gradviz.BadStep, match=r"At step 5, .* The step was undone\."):
+        for number in range(9):
+            before = model[1].weight.clone()
+            watcher(number)
+    assert before.equal(model[1].weight)

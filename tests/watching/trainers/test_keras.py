@@ -2,7 +2,6 @@
 
 import pytest
 from support.outside import run_python
-
 from watching.trainers import keras_fit
 
 

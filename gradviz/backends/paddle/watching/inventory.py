@@ -124,7 +124,7 @@ class Inventory:
         return [parameter for parameter in self.parameters.values() if id(parameter) not in known]
 
     def is_weight(self, tensor: Tensor) -> bool:
-        """Say whether this is a parameter, is in an optimizer or in `wrt`, or belongs to a run that trains no parameter."""
+        """Say whether this is a parameter, is in an optimizer or in `wrt`, or if the run trains no parameter."""
         is_named = tensor.persistable or id(tensor) in self._asked or id(tensor) in self.held
         return is_named or not any(leaf.persistable for leaf in self.trained())
 
