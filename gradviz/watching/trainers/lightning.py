@@ -20,7 +20,7 @@ def adapt(trainer: Any, steps: Steps, patches: Patches) -> None:
     """Patch the loops' classes, and not the trainer, which a strategy may pickle."""
 
     def run(progress: Any, original: Callable[..., Any], loop: Any, /, *args: Any) -> Any:
-        if loop.trainer is not trainer:
+        if loop.trainer is not trainer or _is_finding_rate(trainer):
             return original(loop, *args)
         steps.count = trainer.global_step
         return steps.run(_step(partial(original, loop), args, trainer, progress))
@@ -31,20 +31,21 @@ def adapt(trainer: Any, steps: Steps, patches: Patches) -> None:
     patches.wrap(type(manual), "run", partial(run, manual.optim_step_progress))
 
 
+def _is_finding_rate(trainer: Any) -> bool:
+    """Say whether `lr_find` is running, which trains until the loss diverges and then puts the weights back."""
+    return any(type(callback).__name__ == "_LRCallback" for callback in trainer.callbacks)
+
+
 def _step(run: Callable[..., Any], args: tuple[Any, ...], trainer: Any, progress: Any) -> StepCall:
     """Make the call of one step. The last of `args` holds what `training_step` is given."""
     inputs = args[-1]
-    restores = [partial(progress.load_state_dict, progress.state_dict()), partial(_end_timing, trainer.profiler)]
-    if "any" in inputs:  # the step takes a `dataloader_iter`
-        inputs["any"] = _Rewindable(inputs["any"])
-        restores.append(inputs["any"].rewind)
+    restores: list[Any] = [partial(progress.load_state_dict, progress.state_dict()), partial(_end_timing, trainer)]
     batch = next(iter(inputs.values()))
-    return StepCall(
-        run,
-        args,
-        names=partial(dict, model=trainer.lightning_module, optimizers=trainer.optimizers, batch=batch),
-        go_back=partial(_call_all, restores if "any" in inputs else [*restores, keep_batch(batch)]),
-    )
+    if "any" in inputs:  # the step takes a `dataloader_iter`
+        inputs["any"] = batch = _Rewindable(batch)
+    restores.append(batch.rewind if isinstance(batch, _Rewindable) else keep_batch(batch))
+    names = partial(dict, model=trainer.lightning_module, optimizers=trainer.optimizers, batch=batch)
+    return StepCall(run, args, names=names, go_back=partial(_call_all, restores))
 
 
 def _call_all(restores: list[Any]) -> None:
@@ -52,10 +53,10 @@ def _call_all(restores: list[Any]) -> None:
         restore()
 
 
-def _end_timing(profiler: Any) -> None:
+def _end_timing(trainer: Any) -> None:
     """Stop timing an update that was cut short, since the profiler would refuse to time the next."""
     with suppress(ValueError):
-        profiler.stop("optimizer_step")
+        trainer.profiler.stop("optimizer_step")
 
 
 class _Rewindable(Iterator[Any]):

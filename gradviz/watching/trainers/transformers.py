@@ -43,6 +43,7 @@ def _train(trainer: Any, steps: Steps, original: Callable[..., Any], /, *args: A
 def _begin_step(
     trainer: Any, steps: Steps, original: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    """Put up the guards, and run `training_step`. They stay up for the update."""
     if not is_checking():
         steps.end()  # of a subclass's loop that calls no callback
         steps.count = trainer.state.global_step

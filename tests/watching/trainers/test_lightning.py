@@ -1,5 +1,6 @@
 """Lightning under a watcher. The oracle is the same trainer, unwatched."""
 
+import math
 import pickle
 
 import lightning
@@ -9,6 +10,8 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
+from support.outside import run_python
 from support.trained import assert_blames, assert_identical, rows, small_net, state_of
 from support.watched import run_watched
 
@@ -198,6 +201,15 @@ def test_nothing_is_left_behind_and_a_resumed_run_counts_on(home):
     assert stopped(*made(max_epochs=2), BAD_BATCH, ckpt_path=checkpoint).step == 12 + BAD_BATCH
 
 
+def test_a_search_for_the_learning_rate_may_diverge():
+    model, trainer = made()
+    loader = torch.utils.data.DataLoader(rows(bad_row=13), batch_size=4)
+    with gradviz.watch(trainer):
+        finder = Tuner(trainer).lr_find(model, loader, num_training=6, update_attr=False)
+        fit(model, trainer)
+    assert math.isnan(finder.results["loss"][-1]) and trainer.global_step == 12
+
+
 def test_a_toggle_works_after_the_trainer_has_ended():
     report = stopped(*made(), BAD_BATCH).report
     assert "nonfinite_backward" not in [each.kind for each in report.rerun(stop=[report.findings[0].node]).findings]
@@ -251,3 +263,12 @@ def test_a_script_is_watched_by_itself(block):
     outcome = run_watched(script.replace("BAD_INDICES", "[None, 7]"))
     assert outcome.bad_step.step == 7 and "index != bad_index" in outcome.culprit
     assert outcome.names["model"].layer.weight.isfinite().all()
+
+
+@pytest.mark.slow
+def test_the_workers_that_lightning_starts_are_watched_too(home):
+    script = SCRIPT.replace("BLOCK", "contextlib.nullcontext()").replace("BAD_INDICES", "[3]")
+    script = script.replace("max_epochs=1", "max_epochs=1, accelerator='cpu', devices=2, strategy='ddp'")
+    (home / "train.py").write_text(script.replace("!= bad_index", "!= bad_index * self.global_rank or not index"))
+    done = run_python("-m", "gradviz", "run", "--watch", "train.py", folder=home)
+    assert done.returncode == 1 and done.stdout.count("Step 3, worker 1") == 1, done.stdout + done.stderr
