@@ -28,6 +28,10 @@ from gradviz.trace.roles import Role
 _CUTS = frozenset({Kind.STOP_GRADIENT, Kind.NON_DIFFERENTIABLE, Kind.LEFT_GRAPH, Kind.NOT_RECORDED, Kind.UNUSED})
 _INNER_UPDATES = 1_000  # a step is checked whole, also if it holds a training loop of its own
 _MAY_DIFFER = "Something that the step reads could not be put back, such as an iterator or a generator of its own."
+_STATE_NOT_READ = (
+    "A check does not read the optimizer's state after an update. The square of a large gradient can overflow there: "
+    "clip the gradients, and keep the weights in float32."
+)
 _DID_NOT_FIT = "It ran out of memory: check the step on a part of this batch at a time."
 
 
@@ -101,7 +105,9 @@ def _not_shown(report: Report, incident: Incident) -> str:
 
 
 def _likely_reason(trace: Trace, reading: Reading) -> str:
-    return _MAY_DIFFER if trace.shortage is None else _DID_NOT_FIT
+    if trace.shortage is not None:
+        return _DID_NOT_FIT
+    return _STATE_NOT_READ if reading.bad_state else _MAY_DIFFER
 
 
 def _diagnose_again(report: Report) -> None:

@@ -77,8 +77,7 @@ def test_a_healthy_run_has_the_losses_of_an_unwatched_one(watched, unwatched):
     assert watched[0] == pytest.approx(unwatched[0], rel=1e-5)
 
 
-def test_a_healthy_run_equals_an_unwatched_one_bit_for_bit(watched, unwatched, known_to_fail):
-    known_to_fail(jax="a jitted step is compiled anew to return its norms, and then rounds differently")
+def test_a_healthy_run_equals_an_unwatched_one_bit_for_bit(watched, unwatched):
     assert watched[0] == unwatched[0]
     assert_same(watched[1][-1], unwatched[1][-1])
 

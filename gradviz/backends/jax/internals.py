@@ -21,6 +21,7 @@ from jax._src import (
     config,
     core,
     custom_derivatives,
+    debugging,
     literals,
     mesh,
     pjit,
@@ -44,6 +45,7 @@ EVAL_TRACE = core.eval_trace
 JIT = pjit.jit_p
 REMAT = ad_checkpoint.remat_p
 SCAN, WHILE, COND = loops.scan_p, loops.while_p, conditionals.cond_p
+DEBUGGING = (debugging.debug_callback_p, debugging.debug_print_p)
 CALL = core.closed_call_p
 under_trace = core.set_current_trace
 unrecorded: Callable[[], AbstractContextManager[None]] = core.eval_context
@@ -53,6 +55,7 @@ _mesh_in_force = mesh.get_concrete_mesh
 _mesh_settings: Any = mesh if hasattr(mesh, "device_context") else config  # remove `config` when JAX 0.10 is dropped
 _MESH, _ABSTRACT_MESH = _mesh_settings.device_context, _mesh_settings.abstract_mesh_context_manager
 _NO_MESH = mesh.empty_concrete_mesh
+_DEBUG_EFFECTS = (debugging.DebugEffect, debugging.OrderedDebugEffect)
 _flatten = ad.ft.flatten
 _linearize = ad.linearize
 _transpose = ad.backward_pass3
@@ -188,6 +191,12 @@ def static_arguments(options: Any, count: int) -> set[int | str]:
 def origin_of(options: Any) -> object:
     """Give the name, file and line of a jitted function."""
     return options.fun_sourceinfo
+
+
+def is_library_function(function: Any) -> bool:
+    """Say whether a jitted function is JAX's own, and no wrapper that JAX has put around the user's code."""
+    module = getattr(function, "__module__", None) or ""
+    return module.startswith("jax.") and module not in (pmap.__name__, tree_util.__name__)
 
 
 def donates(options: Any) -> bool:
@@ -403,6 +412,10 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 def bodies_of(equation: Any) -> Iterator[Any]:
     """Yield the jaxprs that an equation calls, branches to or loops over."""
     yield from _jaxprs_in(equation.params)
+
+
+def has_effects_beyond_debugging(jaxpr: Any) -> bool:
+    return any(not isinstance(effect, _DEBUG_EFFECTS) for effect in jaxpr.effects)
 
 
 def takes_gradient(jaxpr: Any) -> bool:

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from gradviz.diagnose.advice import words
-from gradviz.diagnose.advice.words import number
 from gradviz.diagnose.advice.bad_leaves import spoiling_update
+from gradviz.diagnose.advice.words import number
 from gradviz.diagnose.results import Wording
 from gradviz.diagnose.training import TrainingStep
 from gradviz.trace.model import Trace

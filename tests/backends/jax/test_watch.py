@@ -16,6 +16,8 @@ from flax.training.dynamic_scale import DynamicScale
 from support.witness import Witness
 
 import gradviz
+from gradviz.backends.jax.watching import make_guard
+from gradviz.record.readings import Reading, StepCall
 
 ADAM = optax.adam(0.01)
 SLOW = pytest.mark.slow
@@ -88,7 +90,7 @@ def trained(step, data, optimizer=ADAM):
 
 def assert_same(ours, theirs):
     for one, other in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-        np.testing.assert_allclose(one, other, rtol=1e-6, atol=1e-7)
+        np.testing.assert_array_equal(one, other)
 
 
 def assert_born_at(bad_step, op, function, code):
@@ -115,18 +117,19 @@ def test_a_poisoned_batch_at_a_late_step(name):
 
 
 def test_a_healthy_run_is_the_same_compiled_once_and_sampled():
-    traces = []
+    traces, calls = [], []
 
     @jax.jit
     def step(state, x):
         traces.append(x)
+        jax.debug.callback(calls.append, x)
         return adam_step(state, x)
 
     plain = trained(step, batches(12))
     watcher = gradviz.watch(step, every=5)
     jax.tree.map(np.testing.assert_array_equal, trained(watcher, batches(12)), plain)
     trained(step, batches(2))
-    assert len(traces) == 2
+    assert (len(traces), len(calls)) == (2, 26)
     gradients = [jax.grad(loss)(trained(step, batches(at))[0], batches(at + 1)[at]) for at in (0, 5, 10)]
     assert watcher.history == {
         layer: ([0, 5, 10], pytest.approx([float(optax.tree.norm(each[layer])) for each in gradients], rel=1e-4))
@@ -411,3 +414,105 @@ def test_misuse():
     nnx = flax_nnx()
     with pytest.raises(TypeError, match="pass the function that runs one training step"):
         gradviz.watch(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+
+
+def on_one_device(step):
+    mapped = jax.pmap(step, in_axes=(None, 0), out_axes=None)
+    return lambda state, x: mapped(state, x[None])
+
+
+@pytest.mark.parametrize("form", [jax.jit, partial, pytest.param(on_one_device, marks=SLOW)])
+def test_an_update_that_makes_the_nan_is_the_bad_step(form):
+    """Without an epsilon Adam divides 0 by 0, for a weight whose feature is 0."""
+    step = form(partial(adam_step, optimizer=optax.adam(0.01, eps=0)))
+    state, x = (start(), ADAM.init(start())), batches(1)[0].at[:, 0].set(1)
+    assert np.isnan(step(state, x)[0]["hidden"]["w"]).any()
+    with pytest.raises(gradviz.BadStep, match="the update made a weight NaN") as caught:
+        gradviz.watch(step)(state, x)
+    finding = caught.value.report.findings[0]
+    assert (caught.value.step, finding.kind) == (0, "nonfinite_forward") and "The update writes it" in finding.message
+
+
+def readings_of(step, state, count, every=2):
+    """Run the step under a guard alone. Gives each step's reading, and the state before and after it."""
+    guard, found = make_guard(None, dict), []
+    for number, x in enumerate(batches(count)):
+        reading = Reading(number % every == 0)
+        with guard.around(StepCall(step, (state, x)), reading):
+            new = step(state, x)
+        found.append((reading, state, state := new[0] if len(new) == 3 else new))
+    return found
+
+
+@pytest.mark.parametrize("name", ["jit", "eager", "jitted gradient", "scan"])
+def test_a_sampled_step_tells_how_far_each_weight_moved(name):
+    reading, (old, _), (new, _) = readings_of(STEPS[name], (start(), ADAM.init(start())), 3)[2]
+    pairs = {f"{a}/{b}": (old[a][b], new[a][b]) for a in old for b in old[a]}
+    expected = {
+        path: np.linalg.norm(after - before) / np.linalg.norm(before) for path, (before, after) in pairs.items()
+    }
+    assert reading.changes == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("compiled", [jax.jit, pytest.param(lambda step: step, marks=SLOW)])
+def test_the_loss_and_an_accumulation_are_read_at_every_step(compiled):
+    optimizer = optax.MultiSteps(ADAM, 2)
+
+    @compiled
+    def step(state, x):
+        value, gradients = jax.value_and_grad(loss)(state[0], x)
+        return adam_step(state, x, optimizer, lambda *_: gradients), value, jnp.nan
+
+    found = readings_of(step, (start(), optimizer.init(start())), 4, every=9)
+    assert [reading.only_accumulates for reading, _, _ in found] == [True, False, True, False]
+    expected = [float(loss(state[0], x)) for (_, state, _), x in zip(found, batches(4), strict=True)]
+    assert [reading.loss for reading, _, _ in found] == pytest.approx(expected, rel=1e-5)
+    assert not any(reading.bad_loss or reading.bad_weight for reading, _, _ in found)
+
+
+def test_layers_are_known_by_their_class():
+    def step(model, x):
+        return eqx.filter_grad(lambda model: model(x[0]).sum())(model), None
+
+    [(reading, _, _)] = readings_of(eqx.filter_jit(step), eqx.nn.MLP(3, 1, 2, 1, key=jax.random.key(0)), 1)
+    assert reading.layer_types == {f"layers/{n}/{part}": "Linear" for n in "01" for part in ("weight", "bias")}
+
+
+def test_a_new_watcher_compiles_nothing_and_a_fix_is_taken_up(caplog):
+    feature = jnp.log
+
+    @jax.jit
+    def step(w, x):
+        return w - 0.1 * jax.grad(lambda w: jnp.sum(w * feature(x)))(w)
+
+    w, good, bad = jnp.ones(3), jnp.full(3, 2.0), -jnp.ones(3)
+    gradviz.watch(step)(w, good)
+    with pytest.raises(gradviz.BadStep):
+        gradviz.watch(step)(w, bad)
+    watcher = gradviz.watch(step)
+    with jax.log_compiles():
+        watcher(w, good)
+    assert "Compiling" not in caplog.text
+    with pytest.raises(gradviz.BadStep):
+        watcher(w, bad)
+    feature = jnp.square
+    np.testing.assert_allclose(watcher(w, bad), 0.9)
+
+
+@pytest.mark.parametrize("compiled", [jax.jit, lambda step: step], ids=["jit", "eager"])
+def test_a_reference_that_is_no_argument_is_put_back_and_a_callback_runs_once(compiled):
+    w, count, calls = jax.new_ref(jnp.ones(3)), jax.new_ref(jnp.zeros(())), Witness()
+
+    @compiled
+    def step(x):
+        count[...] += 1
+        jax.debug.callback(calls.append, x)
+        w[...] -= 0.1 * jax.grad(lambda w: jnp.sum(w * jnp.log(x)))(w[...])
+
+    watcher, data = gradviz.watch(step, every=1), batches(3, poisoned=[2])
+    for x in data[:2]:
+        watcher(x)
+    assert len(calls) == 2
+    with pytest.raises(gradviz.BadStep):
+        watcher(data[2])
+    assert count[...] == 2 and np.isfinite(w[...]).all()

@@ -9,16 +9,26 @@ from threading import get_ident
 import jax
 
 _CONTEXT = jax.make_user_context()
-_PROBES = count(-1, -1)
+_IN_PLACE, _BESIDE = range(2)
+_PROBES = count()
 
 
 def tapping() -> AbstractContextManager[object]:
     """Give the context in which hooks act. All watchers of a thread share it, so a new one compiles nothing anew."""
-    return _CONTEXT(get_ident())  # type: ignore[no-any-return]
+    return _CONTEXT((get_ident(), _IN_PLACE))  # type: ignore[no-any-return]
 
 
 def is_tapping() -> bool:
-    return bool(_CONTEXT.value == get_ident())
+    return isinstance(_CONTEXT.value, tuple)
+
+
+def copying() -> AbstractContextManager[object]:
+    """Give the context of a copy that runs beside the user's call. Hooks act there too."""
+    return _CONTEXT((get_ident(), _BESIDE))  # type: ignore[no-any-return]
+
+
+def is_copying() -> bool:
+    return bool(_CONTEXT.value == (get_ident(), _BESIDE))
 
 
 def as_unwatched() -> AbstractContextManager[object]:

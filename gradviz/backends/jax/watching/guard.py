@@ -84,7 +84,7 @@ class JaxGuard:
         module = getattr(function, "__module__", None) or ""
         if not contexts.is_tapping() or module.startswith(__package__):  # a tapped function itself, or the measuring
             return trace(function, options, args, kwargs)
-        if module.startswith("jax.") and not internals.donates(options):
+        if internals.is_library_function(function) and not internals.donates(options):
             return self._library_jit(trace, function, options, args, kwargs)
         call, is_differentiated = JitCall(function, options, args, kwargs), self._taps.is_differentiating
         if internals.eager_levels(internals.EVAL_TRACE) is None:  # inside a tapped function, a loop or a branch

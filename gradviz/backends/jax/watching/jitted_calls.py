@@ -63,8 +63,6 @@ class JittedCalls:
             program, inputs = self._stage(call)
         if program is None:  # the taps tell whether it is the backward pass that raises
             return tapped.call(call, is_differentiated)[0], []
-        for reference in (each for each in inputs if program.has_effects and isinstance(each, jax.Ref)):
-            self._before_writing(reference)
         if program.has_effects and program.takes_gradient:
             result, program.passes = tapped.call(call, (is_differentiated, program))
         else:
@@ -77,7 +75,10 @@ class JittedCalls:
         return result, self._judge(_Ran(call, tapped, program, inputs, result, tree.tree_leaves(result)), evidence)
 
     def _stage(self, call: JitCall) -> tuple[Program, Sequence[Any]]:
-        """Find the user's own trace of the call. If the code has been fixed since a bad step, make it anew."""
+        """Find the user's own trace of the call. If the code has been fixed since a bad step, make it anew.
+
+        Also keep what it will overwrite in references.
+        """
         with contexts.as_unwatched():
             staged, inputs = internals.staged(*call)
         program = program_of(staged)
@@ -89,6 +90,10 @@ class JittedCalls:
                 jax.clear_caches()  # the fix may lie in any function inside it
                 return self._stage(call)
         self._programs.add(program)
+        if program.has_effects:
+            for each in (*inputs, *staged.consts, *internals.nested_constants(staged.jaxpr)):
+                if isinstance(each, jax.Ref):
+                    self._before_writing(each)
         return program, inputs
 
     def _judge(self, ran: _Ran, evidence: Evidence) -> list[Update]:
@@ -155,7 +160,7 @@ class JittedCalls:
 @jax.jit
 def _glance(arrays: Sequence[jax.Array], updates: Sequence[Update]) -> tuple[jax.Array, jax.Array]:
     """Say for each array whether it has NaN or Inf, and for each update whether it moves its weight."""
-    are_bad = [~jnp.isfinite(array).all() for array in arrays]
+    are_bad = [jnp.isnan(jnp.sum(array * 0)) for array in arrays]  # twice as fast as `isfinite`
     has_moved = [jnp.any(jnp.array([jnp.any(old != new) for old, new in updates]))] if updates else []
     return jnp.array(are_bad, bool), jnp.array(has_moved, bool)
 

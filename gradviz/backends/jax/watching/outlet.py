@@ -22,6 +22,7 @@ class Outlet:
         self._origins: list[Origin] = []
         self._collectors = [(internals.EVAL_TRACE, self._arrived, self._origins)]
         self._has_callbacks = False
+        self.is_calling_back = False  # the callback that is being staged is the outlet's own
 
     def send(self, label: Label, array: jax.Array) -> None:
         bottom, sent, _ = self._collectors[-1]
@@ -30,8 +31,11 @@ class Outlet:
             sent.append((label, below(array, levels)))
             return
         # The results of a loop, a branch or a shard are not ours to add to.
-        self._has_callbacks = True
-        jax.debug.callback(partial(self._arrive, label), jax.lax.stop_gradient(array))
+        self._has_callbacks = self.is_calling_back = True
+        try:
+            jax.debug.callback(partial(self._arrive, label), jax.lax.stop_gradient(array))
+        finally:
+            self.is_calling_back = False
 
     def note(self, origin: Origin) -> None:
         """Tell the function that is being traced, or else the guard, of a pass."""

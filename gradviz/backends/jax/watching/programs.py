@@ -21,7 +21,7 @@ class Program:
 
     takes_gradient: bool
     has_matrices: bool
-    has_effects: bool  # it prints, calls back or writes a reference, and so must not run twice
+    has_effects: bool  # it writes a reference or calls `io_callback`, and so must not run twice
     successors: list[tuple[int, int]]
     may_be_stale: bool = False  # a step has gone bad since it was staged, so its code may have been fixed
     # The rest is learnt from its tapped copy.
@@ -42,7 +42,10 @@ def program_of(staged: Any) -> Program:
         called = {each.params["name"] for each in internals.equations(jaxpr) if each.primitive is internals.JIT}
         has_matrices = any(role_of(plain_name(name)) in NEEDS_REGULAR_MATRIX for name in called)
         _PROGRAMS[staged] = Program(
-            internals.takes_gradient(jaxpr), has_matrices, bool(jaxpr.effects), successors(jaxpr)
+            internals.takes_gradient(jaxpr),
+            has_matrices,
+            internals.has_effects_beyond_debugging(jaxpr),
+            successors(jaxpr),
         )
     return _PROGRAMS[staged]
 

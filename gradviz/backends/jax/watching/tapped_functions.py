@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from gradviz.backends.jax import internals
+from gradviz.backends.jax.watching import contexts
 from gradviz.backends.jax.watching.labels import Places
 from gradviz.backends.jax.watching.outlet import Outlet
 
@@ -51,7 +52,8 @@ class TappedFunctions:
 
     def beside(self, call: JitCall, variant: object) -> tuple[tuple[Places, ...], bool]:
         """Call a copy that computes only what the taps read. Gives its passes, and whether it has any tap."""
-        return self._run(call, variant, with_result=False)[1:]
+        with contexts.copying():
+            return self._run(call, variant, with_result=False)[1:]
 
     def _run(self, call: JitCall, variant: object, with_result: bool) -> tuple[Any, tuple[Places, ...], bool]:
         variants = self._by_function.setdefault(call.function, {})

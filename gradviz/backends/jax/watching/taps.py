@@ -16,7 +16,7 @@ from gradviz.backends.jax.backward.pullbacks import Pullback, is_plain
 from gradviz.backends.jax.measure import carries_gradient, shape_of
 from gradviz.backends.jax.trees import source_leaves
 from gradviz.backends.jax.vocabulary import plain_name, role_of
-from gradviz.backends.jax.watching.contexts import is_tapping
+from gradviz.backends.jax.watching.contexts import is_copying, is_tapping
 from gradviz.backends.jax.watching.labels import Accumulates, Applied, Matrix, Norms, Origin, Scale, Sources, Waits
 from gradviz.backends.jax.watching.outlet import Outlet
 from gradviz.record.cpython.imports import once_imported
@@ -45,6 +45,8 @@ class Taps:
     def install(self, patches: Patches) -> None:
         internals.wrap_body(patches, "vjp", self._vjp)
         internals.wrap_body(patches, "cond", self._cond)
+        for primitive in internals.DEBUGGING:
+            patches.wrap(primitive, "bind", self._debug)
         patches.enter_context(once_imported("keras", partial(self._tap_keras, patches)))
 
     def library_call(self, function: Any, args: Sequence[Any]) -> None:
@@ -61,6 +63,10 @@ class Taps:
             elif (accumulates := internals.multi_steps_accumulates(*args[1:])) is not None:
                 self._outlet.send(Accumulates(), accumulates)
         return original(*args, **kwargs)
+
+    def _debug(self, original: Any, *args: Any, **params: Any) -> Any:
+        """Leave the code's prints and callbacks out of a copy, since its own call has made them."""
+        return [] if is_copying() and not self._outlet.is_calling_back else original(*args, **params)
 
     def _tap_keras(self, patches: Patches) -> None:
         keras = sys.modules["keras"]

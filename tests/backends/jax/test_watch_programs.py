@@ -1,0 +1,116 @@
+"""Unchanged JAX programs under `--watch`. The oracle is the same program, unwatched and ended before the bad step."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from contract.jax_dialect import flax_nnx
+from support.watched import run_plain, run_watched
+
+SET_UP = """
+import jax, jax.numpy as jnp, numpy as np, optax
+data = np.random.default_rng(0).uniform(0.5, 2, (70, 4, 3)).astype("float32")
+data[63, 2, 1] = -1
+data = data[:{count}]
+def error(predict, x):
+    features = jnp.log(x)
+    return jnp.mean((predict(features) - 1) ** 2)
+"""
+PLAIN = """
+params = jax.jit(lambda key: dict(w=jax.random.normal(key, (3,)), b=jnp.zeros(())))(jax.random.key(0))
+def loss(params, x):
+    return error(lambda h: h @ params["w"] + params["b"], x)
+before = jax.jit(loss)(params, -data[0])  # an evaluation may be NaN
+"""
+PROGRAMS = {
+    "eager": PLAIN
+    + """
+for x in data:
+    gradients = jax.grad(loss)(params, x)
+    params = jax.tree.map(lambda p, g: p - 0.01 * g, params, gradients)
+    saved = params
+""",
+    "jitted apart": PLAIN
+    + """
+adam = optax.adam(0.01)
+moments, gradient = adam.init(params), jax.jit(jax.grad(loss))
+@jax.jit
+def update(params, moments, gradients):
+    updates, moments = adam.update(gradients, moments)
+    return optax.apply_updates(params, updates), moments
+for x in data:
+    params, moments = update(params, moments, gradient(params, x))
+    saved = params
+""",
+    "accumulating": PLAIN
+    + """
+gradient = jax.jit(jax.grad(loss))
+for batch in data:
+    parts = []
+    for x in (batch + 9, batch):
+        parts.append(gradient(params, x))
+    params = jax.tree.map(lambda p, *g: p - 0.01 * sum(g), params, *parts)
+    saved = params
+""",
+    "train state": """
+import flax.linen as nn
+from flax.training.train_state import TrainState
+net = nn.Dense(1)
+state = TrainState.create(apply_fn=net.apply, params=net.init(jax.random.key(0), data[0]), tx=optax.adamw(0.01))
+def step(state, x):
+    value, gradients = jax.value_and_grad(lambda p: error(lambda h: state.apply_fn(p, h), x))(state.params)
+    return state.apply_gradients(grads=gradients), value
+step = jax.jit(step, donate_argnums=0)
+for epoch in np.split(data, range(10, len(data), 10)):
+    for x in epoch:
+        state, value = step(state, x)
+        saved = state
+""",
+    "nnx": """
+from flax import nnx
+model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+@nnx.jit
+def step(model, optimizer, x):
+    optimizer.update(model, nnx.grad(error)(model, x))
+saved = model, optimizer
+for x in data:
+    step(model, optimizer, x)
+""",
+    "equinox": """
+import equinox as eqx
+model, adam = eqx.nn.MLP(3, 1, 4, 1, key=jax.random.key(0)), optax.adam(0.01)
+moments = adam.init(eqx.filter(model, eqx.is_array))
+@eqx.filter_jit
+def step(model, moments, x):
+    updates, moments = adam.update(eqx.filter_grad(lambda model: error(jax.vmap(model), x))(model), moments)
+    return eqx.apply_updates(model, updates), moments
+for x in data:
+    model, moments = step(model, moments, x)
+    saved = eqx.filter(model, eqx.is_array), moments
+""",
+}
+QUICK = ("eager", "train state")
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in PROGRAMS])
+def test_a_late_bad_batch_leaves_the_very_weights_of_the_step_before(name):
+    if name == "nnx":
+        flax_nnx()
+    out = run_watched(SET_UP.format(count=70) + PROGRAMS[name])
+    plain = run_plain(SET_UP.format(count=63) + PROGRAMS[name])
+    assert (out.bad_step.step, out.culprit) == (63, "features = jnp.log(x)")
+    assert "`x[2]`" in out.bad_step.report.findings[0].message
+    for ours, theirs in zip(jax.tree.leaves(out.names["saved"]), jax.tree.leaves(plain["saved"]), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_keras_fit():
+    script = Path(__file__).with_name("watched_fit.py")
+    environment = os.environ | {"KERAS_BACKEND": "jax"}
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
