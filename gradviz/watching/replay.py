@@ -27,7 +27,7 @@ from gradviz.trace.roles import Role
 
 _CUTS = frozenset({Kind.STOP_GRADIENT, Kind.NON_DIFFERENTIABLE, Kind.LEFT_GRAPH, Kind.NOT_RECORDED, Kind.UNUSED})
 _INNER_UPDATES = 1_000  # a step is checked whole, also if it holds a training loop of its own
-_MAY_DIFFER = "Something that the step reads could not be put back, such as an iterator or a generator of its own."
+_MAY_DIFFER = "Something that the step reads could not be put back, such as an environment, a file or another object."
 _STATE_NOT_READ = (
     "A check does not read the optimizer's state after an update. The square of a large gradient can overflow there: "
     "clip the gradients, and keep the weights in float32."
@@ -47,7 +47,7 @@ def replay(call: StepCall, wrt: object, incident: Incident, reading: Reading, is
     if reading.bad_replicas:
         incident = replace(incident, worker=_replicas(reading.bad_replicas))
     try:
-        report = report_of(Run(target, options, nearest_user_frame(sys._getframe())), Policy(), incident)
+        report = report_of(Run(call.adapt(target), options, nearest_user_frame(sys._getframe())), Policy(), incident)
     except UsageError as error:
         trace = Trace("Python", unchecked=[f"The step could not be replayed. {error}"])
         trace.incident = replace(incident, is_repeated=False)
@@ -83,6 +83,7 @@ def _shows(report: Report, reading: Reading, incident: Incident) -> bool:
 
 
 def _has(report: Report, kinds: set[Kind]) -> bool:
+    """Say whether it has an error or a warning of one of these kinds."""
     return any(each.kind in kinds and each.severity is not Severity.INFO for each in report.findings)
 
 
@@ -97,6 +98,7 @@ def _differences(step: int, reading: Reading) -> list[str]:
 
 
 def _not_shown(report: Report, incident: Incident) -> str:
+    """Say that the replay lacks the fault, and what it has instead."""
     sentence = f"The replay does not show the fault, though at step {incident.step} {incident.fault}."
     if report._trace.shortage is not None or first_fault(report) is None:
         return sentence
@@ -105,6 +107,7 @@ def _not_shown(report: Report, incident: Incident) -> str:
 
 
 def _likely_reason(trace: Trace, reading: Reading) -> str:
+    """Say why a replay lacks the fault, where it is not known to differ from its step."""
     if trace.shortage is not None:
         return _DID_NOT_FIT
     return _STATE_NOT_READ if reading.bad_state else _MAY_DIFFER

@@ -6,7 +6,6 @@ import ast
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from inspect import CO_OPTIMIZED
 from types import CodeType
 
 from gradviz.errors import UsageError, WrongStateError
@@ -17,7 +16,6 @@ from gradviz.record.cpython.recompiling import Witness
 from gradviz.record.recording import Recording
 from gradviz.record.rehearsal.objects.reach import Code
 from gradviz.record.source.last_expression import keeping_shown
-from gradviz.record.source.names import without_partials
 from gradviz.record.trying import rebuilding, sameness
 from gradviz.record.trying.functions import PatchedCode, outline_of
 from gradviz.record.trying.rebuilding import Rebuilt
@@ -36,7 +34,7 @@ def try_patches(first: Recording, patches: Sequence[Patch]) -> Recording:
     """Record the code again, with one patch for each file. Raise if a patch cannot be brought to run."""
     if first.needs_other_workers:
         raise WrongStateError("One worker cannot run a sharded model: make the edit, and check again on all workers.")
-    codes = [PatchedCode(unit, _loop_body_of(first)) for patch in patches for unit in units_of(patch)]
+    codes = [PatchedCode(unit) for patch in patches for unit in units_of(patch)]
     trial = _prepared(first, codes, ran_before=())
     recording = trial.record()
     # Only running the code tells whether a function is a part of it, or of the set-up before it.
@@ -104,12 +102,6 @@ class _Trial:
                 undo.enter_context(self.first.backend_of(name).without_old_traces())
             undo.enter_context(self.rebuilt.in_place())
             yield
-
-
-def _loop_body_of(first: Recording) -> CodeType | None:
-    """Give the checked code if it is the body of a watched loop, the only function that is compiled as a module."""
-    code = getattr(without_partials(first.run.target.call), "__code__", None)
-    return code if isinstance(code, CodeType) and not code.co_flags & CO_OPTIMIZED else None
 
 
 def _prepared(first: Recording, codes: Sequence[PatchedCode], ran_before: Collection[Witness]) -> _Trial:
