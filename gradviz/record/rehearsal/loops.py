@@ -28,7 +28,7 @@ INNER_FACTOR = 5
 MOST_PASSES_WITHOUT_UPDATE = 512
 _RAISE_STEPS = (
     "and the code after it did not run. A fault that comes later needs more `steps`, "
-    "or `gradviz.watch`, which trains on until a loss or a gradient is NaN or Inf."
+    "or `--watch` (in Python, `gradviz.watch`), which trains on until a loss or a gradient is NaN or Inf."
 )
 _NO_WEIGHT = object()
 
