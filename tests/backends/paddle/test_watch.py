@@ -7,7 +7,9 @@ from paddle import nn
 from paddle.amp.auto_cast import amp_global_state
 
 import gradviz
+from gradviz.backends.paddle.watching import undo
 from gradviz.errors import UsageError
+from gradviz.record import renewal
 
 POISONED = 57
 
@@ -262,3 +264,75 @@ def test_wrt_may_be_a_model_or_a_nest(wrap):
     (plain.model(paddle.log(batches(1)[0])) - 1).square().mean().backward()
     expected = np.hypot(*(np.linalg.norm(p.grad) for p in plain.model[4].parameters()))
     assert np.linalg.norm([norms[0] for _, norms in watcher.history.values()]) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Treats the models as if they were too large to be copied without need."""
+    monkeypatch.setattr(undo, "SMALL_MODEL", 0)
+    monkeypatch.setattr(renewal, "HEAD_START", 0)
+
+
+class Mishaps(Job):
+    """A regular training, in which one step does something that none before it has done."""
+
+    def step(self, x, mishap=None):
+        weight = self.model[0].weight
+        if mishap == "write by hand":
+            weight.set_value(weight * 0.5)
+        self.schedule.step()
+        (self.model(paddle.log(-x if mishap == "write by hand" else x)) - 1).square().mean().backward()
+        if mishap == "update":
+            self.schedule.last_lr = float("nan")
+        self.optimizer.step()
+        self.has_saved_nan = not weight.isfinite().all()
+        self.optimizer.clear_grad()
+        if mishap == "second update":
+            self.step(-x)
+
+
+@pytest.mark.parametrize(("share_of_time", "back_to"), [(1e-9, 1), (1e9, 5)])
+@pytest.mark.parametrize("mishap", ["update", "second update", "write by hand"])
+def test_a_large_model_goes_back_to_the_step_that_is_named(large, monkeypatch, mishap, share_of_time, back_to):
+    monkeypatch.setattr(renewal, "SHARE_OF_TIME", share_of_time)
+    job, data, states = Mishaps(), batches(6), []
+    watcher = gradviz.watch(job.step)
+    for batch in data[:5]:
+        states.append(job.state())
+        watcher(batch)
+    states.append(job.state())
+    with pytest.raises(gradviz.BadStep, match=rf"At step 5, .* from before step {back_to}\."):
+        watcher(data[5], mishap)
+    assert_same(job.state(), states[back_to])
+    assert not job.has_saved_nan
+    assert watcher(data[5]) is None
+
+
+def test_a_large_model_that_is_decayed_by_hand_at_each_step_is_undone_exactly(large, monkeypatch):
+    monkeypatch.setattr(renewal, "SHARE_OF_TIME", 1e-9)
+    job, data = Job(), batches(6, 5)
+
+    def step(x):
+        job.model[0].weight.set_value(job.model[0].weight * 0.9)
+        job.step(x)
+
+    watcher = gradviz.watch(step)
+    for batch in data[:5]:
+        watcher(batch)
+    before = job.state()
+    assert "The step was undone." in str(until_bad(watcher, data[5:]))
+    assert_same(job.state(), before)
+
+
+def test_a_huge_gradient_that_leaves_adam_stuck_is_a_bad_step(large):
+    model = nn.Linear(4, 1)
+    optimizer = paddle.optimizer.Adam(parameters=model.parameters())
+
+    def step(size):
+        model(paddle.full([4], size)).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    bad = until_bad(gradviz.watch(step), [1.0, 1.0, 1.0, 1e30])
+    assert "At step 3, the update made the optimizer's state NaN or Inf" in str(bad)
+    assert all(tensor.isfinite().all() for tensor in optimizer.state_dict().values())

@@ -11,6 +11,7 @@ from torch import nn
 import gradviz
 from gradviz.backends.torch.watching import undo
 from gradviz.record import renewal
+from gradviz.record.run import is_checking
 
 STEPS = 7
 
@@ -324,7 +325,7 @@ class Mishaps:
         (_, x, y), weight = batch(number), self.model[0].weight
         if mishap == "write by hand":
             weight.detach().mul_(0.5)
-        if mishap == "write through data":
+        if mishap == "write through data" and not is_checking():  # a replay of it would be said to start from a NaN
             weight.data[0, 0] = math.nan
         self.optimizer.zero_grad()
         error(self.model, x, poisoned(number)[2] if mishap == "write by hand" else y).backward()

@@ -115,7 +115,8 @@ class PaddleGuard:
         weights = self._updates.begin(optimizer)
         result = original(optimizer, *args, **kwargs)
         self._updates.end(optimizer, weights)
-        if reading.has_pass and (reading.bad_weight or reading.bad_state):
+        if reading.bad_weight or reading.bad_state:
+            reading.has_pass = True
             reading.abort()
         return result
 

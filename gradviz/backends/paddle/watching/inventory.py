@@ -67,7 +67,13 @@ class Inventory:
             self.held = _ids(held)
         return self._leaves
 
+    def weights(self) -> list[Any]:
+        """The leaves that are no statistics, which Paddle also keeps as parameters."""
+        buffers = _ids(self.buffers)
+        return [leaf for leaf in self.leaves() if id(leaf) not in buffers]
+
     def trained(self) -> list[Any]:
+        """The leaves that a pass has reached or an optimizer updated."""
         return [leaf for leaf in self.leaves() if id(leaf) in self._trained]
 
     def has_untrained(self) -> bool:

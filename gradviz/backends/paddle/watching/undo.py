@@ -64,7 +64,7 @@ class Backup:
             self._keep(self._inventory.leaves())
         if self.is_thorough and not self._is_small:
             self._is_edited = False
-            self._are_written(self._inventory.leaves())
+            self._are_written(self._inventory.weights())
 
     def keep_new(self) -> None:
         """Save the models that the step itself has made. Their first forward pass has already run."""
@@ -100,7 +100,7 @@ class Backup:
     def note_edits(self) -> None:
         """On a thorough step, find writes to the weights since the last look, so that the next steps copy them."""
         if self.is_thorough and not self._is_small:
-            self._is_edited |= self._are_written(self._inventory.leaves())
+            self._is_edited |= self._are_written(self._inventory.weights())
 
     def undo(self, reading: Reading) -> None:
         """Put back the state from before the step, or else choose the older copy.

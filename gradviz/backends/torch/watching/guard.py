@@ -43,7 +43,7 @@ class TorchGuard:
             self._weights.begin()
             self._bindings = bindings_in_sight(call.function, self._names())
         self._reading = reading
-        self._backup.begin((call.args, call.kwargs), reading, self._team if self._had_pass else None)
+        self._backup.begin((call.args, call.kwargs, call.batch), reading, self._team if self._had_pass else None)
         self._backup.keep(bindings_state, self._bindings, ())
         bound = bound_tensors(self._bindings)
         step = TrainingStep(reading, self._inventory, self._backup, self._weights, self._team)

@@ -300,6 +300,7 @@ class TrainingStep:
     def _abort_if_bad(self) -> None:
         """End the step if it has gone bad on any worker. All of them must call it."""
         if self._must_stop() if self.team is None else self.team.anyone(self._must_stop()):
+            self._reading.has_pass = True
             self._reading.abort()
 
     def _read(self) -> None:
