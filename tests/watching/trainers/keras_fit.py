@@ -56,7 +56,7 @@ def a_resumed_run_counts_updates_and_loses_nothing(folder):
         fit(model, is_bad=True, callbacks=[saver])
     report = caught.value.report
     finding = report.findings[0]
-    assert caught.value.step == int(plain.optimizer.iterations.numpy()) == (3 + BATCHES + BAD_BATCH) // 2
+    assert caught.value.step == keras.ops.convert_to_numpy(plain.optimizer.iterations) == (3 + BATCHES + BAD_BATCH) // 2
     assert (finding.kind, report.nodes[finding.node].op.lower()) == ("nonfinite_backward", "sqrt"), str(report)
     assert "keras.ops.sqrt" in finding.source.code
     assert state(model) == state(plain)

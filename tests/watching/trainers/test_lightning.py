@@ -93,14 +93,14 @@ class FetchesByItself(Net):
 
 
 class HalfAdam(Net):
-    """From the bad batch on, Adam divides 0 by 0 for a weight whose gradient is 0."""
+    """From the bad batch on, Adam divides by 0 for a float16 weight whose gradient is small."""
 
     def __init__(self):
         super().__init__()
         self.late = torch.nn.Parameter(torch.ones(2, dtype=torch.float16))
 
     def training_step(self, batch, batch_idx):
-        return self.loss(batch) + (self.late.sum() * 0 if batch_idx >= BAD_BATCH else 0)
+        return self.loss(batch) + (self.late.sum() * 1e-4 if batch_idx >= BAD_BATCH else 0)
 
 
 def scaled():

@@ -36,14 +36,14 @@ class Net(torch.nn.Module):
 
 
 class HalfAdam(Net):
-    """At a scale of 0, Adam divides 0 by 0 for a weight whose gradient is 0."""
+    """At a scale of 0, Adam divides by 0 for a float16 weight whose gradient is small."""
 
     def __init__(self):
         super().__init__()
         self.late = torch.nn.Parameter(torch.ones(2, dtype=torch.float16))
 
     def forward(self, x, scale):
-        return {"loss": super().forward(x)["loss"] + (0 if scale.all() else self.late.sum() * 0)}
+        return {"loss": super().forward(x)["loss"] + (0 if scale.all() else self.late.sum() * 1e-4)}
 
 
 class OwnLoss(transformers.Trainer):
