@@ -29,6 +29,7 @@ def fit(model, batches=slice(None), is_bad=False, **options):
     x = np.random.default_rng(0).normal(size=(BATCHES, BATCH, 4)).astype("float32")
     y = np.ones((BATCHES, BATCH, 2), "float32")
     y[BAD_BATCH, 1] = not is_bad
+    keras.utils.set_random_seed(1)  # on PyTorch, dropout draws from the global generator
     model.fit(x[batches].reshape(-1, 4), y[batches].reshape(-1, 2), BATCH, shuffle=False, verbose=0, **options)
 
 
@@ -55,14 +56,14 @@ def a_resumed_run_counts_updates_and_loses_nothing(folder):
         fit(model, is_bad=True, callbacks=[saver])
     report = caught.value.report
     finding = report.findings[0]
-    assert caught.value.step == int(plain.optimizer.iterations.numpy()) == (3 + BATCHES + BAD_BATCH) // 2
+    assert caught.value.step == keras.ops.convert_to_numpy(plain.optimizer.iterations) == (3 + BATCHES + BAD_BATCH) // 2
     assert (finding.kind, report.nodes[finding.node].op.lower()) == ("nonfinite_backward", "sqrt"), str(report)
     assert "keras.ops.sqrt" in finding.source.code
     assert state(model) == state(plain)
     saved = made(**options)
     saved.optimizer.build(saved.trainable_variables)
     saved.load_weights(file)
-    assert state(saved) == state(plain)
+    np.testing.assert_equal(saved.get_weights(), plain.get_weights())
 
     fit(plain, slice(BAD_BATCH, None))
     with watcher:
