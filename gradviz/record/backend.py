@@ -281,7 +281,10 @@ class WatchingKeras(Watching, Protocol):
         """Say how many batches `fit` expects each call of its training function to take."""
 
     def on_batches(self, train_function: Callable[[Any], Any], model: Any) -> Callable[[Any], Any]:
-        """Turn the function that `fit` feeds with an iterable into one that trains on the batch that it is given."""
+        """Turn the function that `fit` feeds with an iterable into one that trains on the batch that it is given.
+
+        If that function is itself returned, it takes one step, and the guard keeps the batch that it fetches.
+        """
 
 
 class Guard(Protocol):

@@ -25,7 +25,7 @@ from gradviz.backends.tensorflow.log_types import (
     TfStep,
 )
 from gradviz.backends.tensorflow.measure import array_of, carries_gradient, gradient_stats
-from gradviz.backends.tensorflow.vocabulary import kind_of
+from gradviz.backends.tensorflow.vocabulary import draws_anew, kind_of
 from gradviz.record.compiled import NOT_COMPILED, Outcome, has_half_precision, judge
 from gradviz.record.cpython.free_memory import return_free_memory
 from gradviz.record.edits import Edits
@@ -111,12 +111,19 @@ class _Comparison:
     def run(self, outer: TfPass | None) -> Disagreement | None:
         """Compare the two ways to run the call. If they differ only with the user's own trace, say that it is stale."""
         found = self._compare(outer)
-        if found is None or self._function is not self._call.function:
-            return found
-        self._function = internals.clone_function(self._call.function)
-        if self._compare(outer) is not None:
-            return found
-        return replace(found, evidence=f"{found.evidence} {_STALE}", advice=_TRACE_AGAIN)
+        if found is None:
+            return None
+        if self._function is self._call.function:
+            self._function = internals.clone_function(self._call.function)
+            if self._compare(outer) is None:
+                return replace(found, evidence=f"{found.evidence} {_STALE}", advice=_TRACE_AGAIN)
+        is_xla = internals.uses_xla(self._call.function)
+        if found.exception is None and any(draws_anew(step.op, is_xla) for step in self._steps):
+            self._hooks.capture.run.note_unchecked(
+                f"{self._call.name} draws other random numbers when it is compiled, so its results were not judged."
+            )
+            return None
+        return found
 
     def _compare(self, outer: TfPass | None) -> Disagreement | None:
         call = self._call

@@ -223,6 +223,10 @@ element_count: Callable[[Any], int] = methodcaller("_num_elements")
 view_of: Callable[[Any], Array] = methodcaller("_numpy_internal")  # without a copy, in main memory
 
 
+def declared_shape(variable: TfVariable) -> tuple[int | None, ...] | None:
+    return variable._shape._dims  # type: ignore[no-any-return]
+
+
 def is_handle(tensor: TfTensor) -> bool:
     return dtype_number(tensor) == _RESOURCE
 
@@ -284,6 +288,11 @@ def steps_per_execution(model: Any) -> int:
 def legacy_step_function(train_function: Any) -> Any:
     """Get the function of a model and an iterator with which tf_keras runs one training step."""
     return inspect.getclosurevars(train_function.python_function).nonlocals["step_function"]
+
+
+def serialised(options: Any) -> Any:
+    """Give the options of a dataset as its ops take them."""
+    return options._to_proto().SerializeToString()
 
 
 def op_definition(op: str) -> Any:
@@ -383,6 +392,12 @@ def past_autograph(error: Exception) -> Exception:
 
 def uses_xla(function: Any) -> bool:
     return bool(function._jit_compile)
+
+
+def holds_xla(function: Any, ops: list[Any]) -> bool:
+    """Say whether XLA compiles a concrete function, or one that these ops of it call."""
+    marks = [function._attrs, *(op.node_def.attr for op in ops if op.type.endswith("PartitionedCall"))]
+    return any("_XlaMustCompile" in each and each["_XlaMustCompile"].b for each in marks)
 
 
 def control_outputs(graph: Any) -> list[Any]:

@@ -174,3 +174,9 @@ def kind_of(op: str) -> OpKind:
     role = Role.RANDOM if is_random else _ROLES.get(op, Role.OTHER)
     may_write = is_stateful and op not in _ONLY_READ and not is_plumbing
     return OpKind(role, is_stateful, may_write, has_seed, op in _BATCHES, is_plumbing)
+
+
+def draws_anew(op: str, is_xla: bool) -> bool:
+    """Say whether an op draws other numbers compiled than op by op. XLA has generators of its own for stateless ops."""
+    kind = kind_of(op)
+    return kind.has_seed or (is_xla and kind.role is Role.RANDOM and "GetKeyCounter" not in op and "GetAlg" not in op)

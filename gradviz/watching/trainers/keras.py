@@ -73,7 +73,7 @@ def _one_by_one(train_on: Callable[[Any], Any], per_call: int, model: Any, steps
             raise StopIteration
         return logs[-1]
 
-    return train_function
+    return step if train_on is model.train_function else train_function
 
 
 def _batches_done(optimizer: Any) -> int:

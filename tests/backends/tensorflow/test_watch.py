@@ -270,6 +270,19 @@ def test_an_update_that_spoils_a_weight_is_the_bad_step(mode):
     assert bad.step == 1 and w.numpy().tolist() == [0.0] and mask.numpy().tolist() == [-1.0, -math.inf]
 
 
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_an_update_that_spoils_only_the_optimizers_state_is_the_bad_step(mode):
+    w, optimizer = tf.Variable([1.0], name="w"), keras.optimizers.Adam()
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(w * x)
+        optimizer.apply([tape.gradient(loss, w)], [w])
+
+    assert stopped(gradviz.watch(MODES[mode](step)), [(tf.constant(x),) for x in (1.0, 1e25, 1.0)]).step == 1
+    assert all(np.isfinite(each).all() for each in optimizer.variables) and int(optimizer.iterations) == 1
+
+
 def test_a_variable_that_each_step_makes_is_let_go():
     made = []
 

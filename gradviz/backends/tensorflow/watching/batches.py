@@ -94,7 +94,7 @@ def _keeper(fetched: dict[int, _Fetched], key: int) -> Callable[..., None]:
 def _relay(handle: TfTensor, element: dict[str, Any], keep: Callable[..., None]) -> tuple[TfTensor, Any]:
     """Make an iterator that fetches from `handle`, with the same errors and the same end, and the function it runs."""
 
-    def fetch(_: TfTensor, source: TfTensor) -> list[TfTensor]:
+    def fetch(number: TfTensor, source: TfTensor) -> list[TfTensor]:
         batch = tf.raw_ops.IteratorGetNext(iterator=source, **element)
         tf.py_function(keep, batch, [])
         return list(batch)
@@ -108,6 +108,12 @@ def _relay(handle: TfTensor, element: dict[str, Any], keep: Callable[..., None])
 
 
 def _iterator_over(dataset: TfTensor, element: dict[str, Any]) -> TfTensor:
+    """Make an iterator that reads only on demand. By default tf.data would rewrite the dataset to read ahead."""
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
+    dataset = tf.raw_ops.OptionsDataset(
+        input_dataset=dataset, serialized_options=internals.serialised(options), **element
+    )
     iterator = tf.raw_ops.AnonymousIteratorV3(**element)
     tf.raw_ops.MakeIterator(dataset=dataset, iterator=iterator)
     return iterator

@@ -54,7 +54,8 @@ class Draws:
                 tapped.add(op.name)
                 drawn = tf.reshape(op.outputs[0], [-1])
                 head = tf.gather(drawn, tf.range(tf.minimum(tf.size(drawn), _MOST_ELEMENTS + 1)))  # a slice holds all
-                write_outlet(self._tracing.outlet(_DrawTap(op.type, drawn.dtype), drawn.dtype.as_numpy_dtype()), head)
+                empty = np.zeros(0, drawn.dtype.as_numpy_dtype)
+                write_outlet(self._tracing.outlet(_DrawTap(op.type, drawn.dtype), empty, shape=[None]), head)
 
     def note_call(self, call: GraphCall) -> None:
         """Keep what a graph has just drawn."""

@@ -137,7 +137,7 @@ class GradientTaps:
         passes = [(tap, numbers) for tap, numbers in self._measured if tap.is_pass]
         if last := {tap.replica: float(each[_LOSS] / each[_RUNS]) for tap, each in passes if tap.has_loss}:
             reading.loss = sum(last.values())
-        if reading.is_sampled or reading.bad_loss or reading.bad_gradient or reading.bad_weight:
+        if reading.is_sampled or reading.bad_loss or reading.bad_gradient or reading.bad_weight or reading.bad_state:
             reading.norms = _norms(passes, names)
 
     def _note(self, tap: GradientTap, numbers: Array) -> None:

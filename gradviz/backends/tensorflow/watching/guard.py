@@ -135,7 +135,8 @@ class TensorFlowGuard:
         reading = self._reading
         if has_new_pass := self._gradients.take_new_pass():
             reading.note_pass()
-        is_bad = reading.bad_loss or reading.bad_weight or (reading.bad_gradient and reading.loss_scale is None)
+        is_bad = reading.bad_loss or reading.bad_weight
+        is_bad |= reading.loss_scale is None if reading.bad_gradient else reading.bad_state
         if (team := team_of(self._gradients.strategy)) is not None:
             is_bad = has_new_pass and bool(team.gather(np.array([is_bad], np.int32)).any())
         if is_bad and reading.has_pass:
@@ -159,7 +160,7 @@ class TensorFlowGuard:
             result = self._run_untapped(run, call, untapped)
         else:
             result = run()
-            self._updates.note_written(call.weights if reading.has_pass else [])
+            self._updates.note_written(call.written if reading.has_pass else [])
         self._settle()
         return result
 
@@ -189,7 +190,7 @@ class TensorFlowGuard:
             self._gradients.note_aside(untapped.gradients(call))
         result = run()
         self._gradients.note_untapped(untapped.loss_in(result), call.weights)
-        self._updates.note_written(call.weights)
+        self._updates.note_written(call.written)
         if reading.bad_weight or reading.bad_loss:
             for variable, value in before:
                 state.write(variable, value)

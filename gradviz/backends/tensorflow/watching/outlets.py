@@ -15,10 +15,10 @@ from gradviz.backends.tensorflow.log_types import TfTensor
 _TAG = "gradviz_outlet"
 
 
-def make_outlet(tap: object, initial: Any) -> TfTensor:
+def make_outlet(tap: object, initial: Any, shape: Any = None) -> TfTensor:
     """Make an outlet that knows which `tap` writes it. It is a bare handle, so no list of variables shows it."""
     with tf.init_scope():
-        handle = internals.handle_of(internals.ResourceVariable(initial, trainable=False, name=_TAG))
+        handle = internals.handle_of(internals.ResourceVariable(initial, trainable=False, name=_TAG, shape=shape))
     setattr(handle, _TAG, tap)
     return handle
 

@@ -52,11 +52,11 @@ class Tracing:
         patches.wrap(*internals.TRACE_FUNCTION, partial(self._trace, while_tracing))
         patches.wrap(*internals.VECTORISE, self._closed)
 
-    def outlet(self, tap: object, initial: Any) -> TfTensor:
+    def outlet(self, tap: object, initial: Any, shape: Any = None) -> TfTensor:
         """Give the graph that is being traced an outlet."""
         for function in self._running:
             internals.export_from_copy(function)  # a SavedModel cannot hold an outlet
-        return make_outlet(tap, initial)
+        return make_outlet(tap, initial, shape)
 
     def doubt_traces(self) -> None:
         """Have the step's functions traced again at their next watched call, since the user may fix their code."""

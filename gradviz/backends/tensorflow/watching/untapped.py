@@ -94,11 +94,12 @@ def _read(call: GraphCall) -> UntappedPass | None:
         return None
     handles = {graph.inputs[at].op for at in weights}
     found = UntappedPass(_loss_at(graph, handles))
-    gradients = {at: each for at in weights if (each := _gradient_into(graph.inputs[at], handles)) is not None}
+    nearest = {at: _gradient_into(graph.inputs[at], weight.shape, handles) for at, weight in weights.items()}
+    gradients = {at: each for at, each in nearest.items() if each is not None}
     ops = set(_ancestors([each.op for each in gradients.values()], with_order=True))
     if ops and all(_can_run_twice(op, {graph.inputs[at].op for at in variables}) for op in ops):
         found.weights_at = list(gradients)
-        found.part = internals.part_of(call.function, ops, list(gradients.values()), may_use_xla=not call.random_ops)
+        found.part = internals.part_of(call.function, ops, list(gradients.values()), may_use_xla=not call.has_streams)
     return found
 
 
@@ -118,18 +119,34 @@ def _loss_at(graph: Any, weights: set[Any]) -> int | None:
     return found[0] if len(found) == 1 else None
 
 
-def _gradient_into(handle: TfTensor, weights: set[Any]) -> TfTensor | None:
+def _gradient_into(handle: TfTensor, shape: Any, weights: set[Any]) -> TfTensor | None:
     """Find the result of a backward pass that is nearest to a weight's update.
 
     None if the update lies in a branch, as under loss scaling, where that would not be the gradient that is applied.
     """
     writes = [op for op in handle.consumers() if kind_of(op.type).may_write]
     own = [op for op in writes if len(inner_graphs(op)) < 2 and sum(each.op in weights for each in op.inputs) == 1]
-    for op in _ancestors(own if own == writes else [], with_order=True):
-        for each in op.inputs:
-            if each.dtype.is_floating and internals.is_of_a_pass(each.op):
-                return each
+    todo = deque(each for op in (own if own == writes else []) for each in op.inputs)
+    seen: set[Any] = set()
+    while todo:
+        tensor = todo.popleft()
+        if tensor.ref() in seen or not tensor.dtype.is_floating:
+            continue
+        seen.add(tensor.ref())
+        if internals.is_of_a_pass(tensor.op):
+            return tensor if tensor.shape[1:].is_compatible_with(shape[1:]) else None  # slices have other rows
+        todo += _sources_of(tensor)
     return None
+
+
+def _sources_of(tensor: TfTensor) -> list[TfTensor]:
+    """List what a tensor is computed from, as far as that is clear. A read comes from what was last written."""
+    op = tensor.op
+    if op.type == "IdentityN":
+        return [op.inputs[tensor.value_index]]
+    if op.type == "ReadVariableOp":
+        return [each for write in op.control_inputs if _writes_a_variable(write) for each in write.inputs]
+    return list(op.inputs) if len(op.outputs) == 1 else []
 
 
 def _ancestors(ops: Sequence[Any], with_order: bool) -> Iterator[Any]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +30,8 @@ class Updates:
         self._names = names
         self._settle = settle
         self._reading = Reading(False)
-        self._optimizers: weakref.WeakSet[Any] | None = None  # those of Keras that the training is known to have
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._has_searched = False  # for optimizers whose calls were traced before this watcher
         self._has_updated = False  # in this step
         self._has_ever_updated = False
         self._depth = 0
@@ -51,18 +51,24 @@ class Updates:
         for optimizer in (optimizers.Optimizer, optimizers.legacy.Optimizer, *internals.legacy_loss_scalers()):
             patches.wrap(optimizer, "apply_gradients", self._apply)
 
-    def note_written(self, weights: Sequence[TfVariable]) -> None:
-        """Look at the weights that an update has just written."""
-        if weights:
-            self._has_updated = self._has_ever_updated = True
-            self._reading.bad_weight |= self._any_spoiled(weights)
+    def note_written(self, variables: Sequence[TfVariable]) -> None:
+        """Look at what an update has just written: weights, and the optimizer's state, which has their shapes."""
+        if not (shapes := {internals.declared_shape(each) for each in variables if each.trainable}):
+            return
+        self._has_updated = self._has_ever_updated = True
+        spoiled = self._spoiled([each for each in variables if internals.declared_shape(each) in shapes])
+        self._reading.bad_weight |= any(variable.trainable for variable in spoiled)
+        if slots := [variable for variable in spoiled if not variable.trainable]:
+            own = {id(as_variable(each)) for optimizer in self._known_optimizers() for each in _variables_of(optimizer)}
+            self._reading.bad_state |= any(id(internals.first_copy(variable)) in own for variable in slots)
 
     def fill_in(self, reading: Reading, trained: Iterable[TfVariable]) -> None:
         """Finish the reading of a step with a pass. `trained` are the variables that it took gradients for."""
         trained = list(trained)
         if not self._has_updated:  # an update by raw ops passes no hook
-            reading.bad_weight |= self._any_spoiled([v for v in trained if self._snapshot.before(v) is not None])
+            reading.bad_weight |= bool(self._spoiled([v for v in trained if self._snapshot.before(v) is not None]))
         reading.bad_weight &= not (reading.bad_loss or (reading.bad_gradient and reading.loss_scale is None))
+        reading.bad_state &= not (reading.bad_loss or reading.bad_gradient or reading.bad_weight)
         reading.only_accumulates = self._only_accumulates()
         if reading.is_sampled:
             named = {name: variable for variable in trained if (name := self._names.of_parameter(variable))}
@@ -71,14 +77,13 @@ class Updates:
                 reading.changes = self._changes(named)
 
     def _apply(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._optimizers is not None:
-            self._optimizers.add(optimizer)
+        self._optimizers.add(optimizer)
         if self._depth or not tf.executing_eagerly():
             return original(optimizer, *args, **kwargs)
         self._snapshot.end_set_up()
         self._reading.note_update()
         result = self._as_one_update(partial(original, optimizer, *args, **kwargs))
-        self.note_written([variable for variable, _ in self._snapshot.values() if variable.trainable])
+        self.note_written([variable for variable, _ in self._snapshot.values()])
         self._settle()
         return result
 
@@ -100,25 +105,27 @@ class Updates:
         finally:
             self._depth -= 1
 
-    def _any_spoiled(self, weights: Sequence[TfVariable]) -> bool:
-        """Say whether a weight has more NaN and Inf than before the step. A mask may hold -inf all along."""
-        pairs = values_of(variable for variable in weights if variable.dtype.is_floating)
-        squares = [
-            internals.run_op("L2Loss", 1, [value], ("T", internals.dtype_number(value)))[0] for _, value in pairs
-        ]
-        return any(
-            _count_nonfinite(value) > _count_nonfinite(self._snapshot.before(variable))
-            for (variable, value), square in zip(pairs, squares, strict=True)
-            if not math.isfinite(internals.view_of(square))  # quick, but squares overflow before the weights do
-        )
+    def _spoiled(self, variables: Sequence[TfVariable]) -> list[TfVariable]:
+        """List the variables with more NaN and Inf than before the step. A mask may hold -inf all along."""
+        pairs = values_of(variable for variable in variables if variable.dtype.is_floating)
+        if not pairs:
+            return []
+        test = _finiteness_test(tuple(variable.dtype for variable, _ in pairs))
+        (are_finite,) = test.inference_fn.call_flat(*(value for _, value in pairs))
+        doubtful = [pairs[at] for at in np.flatnonzero(~internals.view_of(are_finite))]
+        return [each for each, now in doubtful if _count_nonfinite(now) > _count_nonfinite(self._snapshot.before(each))]
+
+    def _known_optimizers(self) -> list[Any]:
+        if not self._has_searched:
+            self._optimizers.update(self._names.optimizers())
+            self._has_searched = True
+        return list(self._optimizers)
 
     def _only_accumulates(self) -> bool:
         """Say whether the step's gradients wait for a later update. Code without any update only reads gradients."""
-        if self._optimizers is None:
-            self._optimizers = weakref.WeakSet(self._names.optimizers())
         if not self._has_updated:
-            return self._has_ever_updated or bool(self._optimizers)
-        return any(map(self._is_between_updates, self._optimizers))
+            return self._has_ever_updated or bool(self._known_optimizers())
+        return any(map(self._is_between_updates, self._known_optimizers()))
 
     def _is_between_updates(self, optimizer: Any) -> bool:
         optimizer = getattr(optimizer, "inner_optimizer", optimizer)
@@ -139,6 +146,22 @@ class Updates:
             for name, move, size in zip(before, moves, sizes, strict=True)
             if move is not None and size and size.norm
         }
+
+
+@lru_cache(maxsize=32)
+def _finiteness_test(dtypes: tuple[Any, ...]) -> Any:
+    """Trace one function that tests all values at once. It also fails those whose squares overflow."""
+
+    def are_finite(*values: TfTensor) -> TfTensor:
+        return tf.math.is_finite([tf.nn.l2_loss(tf.cast(value, tf.float32)) for value in values])
+
+    specs = (tf.TensorSpec(None, dtype) for dtype in dtypes)
+    return tf.function(are_finite, autograph=False).get_concrete_function(*specs)
+
+
+def _variables_of(optimizer: Any) -> list[Any]:
+    """List an optimizer's state. The older optimizers do that by a method."""
+    return list(optimizer.variables() if callable(optimizer.variables) else optimizer.variables)
 
 
 def _count_nonfinite(value: TfTensor | None) -> int:

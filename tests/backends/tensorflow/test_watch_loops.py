@@ -1,0 +1,65 @@
+"""Unchanged TensorFlow loops under a watcher. The oracle is the same source, run plainly."""
+
+import numpy as np
+import pytest
+from support.watched import run_plain, run_watched
+
+from backends.tensorflow.test_watch import assert_same
+
+DECORATORS = {"eager": "", "graph": "@tf.function", "xla": "@tf.function(jit_compile=True)"}
+SCRIPT = """
+import keras, numpy as np, tensorflow as tf
+keras.utils.set_random_seed(0)
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "tanh", name="first"), keras.layers.Dense(1)])
+model.set_weights([np.full(each.shape, 0.25) for each in model.weights])
+optimizer = keras.optimizers.Adam(0.01, gradient_accumulation_steps={accumulation})
+x, y = np.random.randn(40, 4).astype("float32"), np.random.rand(40, 1).astype("float32")
+y[{poisoned}] *= -1
+data = tf.data.Dataset.from_tensor_slices((x, y)).map(tf.function(lambda x, y: (2 * x, y))).batch(4).take({count})
+model.predict(x, verbose=0)
+saved = []
+
+{decorator}
+def step(x, y):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.square(model(x) - tf.sqrt(y)))
+    optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+for batch in data:
+    step(*batch)
+    saved.append(model.get_weights())
+"""
+
+
+def script(mode="graph", poisoned="[]", count=10, accumulation=None):
+    return SCRIPT.format(decorator=DECORATORS[mode], poisoned=poisoned, count=count, accumulation=accumulation)
+
+
+@pytest.mark.parametrize("mode", DECORATORS)
+def test_a_loop_is_stopped_before_its_next_line_sees_a_bad_weight(mode):
+    expected = run_plain(script(mode, count=7))["saved"]
+    out = run_watched(script(mode, poisoned=29))
+    assert out.bad_step.step == 7 and "tf.sqrt(y)" in out.culprit
+    assert len(out.names["saved"]) == 7
+    assert_same(out.names["model"].get_weights(), expected[-1])
+
+
+def test_a_bad_first_step_keeps_the_weights_that_the_cell_has_loaded():
+    out = run_watched(script(poisoned=1))
+    assert out.bad_step.step == 0
+    assert all((weight == 0.25).all() for weight in out.names["model"].get_weights())
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_steps_count_the_updates_of_an_accumulating_optimizer(mode):
+    assert run_watched(script(mode, poisoned=29, accumulation=3)).bad_step.step == 7 // 3
+
+
+def test_samples_hold_the_loss_and_each_layers_change_and_type():
+    out = run_watched(script(poisoned=29))
+    history = out.bad_step.report._trace.incident.history
+    x, y = out.names["x"][:4], out.names["y"][:4]
+    predicted = 0.75 * np.tanh(0.5 * x.sum(1, keepdims=True) + 0.25) + 0.25
+    assert history.losses[0] == pytest.approx(np.mean((predicted - np.sqrt(y)) ** 2), rel=1e-5)
+    assert set(history.types.values()) == {"Dense"}
+    assert [changes[0] for changes in history.changes.values()] == pytest.approx([0.01 / 0.25] * 2, rel=0.01)
