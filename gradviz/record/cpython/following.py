@@ -154,7 +154,7 @@ class _ByTracing:
         code = frame.f_code
         if id(code) in self._fine_lines:
             return None if isinstance(frame.f_trace, _Tracer) else self._tracer_for(frame)
-        if id(code) not in self._traced and not code.co_flags & _OUTLIVES_ITS_CALL and not self._is_unwinding:
+        if id(code) not in self._traced and _can_be_skipped(code) and not self._is_unwinding:
             self._skipped = skipped = id(frame), code
             frame.f_trace = _Tracer(self, lambda: self._skipped is skipped and self._resume())
             sys.settrace(None)
@@ -188,6 +188,11 @@ class _Tracer:
 
     def __del__(self) -> None:
         self.on_freed()
+
+
+def _can_be_skipped(code: CodeType) -> bool:
+    """Say whether the end of a call will be seen, and by no debugger that it starts."""
+    return not code.co_flags & _OUTLIVES_ITS_CALL and "set_trace" not in (code.co_name, *code.co_names)
 
 
 def _is_in_python(tracer: object) -> bool:
