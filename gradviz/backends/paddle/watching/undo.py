@@ -107,7 +107,8 @@ class Backup:
 
         That waits for `settle` if the present state is sound, since this is nearer to what the step ran on.
         """
-        is_unsaved = not self._has_weights and (self._updates > 0 or self._are_written(self._inventory.trained()))
+        is_written = self._updates > 0 or self._is_edited or self._are_written(self._inventory.trained())
+        is_unsaved = is_written and not self._has_weights
         self.state.restore()
         is_spoiled = self.soundness.is_still_spoiled()
         self._steps_back = self._renewal.steps_back(reading.step, is_unsaved or is_spoiled, None)

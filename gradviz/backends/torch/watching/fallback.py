@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,19 @@ import torch
 from torch import Tensor
 
 from gradviz.backends.torch.copies import host_copy
+from gradviz.backends.torch.forward.calls import tensors_in
+from gradviz.backends.torch.forward.updates import parameters_of
 from gradviz.backends.torch.randomness import Restore
 from gradviz.backends.torch.shard_internals import local_part
 from gradviz.backends.torch.watching.attributes import modules_state
+from gradviz.backends.torch.watching.internals import versions_of
 from gradviz.backends.torch.watching.inventory import Inventory
+from gradviz.backends.torch.watching.snapshot import has_elements
 from gradviz.record.rehearsal.objects.contents import own_state
 from gradviz.record.renewal import Renewal
+
+Slots = Callable[[], Iterable[Any]]  # lists the tensors of an optimizer's state
+_LARGEST_FROZEN = 2**28  # bytes
 
 
 class Fallback:
@@ -26,10 +33,46 @@ class Fallback:
         self._inventory = inventory
         self._copies: dict[int, tuple[Any, Any]] = {}  # by a tensor's id: the tensor, and its copy
         self._restores: dict[int, Restore] = {}  # by the id of an optimizer, a scheduler or the modules' inventory
+        self._updates: dict[int, tuple[Sequence[Tensor], Slots]] = {}  # of the running step, by the optimizer's id
+        self._last_updates: dict[int, tuple[Sequence[Tensor], Slots]] = {}  # of the last step that had any
+        self._trained: list[Tensor] = []
+        self._versions: list[int | None] = []
+        self._is_written = False
 
-    def renew(self, step: int, tensors: Sequence[Tensor], spare: dict[int, Tensor]) -> None:
-        """Copy these tensors and the inventory's objects. Memory that is used from `spare` is taken out of it."""
-        tensors = list({id(each): each for each in tensors if each.layout is torch.strided}.values())
+    def note_update(self, optimizer: Any, weights: Sequence[Tensor], slots: Slots) -> None:
+        """Remember what an optimizer is about to write, for the next renewal."""
+        self._updates[id(optimizer)] = weights, slots
+
+    def end_step(self) -> None:
+        """Note the versions with which a training step has left the weights."""
+        if self._updates:
+            self._last_updates, self._updates = self._updates, {}
+            self._trained = [weight for weights, _ in self._last_updates.values() for weight in weights]
+        self._versions = versions_of(self._trained)
+
+    def was_overtaken(self) -> bool:
+        """Say whether the weights were written since the last training step, as by loading a checkpoint.
+
+        Writes after every step do not count, since they are part of the training.
+        """
+        was_written, self._is_written = self._is_written, versions_of(self._trained) != self._versions
+        return self._is_written and not was_written
+
+    def renew(self, step: int, weights: Sequence[Tensor], others: Sequence[Tensor], spare: dict[int, Tensor]) -> None:
+        """Copy the weights, the other tensors and the optimizers. Memory that is used from `spare` is taken out of it.
+
+        A large frozen model is left out, such as the base of an adapter.
+        """
+        inventory = self._inventory
+        frozen = [each for each in weights if not each.requires_grad]
+        tensors = [*others, *(each for each in weights if each.requires_grad)]
+        tensors += frozen if sum(each.numel() * each.element_size() for each in frozen) <= _LARGEST_FROZEN else []
+        for optimizer in (each for each in inventory.optimizers.values() if hasattr(each, "param_groups")):
+            tensors += [each for each in parameters_of(optimizer) if each.requires_grad]
+            tensors += tensors_in([optimizer.state, [group.get("lr") for group in optimizer.param_groups]])
+        for own, slots in self._last_updates.values():  # the inventory has no optimizer of Keras's
+            tensors += [*(each for each in own if each.requires_grad), *slots()]
+        tensors = list({id(t): t for t in tensors if has_elements(t) and t.layout is torch.strided}.values())
         size = sum(local_part(each).numel() * each.element_size() for each in tensors)
         is_on_host = all(each.is_cpu for each in tensors)
         if not self.renewal.renew(step, size, is_on_host, partial(self._copy, tensors, spare)):

@@ -19,12 +19,11 @@ from torch import Tensor
 from gradviz.backends.torch.copies import is_unchanged
 from gradviz.backends.torch.forward.calls import tensors_in
 from gradviz.backends.torch.forward.keras_hooks import global_seed_state
-from gradviz.backends.torch.forward.updates import parameters_of
 from gradviz.backends.torch.randomness import Restore, generator_state, streams_state
 from gradviz.backends.torch.shard_internals import local_part
 from gradviz.backends.torch.watching import internals
 from gradviz.backends.torch.watching.attributes import modules_state, settings_state, statistics_state
-from gradviz.backends.torch.watching.fallback import Fallback
+from gradviz.backends.torch.watching.fallback import Fallback, Slots
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.inventory import Inventory
 from gradviz.backends.torch.watching.norms import flaws_of
@@ -42,11 +41,9 @@ _SMALL_TENSOR = 2**16  # bytes; a tensor outside any model, such as a running me
 _MOST_SMALL_TENSORS = 64  # a notebook may hold thousands that the step never touches
 
 _NOT_UNDONE = (
-    "The step was undone only in part: unlike the steps before it, it wrote to a large tensor that is not trained, "
-    "and that change stays."
+    "The step was undone only in part: it wrote by hand to a large tensor of which there is no copy, and that change "
+    "stays."
 )
-
-Slots = Callable[[], Iterable[Any]]  # lists the tensors of an optimizer's state
 
 
 class Backup:
@@ -66,13 +63,9 @@ class Backup:
         self._has_updated = False  # an update has begun
         self._has_ended_update = False
         self._fallback = Fallback(inventory)
-        self._slots: dict[int, Slots] = {}  # of Keras's optimizers, by their ids
-        self._updated: list[Any] = []  # the weights of the step's optimizers
         self._unsaved: list[Any] = []  # the tensors and optimizers that the step has changed, and has not saved
         self._steps_back: int | None = None  # set once the step goes back to the fallback
         self._passes_seen = 0  # the number of steps that had one
-        self._versions: tuple[list[Any], int] | None = None  # the weights of the last update, and their versions' sum
-        self._was_written_outside = False
         self._weights: tuple[list[Tensor], int] = [], 0
 
     @property
@@ -89,7 +82,7 @@ class Backup:
         inventory = self._inventory
         with internals.unobserved():
             self._snapshot = Snapshot(self._snapshot, self._room)
-            self._updated, self._unsaved, self._steps_back = [], [], None
+            self._unsaved, self._steps_back = [], None
             self._has_updated = self._has_ended_update = False
             weights, size = self._weights_and_size()
             others = _usable(inventory.tensors.values())
@@ -99,11 +92,14 @@ class Backup:
             is_by_hand = not (self._has_optimizer or inventory.optimizers)
             self._copies_weights = is_small or self.is_first or self._is_irregular or is_by_hand
             self._keep_objects()
-            self._note_outside_writes(team)
+            if self._fallback.was_overtaken():
+                self.soundness.forget()
+                self._fallback.renewal.is_wanted |= team is None  # one worker cannot decide it alone
             renewal = self._fallback.renewal
             if not (is_small or self.is_first):
                 if renewal.is_wanted or (self._passes_seen == 1 and renewal.step is None):
-                    self._fallback.renew(reading.step, self._lasting(weights, buffers), self._snapshot.spare)
+                    edited = [each for each in (*weights, *others) if id(each) in self._edited]
+                    self._fallback.renew(reading.step, weights, [*buffers, *edited], self._snapshot.spare)
                 renewal.plan(reading.step, team)
             self.is_thorough = is_small or self.is_first or reading.is_sampled or renewal.is_wanted
             small = (each for each in others if _size(each) <= (SMALL_MODEL if self.is_first else _SMALL_TENSOR))
@@ -160,9 +156,7 @@ class Backup:
         trained = [each for each in weights if each.requires_grad] + ([] if is_keras else [optimizer])
         if self._fallback.renewal.step is not None and not self._fallback.covers(trained):
             self._copies_weights = self._fallback.renewal.is_wanted = self.is_thorough = True
-        if is_keras:  # the inventory knows only PyTorch's own
-            self._slots[id(optimizer)] = slots
-        self._updated += weights
+        self._fallback.note_update(optimizer, weights, slots)
         with internals.unobserved():
             if self._copies_weights:
                 if not is_keras:
@@ -176,6 +170,7 @@ class Backup:
         self._has_updated = True
 
     def after_update(self) -> None:
+        """Note that an update has ended, so that another is no part of it, as a wrapped optimizer's is."""
         self._has_ended_update = True
 
     def keep(self, state: Callable[[Any], Restore] | None, owner: Any, tensors: Iterable[Tensor]) -> None:
@@ -211,7 +206,7 @@ class Backup:
             self._note_edits()
         if has_pass:
             self._passes_seen += 1
-            self._versions = self._updated, _versions_of(self._updated)
+            self._fallback.end_step()
         else:
             self._edited = edited
         self._room.end_step(self._has_updated or (has_pass and not self._inventory.optimizers))
@@ -231,7 +226,7 @@ class Backup:
                 fallback.restore(drops_gradients=False)
         reading.steps_back = self._steps_back or 0
         if self._unsaved and not (self._steps_back is not None and fallback.covers(self._unsaved)):
-            reading.lost = NO_ROOM if fallback.renewal.step is None and self._updated else _NOT_UNDONE
+            reading.lost = NO_ROOM if fallback.renewal.step is None and self._has_updated else _NOT_UNDONE
 
     def settle(self) -> None:
         """Undo the step once more, since its check may have bound names to other tensors, and go back for good."""
@@ -270,29 +265,6 @@ class Backup:
                 snapshot.keep(own_state if self._copies_weights else settings_state, optimizer)
                 snapshot.copy(g["lr"] for g in optimizer.param_groups if isinstance(g.get("lr"), torch.Tensor))
 
-    def _lasting(self, weights: Sequence[Tensor], buffers: Sequence[Tensor]) -> list[Tensor]:
-        """List what the fallback holds. It leaves out a large frozen model, such as the base of an adapter."""
-        optimizers = [each for each in self._inventory.optimizers.values() if hasattr(each, "param_groups")]
-        frozen = [each for each in weights if not each.requires_grad and id(each) not in self._edited]
-        skipped = set(map(id, frozen)) if sum(map(_size, frozen)) > LARGEST_COPY else set()
-        tensors = [each for each in (*weights, *buffers) if id(each) not in skipped]
-        tensors += [each for key, each in self._inventory.tensors.items() if key in self._edited]
-        for optimizer in optimizers:
-            tensors += [each for each in parameters_of(optimizer) if each.requires_grad]
-            tensors += tensors_in([optimizer.state, [group.get("lr") for group in optimizer.param_groups]])
-        return _usable([*tensors, *(each for slots in self._slots.values() for each in slots())])
-
-    def _note_outside_writes(self, team: Team | None) -> None:
-        """Renew the fallback if the weights were written between two steps, lest it take back a loaded checkpoint.
-
-        Writes after every step are part of the training.
-        """
-        is_written = self._versions is not None and _versions_of(self._versions[0]) != self._versions[1]
-        if is_written and not self._was_written_outside:
-            self.soundness.forget()
-            self._fallback.renewal.is_wanted |= team is None
-        self._was_written_outside = is_written
-
     def _copy(self, tensors: Sequence[Tensor]) -> None:
         self._note_edits(tensors)
         self._snapshot.copy(tensors)
@@ -311,10 +283,6 @@ class Backup:
 
 def _usable(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor for tensor in tensors if has_elements(tensor)]
-
-
-def _versions_of(tensors: Sequence[Tensor]) -> int:
-    return sum(filter(None, internals.versions_of(tensors)))
 
 
 def _size(tensor: Tensor) -> int:

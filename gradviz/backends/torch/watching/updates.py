@@ -10,8 +10,9 @@ from torch import Tensor
 
 from gradviz.backends.torch.internals import layers_of
 from gradviz.backends.torch.measure import sample_tensors
+from gradviz.backends.torch.watching.fallback import Slots
 from gradviz.backends.torch.watching.norms import Pairs
-from gradviz.backends.torch.watching.undo import Backup, Slots
+from gradviz.backends.torch.watching.undo import Backup
 from gradviz.backends.torch.watching.writes import WriteDetector
 from gradviz.record.eager.changes import Changes
 from gradviz.record.eager.soundness import may_overflow
