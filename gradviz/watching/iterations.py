@@ -51,8 +51,7 @@ class Iterations:
         before = {name: variables[name] for name in kept - self._temporaries if name in variables}
         self._fill_cells(before)
         batch = [variables.get(name) for name in self._targets]
-        is_users = is_user_file(self.loop.code.co_filename)
-        names = partial(names_seen_by, self._function) if is_users else partial(_joined, outer_names, self._function)
+        names = partial(self._names, outer_names)
         return StepCall(self._function, (), {}, names, partial(self._go_back, before), adapt=self._adapt, batch=batch)
 
     def variables(self) -> dict[str, object]:
@@ -68,6 +67,11 @@ class Iterations:
             for name, value in variables.items()
             if name.isidentifier()
         }
+
+    def _names(self, outer_names: Callable[[], dict[str, object]]) -> dict[str, object]:
+        outer = {} if is_user_file(self.loop.code.co_filename) else outer_names()
+        own = {name: value for name, value in names_seen_by(self._function).items() if name not in self._temporaries}
+        return outer | own | outer
 
     def _variables(self) -> dict[str, Any]:
         """Read the function's variables, and the global ones that its loop assigns."""
@@ -109,11 +113,6 @@ def cannot_repeat(why: str) -> NoReturn:
 def _names_in(loop: Loop, pass_line: int) -> tuple[set[str], set[str]]:
     """Name the loop's temporaries, and the variables that hold its batch."""
     return (loop.syntax.temporaries(pass_line), loop.syntax.targets) if loop.syntax else (set(), set())
-
-
-def _joined(outer_names: Callable[[], dict[str, object]], function: FunctionType) -> dict[str, object]:
-    outer = outer_names()
-    return outer | names_seen_by(function) | outer
 
 
 def _names_in_sight(frame: FrameType) -> dict[str, object]:

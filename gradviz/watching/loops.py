@@ -168,7 +168,7 @@ class LoopWatcher:
             for frame in self._frames():
                 if frame.f_code.co_exceptiontable and is_user_file(frame.f_code.co_filename):
                     self._follower.follow(frame, (), ())
-            self._follower.catch_up(is_unwinding=True)
+            self._follower.stay_awake(is_unwinding=True)
 
     # What the follower tells
 
@@ -219,6 +219,7 @@ class LoopWatcher:
             self._adopt(place, [])
         else:
             self._last_pass = frames
+            self._follower.stay_awake(is_unwinding=False)
 
     def _adopt(self, place: Place, around: list[Place]) -> None:
         """Take a loop for the training loop, in the middle of an iteration."""

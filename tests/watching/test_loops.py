@@ -14,6 +14,8 @@ from support.small_training import POISONED, assert_stops, set_up, watch
 from support.watched import run_plain, run_watched
 
 from gradviz.errors import WrongStateError
+from gradviz.record.trying.trial import try_patches
+from gradviz.trace.patch import Patch
 
 FORMS = {
     "one line": "for x in data[:20]: step(x)",
@@ -365,9 +367,6 @@ def test_a_fix_before_a_functions_loop_is_refused():
                 (torch.log(x) @ model.weight.T + frozen).sum().backward()
                 update()
         train()"""
-    from gradviz.record.trying.trial import try_patches
-    from gradviz.trace.patch import Patch
-
     report = watch(code).bad_step.report
     file = report.findings[0].source.file
     text = Path(file).read_text()

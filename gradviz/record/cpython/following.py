@@ -32,8 +32,11 @@ class Follower(Protocol):
     def follow(self, frame: FrameType, callers: Iterable[FrameType], fine_lines: Collection[int]) -> None:
         """Follow a running frame, and each later call of its function from the same callers."""
 
-    def catch_up(self, is_unwinding: bool = False) -> bool:
+    def catch_up(self) -> bool:
         """Make sure that the next line is told of, and say whether all lines so far have been."""
+
+    def stay_awake(self, is_unwinding: bool) -> None:
+        """Prepare for the running frames to outlive their calls, as they do in a list or in a traceback."""
 
     def close(self) -> None:
         """Stop following."""
@@ -65,8 +68,11 @@ class _ByMonitoring:
         api.set_local_events(self._tool, code, events.LINE | events.INSTRUCTION | events.PY_RETURN | events.PY_YIELD)
         api.restart_events()
 
-    def catch_up(self, is_unwinding: bool = False) -> bool:
+    def catch_up(self) -> bool:
         return True
+
+    def stay_awake(self, is_unwinding: bool) -> None:
+        """It never sleeps."""
 
     def close(self) -> None:
         if self._tool is not None:
@@ -111,14 +117,17 @@ class _ByTracing:
         self._traced |= {id(each.f_code): each.f_code for each in (frame, *callers)}
         self._hold(id(frame))
 
-    def catch_up(self, is_unwinding: bool = False) -> bool:
-        is_complete = self._skipped is None or _running_frame(self._skipped[0]) is not None
-        if self._skipped is not None and not is_complete:  # something keeps its frames, so its end cannot be seen
-            self._traced[id(self._skipped[1])] = self._skipped[1]
-        self._is_unwinding = is_unwinding  # a traceback keeps frames too
-        if is_unwinding or not is_complete:
-            self._resume()
-        return is_complete
+    def catch_up(self) -> bool:
+        self._is_unwinding = False
+        if self._skipped is None or _running_frame(self._skipped[0]) is not None:
+            return True
+        self._traced[id(self._skipped[1])] = self._skipped[1]  # something keeps its frames, so its end cannot be seen
+        self._resume()
+        return False
+
+    def stay_awake(self, is_unwinding: bool) -> None:
+        self._is_unwinding = is_unwinding
+        self._resume()
 
     def close(self) -> None:
         was_following, self._fine_lines, self._traced, self._skipped = bool(self._fine_lines), {}, {}, None

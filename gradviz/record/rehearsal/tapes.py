@@ -87,8 +87,8 @@ class Tape:
         with Patches() as patches:
             patches.callback(_running.pop, id(self._iterator), None)
             _running[id(self._iterator)] = self
-            for name, tap in _fetching_methods(type(self._iterator)).items():
-                patches.replace(type(self._iterator), name, tap)
+            for name, method in _fetching_methods(type(self._iterator)).items():
+                patches.replace(type(self._iterator), name, _tap(method, _is_compiling()))
             yield
 
     def fetch(self, original: Callable[[], object]) -> object:
@@ -125,21 +125,27 @@ def _is_native_iterator(cls: type) -> bool:
     return cls.__module__ in ("builtins", "itertools") and hasattr(cls, "__next__")
 
 
-@cache
+@lru_cache(maxsize=1024)
 def _fetching_methods(cls: type) -> dict[str, Callable[..., object]]:
-    """Give a tap for each of them. It is the same in every step, so that no compiler sees a change."""
     methods = {name: getattr(cls, name, None) for name in _FETCHING_METHODS}
-    return {name: _tap(method) for name, method in methods.items() if type(method) is FunctionType}
+    return {name: method for name, method in methods.items() if type(method) is FunctionType}
 
 
-def _tap(method: Callable[..., object]) -> Callable[..., object]:
+@cache
+def _tap(method: Callable[..., object], is_compiling: Callable[[], bool]) -> Callable[..., object]:
+    """Wrap a method, alike in every step. To `torch.compile` the wrapper is the method, so no graph changes."""
+
     @wraps(method)
     def fetch(iterator: object, /, *args: Any, **kwargs: Any) -> object:
-        if (tape := _running.get(id(iterator))) is None:
+        if is_compiling() or (tape := _running.get(id(iterator))) is None:
             return method(iterator, *args, **kwargs)
         return tape.fetch(lambda: method(iterator, *args, **kwargs))
 
     return fetch
+
+
+def _is_compiling() -> Callable[[], bool]:
+    return getattr(getattr(sys.modules.get("torch"), "compiler", None), "is_dynamo_compiling", bool)
 
 
 def _is_building_graph() -> bool:
