@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from types import CodeType
+from types import CodeType, TracebackType
 from typing import Any
 
 import numpy as np
 
 from gradviz.errors import WrongValueError
+from gradviz.paths import is_own_file
 from gradviz.record.passes import pick_loss
 from gradviz.record.readings import StepCall
 from gradviz.record.rehearsal.files import diversion
@@ -142,6 +143,14 @@ class Program:
             afterwards.callback(keep_mapping(self._namespace))
             self._bind_as_before()
             yield
+
+
+def from_the_users_code(error: BaseException) -> TracebackType | None:
+    """Give the error's traceback without the frames that led to the user's code. All of it if it never got there."""
+    traceback = error.__traceback__
+    while traceback is not None and is_own_file(traceback.tb_frame.f_code.co_filename):
+        traceback = traceback.tb_next
+    return traceback or error.__traceback__
 
 
 def _is_tensor(value: object) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,7 +20,7 @@ from gradviz.record.cpython.heap import Reference, attributes_of
 from gradviz.record.readings import StepCall
 from gradviz.record.rehearsal.objects.contents import Restore, keep
 from gradviz.record.rehearsal.objects.kinds import kind_of
-from gradviz.record.rehearsal.objects.reach import LONG, Globals, Walk
+from gradviz.record.rehearsal.objects.reach import LONG, Globals, Reached, Walk
 from gradviz.record.rehearsal.tapes import StandIn, Tape, can_be_taped, needs_stand_in
 from gradviz.record.request import Target
 from gradviz.record.source.files import is_user_file
@@ -134,23 +134,19 @@ def _place_in(thing: Any) -> Restore:
     return rewind
 
 
-def _search(roots: Iterable[object], found: _Found) -> None:
+def _search(roots: Sequence[object], found: _Found) -> None:
     start = time.monotonic()
-    roots = list(roots)
     reached = list(Walk(("", root) for root in roots))
     in_reach = {id(each.thing) for each in reached}
-    closures = (variable.read() for root in roots for variable in _closure_of(root))
-    nearest = {id(each) for each in (*roots, *closures)}
     numbers, iterators, buffers = list[Reference](), list[Reference](), dict[int, object]()
-    for thing, kind, *_ in reached:
-        for variable in _variables_of(thing, is_near=kind.is_plain and id(thing) in nearest):
-            value = variable.read()
-            if _is_number(value):
-                numbers.append(variable)
-            elif id(value) in in_reach and (needs_stand_in(value) or can_be_taped(value)):
-                iterators.append(variable)
-            elif id(value) in in_reach and type(value) in (list, deque):
-                buffers[id(value)] = value
+    for variable in _with_items(_variables_in(reached, roots), in_reach):
+        value = variable.read()
+        if _is_number(value):
+            numbers.append(variable)
+        elif id(value) in in_reach and (needs_stand_in(value) or can_be_taped(value)):
+            iterators.append(variable)
+        elif id(value) in in_reach and type(value) in (list, deque):
+            buffers[id(value)] = value
     generators = [each.thing for each in reached if each.kind.generator_state]
     found.variables = [*iterators[:_MOST_OF_A_KIND], *numbers[:_MOST_NUMBERS]]
     found.objects = [*generators[:_MOST_OF_A_KIND], *islice(buffers.values(), _MOST_OF_A_KIND)]
@@ -158,22 +154,31 @@ def _search(roots: Iterable[object], found: _Found) -> None:
     found.next_search = start + _PAUSE_FACTOR * (time.monotonic() - start)
 
 
-def _variables_of(thing: Any, is_near: bool) -> Iterator[Reference]:
-    """Yield the variables of the user's own modules, functions and objects, and the items of small tables in them."""
-    cls = type(thing)
-    if cls is Globals:
-        names = thing.namespace
-        variables = [_item(names, key) for key in list(names) if key in thing.names or not _is_number(names.get(key))]
-    elif cls is FunctionType:
-        variables = _closure_of(thing)
-    elif is_near or cls is SimpleNamespace or is_users_class(cls):
-        table = thing if cls is dict else attributes_of(thing)
-        variables = [_item(table, key) for key in islice(table, LONG)]
-    else:
-        return
-    yield from variables
-    for table in (variable.read() for variable in variables):
-        if type(table) in (dict, list) and len(table) <= _MOST_OF_A_KIND:
+def _variables_in(reached: Sequence[Reached], roots: Sequence[object]) -> Iterator[Reference]:
+    """Yield the variables of the user's own modules, functions and objects, and of the objects that the step is given."""
+    given = {id(each) for root in roots for each in (root, *(cell.read() for cell in _closure_of(root)))}
+    modules: set[int] = set()
+    for thing, kind, *_ in reached:
+        cls = type(thing)
+        if cls is Globals:
+            names = thing.namespace
+            yield from (_item(names, name) for name in thing.names if _is_number(names.get(name)))
+            if id(names) not in modules:
+                modules.add(id(names))
+                yield from (_item(names, name) for name, value in list(names.items()) if not _is_number(value))
+        elif cls is FunctionType:
+            yield from _closure_of(thing)
+        elif kind.is_plain and (id(thing) in given or cls is SimpleNamespace or is_users_class(cls)):
+            table = thing if cls is dict else attributes_of(thing)
+            yield from (_item(table, key) for key in list(islice(table, LONG)))
+
+
+def _with_items(variables: Iterable[Reference], in_reach: set[int]) -> Iterator[Reference]:
+    """Yield the variables, and the items of the small tables that they hold."""
+    for variable in variables:
+        yield variable
+        table: Any = variable.read()
+        if type(table) in (dict, list) and id(table) in in_reach and len(table) <= _MOST_OF_A_KIND:
             yield from (_item(table, key) for key in (list(table) if type(table) is dict else range(len(table))))
 
 

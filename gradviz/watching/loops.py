@@ -8,7 +8,7 @@ guarded like a step, since it may hold another loop.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +20,7 @@ from gradviz.listing import first_few
 from gradviz.record import FRAMEWORKS
 from gradviz.record.cpython import interrupts
 from gradviz.record.cpython.bytecode import is_entering_handler, is_repeating, is_returning
-from gradviz.record.cpython.following import make_follower
+from gradviz.record.cpython.following import make_follower, running_frame
 from gradviz.record.cpython.halt import LoopBreaker
 from gradviz.record.cpython.imports import once_imported
 from gradviz.record.readings import Abort, StepCall
@@ -67,6 +67,7 @@ class LoopWatcher:
         self._breaker = LoopBreaker(self._abort_at_a_repetition)
         self._base: FrameType | None = None
         self._whole: StepCall | None = None
+        self._names: Callable[[], dict[str, object]] = dict  # of the whole code
         self._is_paused = False
         # The loops
         self._known: dict[tuple[int, int], _Known] = {}  # by the id of the code, and the start
@@ -90,7 +91,7 @@ class LoopWatcher:
 
     def run(self, whole: StepCall) -> Any:
         """Make the call, and raise `BadStep` once it has been left at a bad step."""
-        self._base, self._whole = sys._getframe(), whole
+        self._base, self._whole, self._names = sys._getframe(), whole, whole.names
         with interrupts.Careful(), ExitStack() as at_end:
             at_end.callback(self._close)
             self._begin(whole)
@@ -142,7 +143,8 @@ class LoopWatcher:
             self._is_undone = False
             raise Abort
         self._tally.passes += 1
-        if not self._follower.catch_up() and self._is_in_body:
+        if not (self._follower.catch_up() and self._is_loop_running()) and self._is_in_body:  # its end was missed
+            self._skip_to(self._steps.count + (self._tally.passes > 1))
             self._leave_loop()
         if self._is_in_body and self._run is not None and self._tally.is_more_than_a_step:
             self._too_wide |= {self._run.known.loop, *self._run.known.around}
@@ -186,7 +188,8 @@ class LoopWatcher:
         # A `with` in the step is left first, since the guards' contexts lie around it.
         if self._is_aborting and not self._is_undone and not is_entering_handler(frame):
             self._undo(Abort())
-        elif self._iterations is None and (known := self._known.get((id(frame.f_code), offset))):
+        elif (known := self._known.get((id(frame.f_code), offset))) and not self._is_loop_running():
+            self._leave_loop()
             self._end_or_abort()
             if known.loop not in self._too_wide:
                 self._run = _Run(known, self._steps.count)
@@ -206,6 +209,9 @@ class LoopWatcher:
 
     def _frames(self) -> list[FrameType]:
         return frames_between(sys._getframe(), self._base)
+
+    def _is_loop_running(self) -> bool:
+        return self._iterations is not None and running_frame(id(self._iterations.frame)) is not None
 
     def _places(self, frames: list[FrameType]) -> list[Place]:
         return [place for place in places_in(frames) if place.loop not in self._too_wide]
@@ -231,8 +237,11 @@ class LoopWatcher:
         self._known[id(frame.f_code), loop.start] = known
         self._run = _Run(known, self._steps.count)
         self._iterations = Iterations(frame, loop, known.pass_line)
-        if self._call is not self._whole or self._steps.count != self._first_number:
-            self._call.become(self._iterations.begin(self._names))
+        iteration = self._iterations.begin(self._names)
+        if self._call is self._whole and self._steps.count == self._first_number:
+            self._call.names = iteration.names
+        else:
+            self._call.become(iteration)
             self._repeater, self._is_found_halfway = self._iterations, True
         self._tally = Tally(min(self._tally.passes, 1), min(self._tally.updates, 1) if not self._tally.passes else 0)
         self._is_in_body, self._last_pass, self._handled = True, [], sys.exception()
@@ -285,9 +294,6 @@ class LoopWatcher:
 
     def _begin_between_loops(self) -> None:
         self._begin(StepCall(partial(cannot_repeat, _IN_NO_LOOP), names=self._names))
-
-    def _names(self) -> dict[str, object]:
-        return self._whole.names() if self._whole else {}
 
     def _begin(self, call: StepCall) -> None:
         self._call, self._repeater, self._tally, self._is_found_halfway = call, None, Tally(), False

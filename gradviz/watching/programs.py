@@ -6,10 +6,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
-from gradviz.errors import UsageError
+from gradviz.errors import UsageError, WrongStateError
+from gradviz.record.overseer import OVERSEER, unwatched
 from gradviz.record.readings import StepCall
+from gradviz.record.run import is_checking
 from gradviz.watching.loops import LoopWatcher
-from gradviz.watching.steps import OVERSEER, Steps
+from gradviz.watching.steps import Steps
 from gradviz.watching.trainers.every import watching_every_trainer
 
 
@@ -33,9 +35,11 @@ class Watched:
 
 def watch_program(whole: StepCall, wrt: object = None) -> Watched:
     """Really run a program, and raise the `BadStep` of its first bad step, also if the program caught that."""
+    if is_checking():
+        raise WrongStateError("--watch really trains, so it cannot run inside a check: remove one of the two.")
     loops = LoopWatcher(Steps(wrt))
     try:
-        with watching_every_trainer(partial(Steps, wrt), loops.paused), ExitStack() as at_end:
+        with unwatched(), watching_every_trainer(partial(Steps, wrt), loops.paused), ExitStack() as at_end:
             at_end.callback(OVERSEER.reset, OVERSEER.set(loops))
             value = loops.run(whole)
     except Exception as error:

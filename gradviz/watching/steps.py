@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, ExitStack
-from contextvars import ContextVar
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from gradviz.backends import imported_watching
 from gradviz.backends.allocators import is_out_of_memory
 from gradviz.errors import UsageError
 from gradviz.record.backend import Guard, Team, Watching
 from gradviz.record.cpython import interrupts
+from gradviz.record.overseer import OVERSEER, unwatched
 from gradviz.record.readings import Abort, Reading, StepCall, StepListener
 from gradviz.record.rehearsal.state import HostRandomness
 from gradviz.record.request import Deferred, evaluated
@@ -29,19 +29,6 @@ from gradviz.watching.live import LivePlot, show_in_notebook
 from gradviz.watching.replay import note_on_bad_weights, replay
 from gradviz.watching.samples import Samples
 from gradviz.watching.workers import anyone_is_bad, report_of_origin
-
-
-class Overseer(Protocol):
-    """Watches a whole program, and so makes room for any other watcher in it."""
-
-    def paused(self) -> AbstractContextManager[None]: ...
-
-    def note_step(self) -> None: ...
-
-    def note_bad_step(self, bad_step: BadStep) -> None: ...
-
-
-OVERSEER: ContextVar[Overseer | None] = ContextVar("overseer", default=None)
 
 
 class _Bad(NamedTuple):
@@ -85,6 +72,7 @@ class Steps:
         self._path = path
         self._gradients_wait = False  # no update was seen since the last pass
         self._last_number = 0  # of the step before
+        self._numbers_repeat = False  # a trainer gives one number to all calls that lead to an update
         self._running: _Running | None = None
         self._guards: dict[Watching, Guard] = {}
         self._feeds = Feeds()
@@ -96,9 +84,7 @@ class Steps:
         if self._running is not None or is_checking():
             return call.function(*call.args, **call.kwargs)
         result, error = None, None
-        with interrupts.Careful(), ExitStack() as in_any_case:
-            if overseer := OVERSEER.get():
-                in_any_case.enter_context(overseer.paused())
+        with interrupts.Careful(), unwatched(), ExitStack() as in_any_case:
             in_any_case.callback(self.let_go)
             self.begin(call)
             try:
@@ -199,6 +185,7 @@ class Steps:
         return reading.has_update and self._gradients_wait
 
     def _judge(self, running: _Running) -> None:
+        self._numbers_repeat |= self.total > 0 and self.count == self._last_number
         step = self._last_number = self.count
         is_call = running.listener is None  # every call has a number; of a loop's steps, those that make an update
         active = (each for each in running.readings.items() if each[1].has_pass or self._is_late_update(each[1]))
@@ -224,7 +211,7 @@ class Steps:
         if self._is_wrt_due and not is_bad:
             self._give_wrt_to_guards()
             return
-        is_whole = reading.has_pass and not reading.only_accumulates
+        is_whole = reading.has_pass and (not reading.only_accumulates or (is_call and not self._numbers_repeat))
         if fault is not None or (reading.is_sampled and is_whole and not reading.bad_gradient):
             self.samples.add(step, reading)
             if is_bad:
@@ -252,13 +239,15 @@ class Steps:
     def _replay(self, running: _Running, bad: _Bad) -> BadStep:
         """Check the undone step and make its exception."""
         (step, fault, reading, team), call = bad, running.call
+        reading.steps_back += max(step - reading.step, 0)  # if its loop was not followed for some iterations
         incident = Incident(step, fault or "", self.samples.history(), is_scaled=reading.loss_scale is not None)
         fed = replace(call, adapt=lambda target: running.feeds.fed(call.adapt(target)))
         report = replay(fed, self._wrt, incident, reading, is_alone=team is None)
         call.go_back()
         if team is not None:
             report = report_of_origin(team, report)
-        return BadStep._of(report, Redactor()(reading.lost or note_on_bad_weights(report)), reading.steps_back)
+        lost = reading.lost or ("" if reading.steps_back else note_on_bad_weights(report))
+        return BadStep._of(report, Redactor()(lost), reading.steps_back)
 
     def _names(self) -> dict[str, object]:
         return {} if self._running is None else self._running.call.names()

@@ -140,10 +140,31 @@ def test_a_bad_first_step_is_replayed_from_the_start_of_the_script(training):
 
 
 def test_a_finally_in_the_loop_and_one_around_it_see_sound_weights(training):
-    save = f"saved.append(np.array({training.state}[0]))"
+    save = f"saved.append(np.asarray({training.state}[0]).copy())"
     body = textwrap.indent(training.body, " " * 6)
     loop = f"saved = []\ntry:\n  for x in data:\n    try:\n{body}    finally:\n      {save}\nfinally:\n  {save}\n"
     watched = run_watched(DATA.format(poisoned=POISONED) + training.set_up + loop)
     *_, before, inside, around = watched.names["saved"]
     assert (watched.bad_step.step, len(watched.names["saved"])) == (POISONED, POISONED + 2)
     np.testing.assert_array_equal([inside, around], [before, before])
+
+
+def test_a_librarys_loop_that_gradviz_does_not_know(framework):
+    if framework != "paddle":
+        pytest.skip("the trainers of the other frameworks have adapters")
+    source = """\
+import paddle
+class Logarithm(paddle.nn.Layer):
+    def forward(self, x):
+        return paddle.log(x)  # culprit
+paddle.seed(0)
+network = paddle.nn.Sequential(Logarithm(), paddle.nn.Linear(4, 4))
+model = paddle.Model(network)
+model.prepare(paddle.optimizer.Adam(0.1, parameters=network.parameters()), paddle.nn.MSELoss())
+rows = data[:{stop}].reshape(-1, 4)
+model.fit(paddle.io.TensorDataset([paddle.to_tensor(rows)] * 2), batch_size=4, shuffle=False, verbose=0)
+"""
+    watched = run_watched(DATA.format(poisoned=POISONED) + source.format(stop=20))
+    assert watched.bad_step.step == POISONED and watched.culprit.endswith("# culprit")
+    plain = run_plain(DATA.format(poisoned=POISONED) + source.format(stop=POISONED))
+    assert_same_state(Training("", "", "network.parameters()"), watched.names, plain)

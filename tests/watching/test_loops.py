@@ -76,12 +76,29 @@ FORMS = {
     "two phases": "for x in data[:8]:\n    step(x)\nfor x in data[8:20]:\n    step(x * 1)",
     "rare passes": "for t in range(100):\n    if t % 5 == 4:\n        step(data[t // 5])",
     "a handled exception": """
-        errors = []
         def fail(): raise ValueError
         for x in data[:20]:
             try: fail()
             except ValueError: pass
             step(x)""",
+    "a kept exception": """
+        errors = []
+        def fail(): raise ValueError
+        for i, x in enumerate(data[:20]):
+            step(x)
+            try: i == 3 and fail()
+            except ValueError as error: errors.append(error)""",
+    "left by an exception": """
+        def epoch(batches):
+            while True:
+                step(next(batches))
+        for part in data[:20].split(5):
+            try: epoch(iter(torch.utils.data.DataLoader(part, None)))
+            except StopIteration: pass""",
+    "after a check": """
+        import gradviz
+        assert not gradviz.check(step, data[0] * 0).ok
+        for x in data[:20]: step(x)""",
     "a library's loop": """
         import sched
         clock = sched.scheduler()
@@ -345,7 +362,12 @@ for x in data[:20]:
 
 @pytest.mark.parametrize(
     "code",
-    [INLINE, f"def train():{textwrap.indent(INLINE, '    ')}\ntrain()", FORMS["while"], FORMS["map"]],
+    [
+        f"import torch{INLINE}",
+        f"import torch\ndef train():{textwrap.indent(INLINE, '    ')}\ntrain()",
+        FORMS["while"],
+        FORMS["map"],
+    ],
     ids=["top level", "function", "called", "map"],
 )
 def test_a_fix_is_tried_on_the_bad_batch_whatever_the_names_hold_by_then(code):
@@ -361,6 +383,7 @@ def test_a_fix_is_tried_on_the_bad_batch_whatever_the_names_hold_by_then(code):
 
 def test_a_fix_before_a_functions_loop_is_refused():
     code = """
+        import torch
         def train():
             frozen = model.bias.detach()
             for x in data[:20]:

@@ -22,7 +22,7 @@ from gradviz.frontends.cli.diffs import diff_of
 from gradviz.frontends.cli.mailbox import Mailbox
 from gradviz.frontends.cli.output import Status, complain, present, tell
 from gradviz.frontends.options import Request
-from gradviz.frontends.program import Namespace, Program
+from gradviz.frontends.program import Namespace, Program, from_the_users_code
 from gradviz.paths import as_path, cannot_read
 from gradviz.record.failures import describe
 from gradviz.record.source.frames import Stacks
@@ -93,8 +93,8 @@ def _watch(program: Program, request: Request, conclude: Callable[[Report], Stat
         raise
     except BadStep as bad_step:
         return max(conclude(bad_step.report), Status.FINDINGS)
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        traceback.print_exception(error.with_traceback(from_the_users_code(error)))
         return Status.FINDINGS
     if not watched.steps:
         raise WrongValueError(watched.summary)

@@ -18,7 +18,7 @@ from gradviz.errors import UsageError, WrongValueError
 from gradviz.frontends.notebook.fix_cell import fix_cell
 from gradviz.frontends.notebook.magic_code import MagicCode, compile_cell, compile_line
 from gradviz.frontends.notebook.magic_line import MAGIC_FLAGS, MagicLine, parse_magic_line
-from gradviz.frontends.program import Namespace, Program
+from gradviz.frontends.program import Namespace, Program, from_the_users_code
 from gradviz.render.export.saving import format_of
 from gradviz.report import Report
 from gradviz.watching.bad_step import BadStep
@@ -66,6 +66,7 @@ class GradvizMagics(Magics):
     @needs_local_scope
     @line_cell_magic
     def gradcheck(self, line: str, cell: str | None = None, local_ns: Namespace | None = None) -> object:
+        __tracebackhide__ = True
         self._depth += 1
         try:
             return self._gradcheck(line, cell, local_ns)
@@ -74,6 +75,8 @@ class GradvizMagics(Magics):
                 raise
             # IPython shows its own kind of error as one line, without a traceback.
             raise MagicUsageError(str(error)) from None
+        except BaseException as error:  # of code that ran under --watch
+            raise error.with_traceback(from_the_users_code(error))  # noqa: B904
         finally:
             self._depth -= 1
 

@@ -119,7 +119,7 @@ class _ByTracing:
 
     def catch_up(self) -> bool:
         self._is_unwinding = False
-        if self._skipped is None or _running_frame(self._skipped[0]) is not None:
+        if self._skipped is None or running_frame(self._skipped[0]) is not None:
             return True
         self._traced[id(self._skipped[1])] = self._skipped[1]  # something keeps its frames, so its end cannot be seen
         self._resume()
@@ -141,7 +141,7 @@ class _ByTracing:
 
     def _hold(self, frame_id: int) -> None:
         """Trace the frame if it is still running. Python drops a tracer that raises, and a debugger replaces it."""
-        frame = _running_frame(frame_id)
+        frame = running_frame(frame_id)
         if frame is not None and id(frame.f_code) in self._fine_lines:
             if not isinstance(frame.f_trace, _Tracer) or frame.f_trace.on_event is None:
                 frame.f_trace = self._tracer_for(frame)
@@ -209,7 +209,8 @@ def _is_in_python(tracer: object) -> bool:
     return isinstance(tracer, FunctionType | MethodType | partial)
 
 
-def _running_frame(frame_id: int) -> FrameType | None:
+def running_frame(frame_id: int) -> FrameType | None:
+    """Find a frame on this thread's stack by its id."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and id(frame) != frame_id:
         frame = frame.f_back

@@ -10,7 +10,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache, wraps
+from functools import cache, lru_cache, partial, wraps
 from io import IOBase
 from threading import get_ident
 from types import FunctionType
@@ -88,7 +88,7 @@ class Tape:
             patches.callback(_running.pop, id(self._iterator), None)
             _running[id(self._iterator)] = self
             for name, method in _fetching_methods(type(self._iterator)).items():
-                patches.replace(type(self._iterator), name, _tap(method, _is_compiling()))
+                patches.replace(type(self._iterator), name, _tap(method, "torch._dynamo" in sys.modules))
             yield
 
     def fetch(self, original: Callable[[], object]) -> object:
@@ -132,20 +132,20 @@ def _fetching_methods(cls: type) -> dict[str, Callable[..., object]]:
 
 
 @cache
-def _tap(method: Callable[..., object], is_compiling: Callable[[], bool]) -> Callable[..., object]:
-    """Wrap a method, alike in every step. To `torch.compile` the wrapper is the method, so no graph changes."""
+def _tap(method: Callable[..., object], has_compiler: bool) -> Callable[..., object]:
+    """Wrap a method, alike in every step. `torch.compile` sees only the method, so no graph changes."""
+    is_compiling, from_tape = bool, Tape.fetch
+    if has_compiler:
+        compiler = sys.modules["torch"].compiler
+        is_compiling, from_tape = compiler.is_dynamo_compiling, compiler.disable(Tape.fetch)
 
     @wraps(method)
     def fetch(iterator: object, /, *args: Any, **kwargs: Any) -> object:
         if is_compiling() or (tape := _running.get(id(iterator))) is None:
             return method(iterator, *args, **kwargs)
-        return tape.fetch(lambda: method(iterator, *args, **kwargs))
+        return from_tape(tape, partial(method, iterator, *args, **kwargs))
 
     return fetch
-
-
-def _is_compiling() -> Callable[[], bool]:
-    return getattr(getattr(sys.modules.get("torch"), "compiler", None), "is_dynamo_compiling", bool)
 
 
 def _is_building_graph() -> bool:

@@ -244,3 +244,15 @@ def test_watch_lets_a_healthy_script_run_to_its_end(monkeypatch):
 def test_watch_with_nothing_to_watch(script, options, status, message):
     result = run(script, "--watch", *options)
     assert result.returncode == status and message in result.stderr
+
+
+def test_watch_stops_a_scripts_own_loop_and_prints_the_patch():
+    loop = """\
+for i in range(20):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(tf.math.log(w * abs(i - 7)))
+    w.assign_add(0.1 * tape.gradient(loss, w))
+"""
+    result = run(PROLOGUE + loop, "--watch", "--wrt", "{'mine': w}", "--diff")
+    assert result.returncode == 1 and "✗ Step 7: " in result.stderr and "mine" in result.stderr
+    assert "-        loss = tf.reduce_sum(tf.math.log(" in result.stdout
