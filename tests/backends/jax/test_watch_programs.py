@@ -56,6 +56,15 @@ for batch in data:
     params = jax.tree.map(lambda p, *g: p - 0.01 * sum(g), params, *parts)
     saved = params
 """,
+    "attacking": PLAIN
+    + """
+by_weights, by_inputs = jax.jit(jax.grad(loss)), jax.jit(jax.grad(loss, 1))
+for x in data:
+    for _ in range(3):
+        x = x + 0.01 * jnp.sign(jnp.nan_to_num(by_inputs(params, x)))
+    params = jax.tree.map(lambda p, g: p - 0.01 * g, params, by_weights(params, x))
+    saved = params
+""",
     "train state": """
 import flax.linen as nn
 from flax.training.train_state import TrainState

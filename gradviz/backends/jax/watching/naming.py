@@ -24,6 +24,16 @@ class GradientNames:
             if label.sources and label.sources not in self._first_loss:
                 self._add(label.sources, label.function)
 
+    def is_by_inputs(self, sources: Sources) -> bool:
+        """Say whether a pass is by a batch, as in an attack or a saliency map, and so trains nothing.
+
+        JAX marks no array as a weight. It is taken for a batch if it is one bare array with rows, `wrt` does not name
+        it, and the run also differentiates by a pytree.
+        """
+        if not _is_bare(sources) or len(sources[0][2]) < 2 or self._in_wrt.get(sources):
+            return False
+        return not all(map(_is_bare, self._first_loss))
+
     def names(self, sources: Sources) -> list[str | None]:
         """Name each source. None for those that `wrt` leaves out."""
         if self._follows_wrt:
@@ -47,3 +57,8 @@ class GradientNames:
             return path
         is_told_by_tree = sum(name == tree for name, _ in owners) == 1
         return f"{tree if is_told_by_tree else loss}/{path}"
+
+
+def _is_bare(sources: Sources) -> bool:
+    """Say whether they are one array in no container, which has its own name for a path."""
+    return len(sources) == 1 and sources[0][0] == sources[0][1]

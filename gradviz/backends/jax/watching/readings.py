@@ -8,7 +8,7 @@ import numpy as np
 
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.measure import dtype_name
-from gradviz.backends.jax.watching.labels import Accumulates, Applied, Matrix, Norms, Scale, Waits, allows_skip
+from gradviz.backends.jax.watching.labels import Accumulates, Applied, Label, Matrix, Norms, Scale, Waits, allows_skip
 from gradviz.backends.jax.watching.naming import GradientNames
 from gradviz.backends.jax.watching.outlet import Outlet, Sent
 from gradviz.backends.jax.watching.taps import BAD_LOSS, LOSS, NORMS, SCALE
@@ -35,10 +35,16 @@ class Evidence:
         """Say whether a label of this class has arrived."""
         return any(isinstance(label, kind) for label, _ in self._sent)
 
+    def _is_by_inputs(self, label: Label) -> bool:
+        return isinstance(label, Norms) and self._naming.is_by_inputs(label.sources)
+
     def read(self) -> None:
         """Take in what has arrived since the last call."""
         arrived, origins = self._outlet.take()
         self._naming.meet(origin.label for origin in origins)
+        self._naming.meet(label for label, _ in arrived if isinstance(label, Norms))
+        origins = [origin for origin in origins if not self._is_by_inputs(origin.label)]
+        arrived = [(label, array) for label, array in arrived if not self._is_by_inputs(label)]
         for origin in origins:
             self._weights.meet(origin.weights, self._naming.names(origin.label.sources) if origin.weights else [])
             if type(origin.loss) is internals.ConcreteArray and not self._has(Norms):
@@ -68,7 +74,6 @@ def _fill_in(reading: Reading, sent: Sequence[Sent], naming: GradientNames) -> N
         for _, rows in passes:
             rows[:, SCALE] = scale
     bad = [(label, rows) for label, rows in passes if rows[:, BAD_LOSS].any() or not np.isfinite(rows[:, NORMS:]).all()]
-    naming.meet(label for label, _ in passes)
     counts = [np.asarray(array) for label, array in sent if isinstance(label, Accumulates)]
     reading.only_accumulates = bool(counts) and all(map(np.all, counts))
     reading.bad_loss = any(rows[:, BAD_LOSS].any() for _, rows in bad)
