@@ -67,7 +67,13 @@ class Inventory:
             self.held = _ids(held)
         return self._leaves
 
+    def weights(self) -> list[Any]:
+        """The leaves that are no statistics, which Paddle also keeps as parameters."""
+        buffers = _ids(self.buffers)
+        return [leaf for leaf in self.leaves() if id(leaf) not in buffers]
+
     def trained(self) -> list[Any]:
+        """The leaves that a pass has reached or an optimizer updated."""
         return [leaf for leaf in self.leaves() if id(leaf) in self._trained]
 
     def has_untrained(self) -> bool:
@@ -124,7 +130,7 @@ class Inventory:
         return [parameter for parameter in self.parameters.values() if id(parameter) not in known]
 
     def is_weight(self, tensor: Tensor) -> bool:
-        """Say whether this is a parameter, is in an optimizer or in `wrt`, or belongs to a run that trains no parameter."""
+        """Say whether this is a parameter, is in an optimizer or in `wrt`, or if the run trains no parameter."""
         is_named = tensor.persistable or id(tensor) in self._asked or id(tensor) in self.held
         return is_named or not any(leaf.persistable for leaf in self.trained())
 
