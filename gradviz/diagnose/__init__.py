@@ -20,6 +20,7 @@ shareable.py  the copy of a report that may be saved
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from gradviz.diagnose.advice import places as advice
 from gradviz.diagnose.case import Case
@@ -42,7 +43,7 @@ def diagnose(trace: Trace, policy: Policy) -> Diagnosis:
     findings = [policy.apply(each) for each in case.found if trace.has_values or each.kind not in _NEED_VALUES]
     if failure := exceptions.left_unexplained(case, findings):
         findings.append(policy.apply(failure))
-    findings = sorted(located(trace, findings), key=_urgency)
+    findings = sorted(located(trace, findings), key=partial(_urgency, is_replay=trace.incident is not None))
     if trace.incident is not None and not trace.incident.is_repeated:
         findings = [_as_no_cause(finding) for finding in findings]
     summary, ok = verdict(trace, findings, case.parameters), is_ok(trace, findings, case.parameters)
@@ -56,7 +57,11 @@ def _as_no_cause(finding: Finding) -> Finding:
     return replace(finding, severity=Severity.INFO, message=advice.of_another_run(finding.message))
 
 
-def _urgency(finding: Finding) -> tuple[int, bool, bool]:
-    """Sort by severity. Within one, exceptions come first, then NaN and Inf, then the rest in the rules' order."""
+def _urgency(finding: Finding, is_replay: bool) -> tuple[int, bool, bool]:
+    """Sort by severity. Within one, exceptions come first, then NaN and Inf, then the rest in the rules' order.
+
+    In the replay of a bad step, an update that does harm counts with NaN and Inf, since it is what stopped the run.
+    """
     severity = list(Severity).index(finding.severity)
-    return severity, finding.kind not in RAISING_KINDS, finding.kind not in NONFINITE_KINDS
+    spoils = finding.kind in NONFINITE_KINDS or (is_replay and finding.kind is Kind.STEP_SIZE)
+    return severity, finding.kind not in RAISING_KINDS, not spoils

@@ -53,7 +53,7 @@ def replay(call: StepCall, wrt: object, incident: Incident, reading: Reading, is
         trace.incident = replace(incident, is_repeated=False)
         return Report(trace, diagnose(trace, Policy()))
     trace = report._trace
-    notes = _differences(incident.step, reading)
+    notes = _differences(reading)
     if not _shows(report, reading, incident):
         trace.incident = replace(incident, is_repeated=False)
         notes = [" ".join([_not_shown(report, incident), *(notes or [_likely_reason(trace, reading)])])]
@@ -87,13 +87,13 @@ def _has(report: Report, kinds: set[Kind]) -> bool:
     return any(each.kind in kinds and each.severity is not Severity.INFO for each in report.findings)
 
 
-def _differences(step: int, reading: Reading) -> list[str]:
+def _differences(reading: Reading) -> list[str]:
     """Say in sentences how the replay is known to differ from the step."""
     notes = []
     if reading.other_draws:
         notes.append(f"The step draws from `{reading.other_draws}`, whose numbers the replay cannot draw again.")
     if reading.steps_back:
-        notes.append(f"The replay began from the older weights of step {step - reading.steps_back:,}.")
+        notes.append("The replay did not begin from the weights that the step began with, since those were not kept.")
     return notes
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -116,7 +116,7 @@ def _is_batch(leaves: Leaves) -> bool:
 
 def _leaves_of(thing: object) -> list[object]:
     try:
-        return list(jax.tree.leaves(thing))
+        return list(jax.tree.leaves(thing, is_leaf=lambda node: isinstance(node, Iterator)))  # else JAX warns
     except (TypeError, ValueError):  # no pytree after all
         return []
 

@@ -417,7 +417,8 @@ def test_misuse():
 
 
 def on_one_device(step):
-    mapped = jax.pmap(step, in_axes=(None, 0), out_axes=None)
+    averaged = partial(step, gradient=lambda *args: jax.lax.pmean(jax.grad(loss)(*args), "devices"))
+    mapped = jax.pmap(averaged, "devices", in_axes=(None, 0), out_axes=None)
     return lambda state, x: mapped(state, x[None])
 
 

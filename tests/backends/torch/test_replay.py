@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.cases import alarms
 from support.watched import run_watched
+from support.witness import Witness
 
 import gradviz
 from gradviz.record.readings import Reading, StepCall
@@ -15,9 +16,14 @@ from gradviz.watching.samples import Samples
 
 
 def fed_by(*losses):
-    """A step whose loss, as a function of its weight, is the next of these at each call."""
-    w, feed = torch.ones(2, requires_grad=True), iter(losses)
-    return lambda: next(feed)(w).sum().backward()
+    """A step whose loss, as a function of its weight, is the next of these at each call. No replay can wind it back."""
+    w, calls = torch.ones(2, requires_grad=True), Witness()
+
+    def step():
+        calls()
+        losses[len(calls) - 1](w).sum().backward()
+
+    return step
 
 
 def nan(w):
@@ -32,7 +38,7 @@ def healthy(w):
     ("later", "words"),
     [
         ([healthy], "could not be put back"),
-        ([], "raises StopIteration"),
+        ([], "raises IndexError"),
         ([lambda w: (w * 0).sqrt()], "has another fault"),
     ],
 )
@@ -45,7 +51,9 @@ def test_a_replay_that_differs_names_no_cause(later, words):
 
 
 @pytest.mark.parametrize("loss", [healthy, nan])
-@pytest.mark.parametrize(("facts", "words"), [({"other_draws": "draw"}, "`draw`"), ({"steps_back": 3}, "of step 4")])
+@pytest.mark.parametrize(
+    ("facts", "words"), [({"other_draws": "draw"}, "`draw`"), ({"steps_back": 3}, "did not begin from")]
+)
 def test_what_is_known_to_differ_is_said(facts, words, loss):
     incident = Incident(7, "the loss was NaN or Inf", Samples().history())
     report = replay(StepCall(fed_by(loss)), None, incident, Reading(False, bad_loss=True, **facts), is_alone=True)
@@ -89,3 +97,20 @@ def test_the_rows_are_named_and_the_fix_can_be_tried(features, place):
 def test_the_rows_of_a_batch_that_the_step_cuts_out_are_named():
     loop = LOOP.replace("images in data", "at in range(9)").format("torch.log(data[at])")
     assert "In the batch of 4, row 2 is bad" in run_watched(SET_UP + loop).bad_step.report.findings[0].message
+
+
+def test_an_update_that_makes_the_nan_leads_the_report_and_is_explained():
+    torch.manual_seed(0)
+    model, dead = torch.nn.Linear(2, 1).half(), torch.nn.Parameter(torch.ones(2, dtype=torch.half))
+    optimizer = torch.optim.Adam([*model.parameters(), dead])
+
+    def step(x):
+        optimizer.zero_grad()
+        (model(x).sum() + (dead - 2).relu().sum()).backward()
+        optimizer.step()
+
+    with pytest.raises(gradviz.BadStep) as caught:
+        gradviz.watch(step)(torch.ones(3, 2).half())
+    finding = caught.value.report.findings[0]
+    assert finding.kind == "step_size" and "epsilon" in finding.message and "float32" in finding.fix
+    assert "The update makes" in str(caught.value.report).splitlines()[0]

@@ -19,7 +19,7 @@ _MOST_ITEMS = 1_000  # a longer list or dict is data, or a log
 
 
 class Bindings:
-    """The closures, globals, attributes and items that lie within `depth` steps of the roots, as they are now."""
+    """The closures, globals, attributes and items within `depth` containers of the roots, as they are now."""
 
     def __init__(self, roots: Iterable[object], depth: int) -> None:
         self._containers: list[tuple[Any, dict[Any, Any]]] = []  # each with its contents
@@ -36,6 +36,8 @@ class Bindings:
                 todo.extendleft((part, left) for part in (thing.func, *thing.args, *thing.keywords.values()))
             elif type(thing) is MethodType:
                 todo.extendleft((part, left) for part in (thing.__func__, thing.__self__))
+            elif type(thing) is FunctionType:  # a helper's names are as near as its caller's
+                todo.extend((part, left) for part in self._keep(thing))
             elif (parts := self._keep(thing)) and left:
                 todo.extend((part, left - 1) for part in parts)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,8 @@ class Outlet:
         self._origins: list[Origin] = []
         self._collectors = [(internals.EVAL_TRACE, self._arrived, self._origins)]
         self._has_callbacks = False
-        self.is_calling_back = False  # the callback that is being staged is the outlet's own
+        self._is_calling_back = False
+        self._callbacks: WeakSet[Any] = WeakSet()
 
     def send(self, label: Label, array: jax.Array) -> None:
         bottom, sent, _ = self._collectors[-1]
@@ -31,11 +33,17 @@ class Outlet:
             sent.append((label, below(array, levels)))
             return
         # The results of a loop, a branch or a shard are not ours to add to.
-        self._has_callbacks = self.is_calling_back = True
+        self._has_callbacks = self._is_calling_back = True
         try:
             jax.debug.callback(partial(self._arrive, label), jax.lax.stop_gradient(array))
         finally:
-            self.is_calling_back = False
+            self._is_calling_back = False
+
+    def owns(self, callback: object) -> bool:
+        """Say whether a callback that JAX is staging, for the first time or once more, is the outlet's own."""
+        if self._is_calling_back:
+            self._callbacks.add(callback)
+        return callback in self._callbacks
 
     def note(self, origin: Origin) -> None:
         """Tell the function that is being traced, or else the guard, of a pass."""

@@ -66,7 +66,8 @@ class Taps:
 
     def _debug(self, original: Any, *args: Any, **params: Any) -> Any:
         """Leave the code's prints and callbacks out of a copy, since its own call has made them."""
-        return [] if is_copying() and not self._outlet.is_calling_back else original(*args, **params)
+        is_own = self._outlet.owns(params.get("callback"))
+        return [] if is_copying() and not is_own else original(*args, **params)
 
     def _tap_keras(self, patches: Patches) -> None:
         keras = sys.modules["keras"]
