@@ -79,6 +79,30 @@ def watched_steps():
     return seen | {"goes on": watched.state() == plain.state(), "layers": list(step.history)}
 
 
+def watched_iterator():
+    training = Training()
+    parts = [arrays(step, replica, poisoned=(3, 1)) for step in range(6) for replica in range(2)]
+    rows = tf.data.Dataset.from_tensor_slices(tuple(np.concatenate(column) for column in zip(*parts, strict=True)))
+    iterator = iter(strategy.experimental_distribute_dataset(rows.batch(16)))
+    step = gradviz.watch(tf.function(lambda batches: strategy.run(training.replica_step, next(batches))))
+    try:
+        while True:
+            step(iterator)
+    except gradviz.BadStep as bad:
+        return {"step": bad.step, "alarm": first_alarm(bad.report)}
+
+
+def watched_after_plain_steps():
+    plain, watched = Training(), Training()
+    step = gradviz.watch(watched.step)
+    try:
+        for number in range(5):
+            (step if number else watched.step)(batch(number, poisoned=(3, 1)))
+            plain.step(batch(number))
+    except gradviz.BadStep as bad:
+        return {"step": bad.step, "alarm": first_alarm(bad.report), "nothing lost": watched.state() == plain.state()}
+
+
 def checked_steps():
     healthy, cut = Training(), Training(cut=True)
     before = healthy.state()
@@ -131,7 +155,8 @@ def watched_replica():
 
 jobs = [
     watched_steps,
+    watched_after_plain_steps,
     checked_steps,
-    *([checked_model, watched_fit, watched_replica] if sys.argv[1] == "mirrored" else []),
+    *([checked_model, watched_iterator, watched_fit, watched_replica] if sys.argv[1] == "mirrored" else []),
 ]
 print(json.dumps({job.__name__: job() for job in jobs}))

@@ -76,3 +76,15 @@ def test_fit_under_a_strategy(mirrored):
 
 def test_a_watcher_inside_a_replica_is_refused(mirrored):
     assert "watch the function that calls strategy.run" in mirrored[0]["watched_replica"]
+
+
+@pytest.mark.parametrize("setting", ["mirrored", "workers"])
+def test_a_step_that_has_run_before_is_watched(setting, request):
+    for results in request.getfixturevalue(setting):
+        seen = results["watched_after_plain_steps"]
+        assert seen["step"] == 2 and seen["nothing lost"] and seen["alarm"][:3] == ["nonfinite_forward", "Sqrt", LINE]
+
+
+def test_the_replay_has_the_batch_of_a_distributed_iterator(mirrored):
+    seen = mirrored[0]["watched_iterator"]
+    assert seen["step"] == 3 and seen["alarm"][:3] == ["nonfinite_forward", "Sqrt", LINE]

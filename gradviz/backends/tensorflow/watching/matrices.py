@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ from gradviz.record.source.files import is_user_file, nearest_user_frame
 from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
 from gradviz.trace.stats import Array, condition_number
 
+_MOST_MATRICES = 256  # a step may span a long evaluation
+
 
 @dataclass(frozen=True, slots=True)
 class _MatrixTap:
@@ -40,7 +43,7 @@ class MatrixTaps:
     def __init__(self, tracing: Tracing, is_differentiating: Callable[[], bool]) -> None:
         self._tracing = tracing
         self._is_differentiating = is_differentiating
-        self._matrices: list[tuple[str, Any]] = []  # each after its place
+        self._matrices: deque[tuple[str, Any]] = deque(maxlen=_MOST_MATRICES)  # each after its place
         self._is_watching = False
 
     def install(self, patches: Patches) -> None:

@@ -124,7 +124,8 @@ class Updates:
     def _only_accumulates(self) -> bool:
         """Say whether the step's gradients wait for a later update. Code without any update only reads gradients."""
         if not self._has_updated:
-            return self._has_ever_updated or bool(self._known_optimizers())
+            is_whole_loop = self._reading.listener is not None  # a watched call may leave all updates to its caller
+            return self._has_ever_updated or (is_whole_loop and bool(self._known_optimizers()))
         return any(map(self._is_between_updates, self._known_optimizers()))
 
     def _is_between_updates(self, optimizer: Any) -> bool:
