@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from backends.tensorflow.test_watch import MODES, Training, assert_same, batches, root_loss, run, stopped
 from support.on_tensorflow import data, only_alarm, small_model
 
 import gradviz
+from backends.tensorflow.test_watch import MODES, Training, assert_same, batches, root_loss, run, stopped
 
 SCHEDULES = ["www", "pwp", "wpw"]  # for each epoch: plain, or with a new watcher
 
