@@ -296,11 +296,11 @@ def is_finite_update(branch: Any) -> bool:
     return _closure_of(branch, "apply_if_finite.<locals>.update.<locals>.do_update") is not None
 
 
-def multi_steps_accumulates(*branches_and_operands: Any) -> Any:
+def multi_steps_accumulates(branches_and_operands: Sequence[Any]) -> Any:
     """Say whether `optax.MultiSteps` keeps the gradient for later, if these are the arguments of its `cond`."""
-    _, update, *operands = (*branches_and_operands, None)
+    update = branches_and_operands[1] if len(branches_and_operands) > 1 else None
     cells = _closure_of(update, "MultiSteps.update.<locals>._do_update")
-    return operands[1].mini_step != cells["k_steps"].cell_contents - 1 if cells else None
+    return branches_and_operands[3].mini_step != cells["k_steps"].cell_contents - 1 if cells else None
 
 
 def _closure_of(function: Any, name: str) -> dict[str, CellType] | None:

@@ -44,6 +44,8 @@ class _Ran:
 
 
 class JittedCalls:
+    """The calls of jitted functions that one guard meets. `before_writing` keeps a reference's contents."""
+
     def __init__(self, weights: Weights, before_writing: Callable[[Any], None]) -> None:
         self._weights = weights
         self._before_writing = before_writing
@@ -97,6 +99,7 @@ class JittedCalls:
         return program, inputs
 
     def _judge(self, ran: _Ran, evidence: Evidence) -> list[Update]:
+        """Bring the reading up to date with a call, and give the weights that it has updated."""
         program, reading = ran.program, evidence.reading
         if not (program.takes_gradient or program.has_matrices or self._updates(ran)):
             return []
@@ -118,6 +121,7 @@ class JittedCalls:
         return updates
 
     def _run_copy(self, ran: _Ran, evidence: Evidence) -> None:
+        """Run the tapped copy on the same arguments, and learn from it what the program does."""
         program = ran.program
         if program.has_effects:
             return
@@ -141,9 +145,11 @@ class JittedCalls:
         evidence.read()
 
     def _updated(self, ran: _Ran) -> list[tuple[int, int]]:
+        """Give the position of each weight among the inputs, with that of its new version among the outputs."""
         return [(old, new) for old, new in ran.program.successors if ran.inputs[old] in self._weights]
 
     def _updates(self, ran: _Ran) -> list[Update]:
+        """Give each weight before and after the call."""
         pairs = ((ran.inputs[old], ran.outputs[new]) for old, new in self._updated(ran))
         return [(old, new) for old, new in pairs if not isinstance(new, internals.Tracer)]
 
@@ -151,18 +157,21 @@ class JittedCalls:
         """Find the results that have NaN or Inf, and whether an update that was due has been skipped."""
         levels = internals.eager_levels(internals.EVAL_TRACE) or []
         floats = {at: below(leaf, levels) for at, leaf in enumerate(ran.outputs) if carries_gradient(leaf)}
-        is_due = ran.program.may_skip and not any(np.any(ran.outputs[at]) for at in ran.program.mini_steps)
+        counts = (ran.outputs[at] for at in ran.program.mini_steps)
+        is_due = updates and ran.program.may_skip and not any(map(np.any, counts))
         with internals.unrecorded():
-            are_bad, has_moved = jax.device_get(_glance(list(floats.values()), updates if is_due else []))
+            are_bad, has_moved = jax.device_get(_compiled_flags(list(floats.values()), updates if is_due else []))
         return {at for at, is_bad in zip(floats, are_bad, strict=True) if is_bad}, not has_moved.all()
 
 
-@jax.jit
-def _glance(arrays: Sequence[jax.Array], updates: Sequence[Update]) -> tuple[jax.Array, jax.Array]:
+def _flags(arrays: Sequence[jax.Array], updates: Sequence[Update]) -> tuple[jax.Array, jax.Array]:
     """Say for each array whether it has NaN or Inf, and for each update whether it moves its weight."""
     are_bad = [jnp.isnan(jnp.sum(array * 0)) for array in arrays]  # twice as fast as `isfinite`
     has_moved = [jnp.any(jnp.array([jnp.any(old != new) for old, new in updates]))] if updates else []
     return jnp.array(are_bad, bool), jnp.array(has_moved, bool)
+
+
+_compiled_flags = jax.jit(_flags)
 
 
 def _completed(places: Places, ran: _Ran) -> Places:

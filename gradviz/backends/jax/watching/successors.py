@@ -38,6 +38,7 @@ def successors(jaxpr: Any) -> list[tuple[int, int]]:
 
 
 def _through(jaxpr: Any, arguments: Sequence[_Versions]) -> list[_Versions]:
+    """Follow the versions in a jaxpr's arguments to its results."""
     known = {id(variable): each for variable, each in zip(jaxpr.invars[::-1], arguments[::-1], strict=False)}
     for equation in jaxpr.eqns:
         operands = [known.get(id(variable), _NONE) for variable in equation.invars]
@@ -47,6 +48,7 @@ def _through(jaxpr: Any, arguments: Sequence[_Versions]) -> list[_Versions]:
 
 
 def _of_equation(equation: Any, operands: list[_Versions]) -> list[_Versions]:
+    """Give the versions in an equation's results."""
     name = equation.primitive.name
     # The arguments of a call's, a branch's or a loop's body are the last of the equation's.
     if bodies := [body for body in internals.bodies_of(equation) if len(body.outvars) == len(equation.outvars)]:

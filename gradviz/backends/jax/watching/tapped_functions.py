@@ -26,7 +26,7 @@ class JitCall(NamedTuple):
     kwargs: Any
 
     def leaves(self) -> list[Any]:
-        return tree.tree_leaves((self.args, self.kwargs))
+        return list(tree.tree_leaves((self.args, self.kwargs)))
 
 
 @dataclass(slots=True)

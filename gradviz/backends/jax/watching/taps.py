@@ -60,7 +60,7 @@ class Taps:
         if len(args) > 1 and is_tapping():
             if internals.is_finite_update(args[1]):
                 self._outlet.send(Applied(), args[0])
-            elif (accumulates := internals.multi_steps_accumulates(*args[1:])) is not None:
+            elif (accumulates := internals.multi_steps_accumulates(args[1:])) is not None:
                 self._outlet.send(Accumulates(), accumulates)
         return original(*args, **kwargs)
 

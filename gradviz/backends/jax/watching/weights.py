@@ -51,7 +51,7 @@ class Weights:
     def judge(self, updates: Sequence[Update], reading: Reading) -> None:
         """Note in the reading whether the updates spoil a weight and, if the step is sampled, how far they move it."""
         with internals.unrecorded():
-            rows = np.asarray(_compare(updates)).tolist()
+            rows = np.asarray(_compiled_compare(updates)).tolist()
         for (before, _), (norm, distance, is_spoilt) in zip(updates, rows, strict=True):
             reading.bad_weight |= bool(is_spoilt) and not (reading.bad_gradient or reading.bad_loss)
             name = self._known[id(before)][1]
@@ -60,7 +60,6 @@ class Weights:
                 reading.changes[name] = min(distance / norm, reading.changes.get(name, np.inf))
 
 
-@jax.jit
 def _compare(updates: Sequence[Update]) -> jax.Array:
     """Give for each weight its norm, the length of its move, and whether an element has become NaN or Inf."""
     rows = []
@@ -70,3 +69,6 @@ def _compare(updates: Sequence[Update]) -> jax.Array:
         is_spoilt = jnp.any(jnp.isfinite(old) & ~jnp.isfinite(new))
         rows.append([jnp.sqrt(jnp.sum(jnp.abs(old) ** 2)), jnp.sqrt(jnp.sum(jnp.abs(new - old) ** 2)), is_spoilt])
     return jnp.array(rows)
+
+
+_compiled_compare = jax.jit(_compare)
