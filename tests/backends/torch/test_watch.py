@@ -324,3 +324,32 @@ def test_compiled_code_stays_compiled_and_is_compiled_once(whole):
         torch.compiler.reset()
     assert (bad.step, cause(bad)[0]) == (7, "nonfinite_forward")
     assert list(watcher.history) == ["0", "2"]
+
+
+@pytest.mark.parametrize("compiled", ["nothing", "model", "step"])
+def test_a_watched_run_equals_a_plain_one_and_sets_no_generator(compiled, monkeypatch):
+    """On CUDA, setting a generator, even to its own state, makes cuDNN's dropout draw other masks."""
+    monkeypatch.setattr(undo, "SMALL_MODEL", 0)
+
+    def run(wrap):
+        model = nn.Sequential(network(), nn.Dropout(0.3))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+        step = step_of(torch.compile(model, backend="aot_eager") if compiled == "model" else model, optimizer)
+        step = wrap(torch.compile(step, backend="aot_eager") if compiled == "step" else step)
+        with monkeypatch.context() as patch:
+            if compiled == "nothing":  # compiling sets it too
+                patch.setattr(torch, "set_rng_state", lambda state: pytest.fail("set"))
+            losses = train(step, batches(6))
+        torch.compiler.reset()
+        return losses, [weight.tolist() for weight in model.parameters()], torch.get_rng_state().tolist()
+
+    assert run(lambda step: gradviz.watch(step, every=4)) == run(lambda step: step)
+
+
+def test_a_target_network_that_no_optimizer_holds_is_not_idle():
+    model = nn.ModuleDict({"online": network(), "target": network()})
+    optimizer = torch.optim.SGD(model["online"].parameters(), 0.01)
+    watcher = gradviz.watch(step_of(model, optimizer, lambda x, y: (model["online"](x) - y).square().mean()), every=1)
+    with warnings.catch_warnings(action="error"):
+        train(watcher, batches(8))
+    assert list(watcher.history) == ["online.0", "online.2"]
