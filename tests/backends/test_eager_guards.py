@@ -89,8 +89,8 @@ for batch in range(20):
     assert run_watched(source).bad_step.step == 13 // 3
 
 
-@pytest.mark.parametrize("bad_at", [0, 2])
-def test_the_last_of_many_models_is_still_found_and_left_sound(w, bad_at):
+@pytest.mark.parametrize(("fold", "step"), [(0, 0), (6, 0), (6, 2)])
+def test_each_of_many_models_is_found_and_left_sound(w, fold, step):
     source = f"""{w.head}
 import types
 hidden = types.ModuleType("hidden")
@@ -99,7 +99,7 @@ def train(fold):
     hidden.models = [*getattr(hidden, "models", []), hidden.model]
     model, opt = hidden.model, {w.adam.format("hidden.model")}
     for step in range(3):
-        x = fw.randn([8, 4]) / ((fold, step) != (6, {bad_at}))  # culprit
+        x = fw.randn([8, 4]) / ((fold, step) != ({fold}, {step}))  # culprit
         model(x).square().mean().backward()
         opt.step(); opt.{w.clear}
 for fold in range(8):
@@ -107,4 +107,4 @@ for fold in range(8):
 """
     outcome = run_watched(source)
     assert outcome.culprit.endswith("# culprit")
-    assert all(np.isfinite(array).all() for array in values(outcome.names["hidden"].models[6]).values())
+    assert all(np.isfinite(array).all() for array in values(outcome.names["hidden"].models[fold]).values())

@@ -69,7 +69,7 @@ class Backup:
     def keep_new(self) -> None:
         """Save the models that the step itself has made. Their first forward pass has already run."""
         self._has_weights = self._renewal.is_wanted = self.is_thorough = True
-        self._keep(self._inventory.leaves())
+        self._keep(self._inventory.weights())
         for _, model in self._inventory.models:
             self.state.keep(_statistics, model)
 

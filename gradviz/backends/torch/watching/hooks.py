@@ -141,7 +141,7 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     tell = partial(listener.before_step, optimizer)
     if callable(kwargs.get("closure")):
         return args, kwargs | {"closure": _followed_by(kwargs["closure"], tell)}
-    if len(args) > 1 and callable(args[1]) and inspect.isroutine(without_partials(args[1])):
+    if len(args) > 1 and inspect.isroutine(without_partials(args[1])):
         return (args[0], _followed_by(args[1], tell), *args[2:]), kwargs
     tell()
     return None

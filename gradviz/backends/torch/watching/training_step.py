@@ -171,7 +171,7 @@ class TrainingStep:
         has_ended = self._has_update or self._has_rescaled
         reading.only_accumulates = not has_ended and self._gradients_wait()
         is_by_hand = not (has_ended or reading.only_accumulates) and self._scale is None
-        if is_by_hand:
+        if is_by_hand and self._accumulated:
             self._recheck_accumulated()
         self._read()
         if not self._must_stop():
