@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from gradviz.errors import WrongValueError
-from gradviz.paths import is_own_file
 from gradviz.record.passes import pick_loss
 from gradviz.record.readings import StepCall
 from gradviz.record.rehearsal.files import diversion
 from gradviz.record.rehearsal.objects.contents import keep_mapping
 from gradviz.record.rehearsal.objects.reach import Code
 from gradviz.record.request import Change, Deferred, Options, Target
+from gradviz.record.source.files import is_user_file
 from gradviz.record.source.last_expression import SHOWN
 
 Namespace = dict[str, Any]
@@ -148,7 +148,7 @@ class Program:
 def from_the_users_code(error: BaseException) -> TracebackType | None:
     """Give the error's traceback without the frames that led to the user's code. All of it if it never got there."""
     traceback = error.__traceback__
-    while traceback is not None and is_own_file(traceback.tb_frame.f_code.co_filename):
+    while traceback is not None and not is_user_file(traceback.tb_frame.f_code.co_filename):
         traceback = traceback.tb_next
     return traceback or error.__traceback__
 

@@ -155,7 +155,7 @@ def _search(roots: Sequence[object], found: _Found) -> None:
 
 
 def _variables_in(reached: Sequence[Reached], roots: Sequence[object]) -> Iterator[Reference]:
-    """Yield the variables of the user's own modules, functions and objects, and of the objects that the step is given."""
+    """Yield the variables of the user's own modules, functions and objects, and of what the step is given."""
     given = {id(each) for root in roots for each in (root, *(cell.read() for cell in _closure_of(root)))}
     modules: set[int] = set()
     for thing, kind, *_ in reached:
