@@ -68,7 +68,10 @@ def _watching_for(model: Any) -> WatchingKeras:
 
 
 def _one_by_one(train_on: Callable[[Any], Any], per_call: int, model: Any, steps: Steps) -> Callable[[Any], Any]:
-    """Make a training function for `fit` that takes `per_call` batches, each as a watched step of its own."""
+    """Make a training function for `fit` that takes `per_call` batches, each as a watched step of its own.
+
+    If `train_on` is the model's own training function, it takes the iterator and fetches its one batch by itself.
+    """
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     per_update = getattr(optimizer, "gradient_accumulation_steps", None) or 1
     numbers = count(_batches_done(optimizer) or steps.count * per_update)

@@ -5,7 +5,8 @@ A callback would not serve: it hears of a stopped step only after others have sa
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,7 +14,6 @@ from typing import Any
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.readings import StepCall
 from gradviz.watching.steps import Steps
-from gradviz.watching.trainers.batches import keep_batch
 
 
 def adapt(trainer: Any, steps: Steps, patches: Patches) -> None:
@@ -23,7 +23,7 @@ def adapt(trainer: Any, steps: Steps, patches: Patches) -> None:
         if loop.trainer is not trainer or _is_finding_rate(trainer):
             return original(loop, *args)
         steps.count = trainer.global_step
-        return steps.run(_step(partial(original, loop), args, trainer, progress))
+        return steps.run(_step(partial(original, loop, *args[:-1]), args[-1], trainer, progress))
 
     epoch = trainer.fit_loop.epoch_loop
     automatic, manual = epoch.automatic_optimization, epoch.manual_optimization
@@ -36,48 +36,18 @@ def _is_finding_rate(trainer: Any) -> bool:
     return any(type(callback).__name__ == "_LRCallback" for callback in trainer.callbacks)
 
 
-def _step(run: Callable[..., Any], args: tuple[Any, ...], trainer: Any, progress: Any) -> StepCall:
-    """Make the call of one step. The last of `args` holds what `training_step` is given."""
-    inputs = args[-1]
-    restores: list[Any] = [partial(progress.load_state_dict, progress.state_dict()), partial(_end_timing, trainer)]
-    batch = next(iter(inputs.values()))
-    if "any" in inputs:  # the step takes a `dataloader_iter`
-        inputs["any"] = batch = _Rewindable(batch)
-    restores.append(batch.rewind if isinstance(batch, _Rewindable) else keep_batch(batch))
-    names = partial(dict, model=trainer.lightning_module, optimizers=trainer.optimizers, batch=batch)
-    return StepCall(run, args, names=names, go_back=partial(_call_all, restores))
+def _step(run: Callable[[Any], Any], inputs: dict[str, Any], trainer: Any, progress: Any) -> StepCall:
+    """Make the call of one step. `inputs` are for `training_step`: a batch and its index, or an iterator of batches."""
+    counts = progress.state_dict()
 
+    def step(*values: Any) -> Any:
+        return run(OrderedDict(zip(inputs, values, strict=True)))
 
-def _call_all(restores: list[Any]) -> None:
-    for restore in restores:
-        restore()
+    def go_back() -> None:
+        progress.load_state_dict(counts)
+        with suppress(ValueError):  # an update that was cut short is still being timed, and the next would be refused
+            trainer.profiler.stop("optimizer_step")
 
-
-def _end_timing(trainer: Any) -> None:
-    """Stop timing an update that was cut short, since the profiler would refuse to time the next."""
-    with suppress(ValueError):
-        trainer.profiler.stop("optimizer_step")
-
-
-class _Rewindable(Iterator[Any]):
-    """Stands in for the iterator of a step that fetches its own batches, so that the replay gets the same ones."""
-
-    def __init__(self, iterator: Any) -> None:
-        self._iterator = iterator
-        self._fetched: list[Any] = []
-        self._restores: list[Callable[[], object]] = []
-        self._position = 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._iterator, name)
-
-    def __next__(self) -> Any:
-        if self._position == len(self._fetched):
-            self._fetched.append(next(self._iterator))
-            self._restores.append(keep_batch(self._fetched[-1]))
-        self._position += 1
-        return self._fetched[self._position - 1]
-
-    def rewind(self) -> None:
-        self._position = 0
-        _call_all(self._restores)
+    values = tuple(inputs.values())
+    names = partial(dict, model=trainer.lightning_module, optimizers=trainer.optimizers, batch=values[0])
+    return StepCall(step, values, names=names, go_back=go_back, batch=values[0])

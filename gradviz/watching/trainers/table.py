@@ -50,6 +50,7 @@ def library_of(candidate: object) -> Library | None:
 
 
 def is_watched(trainer: object) -> bool:
+    """Say whether any watcher judges the trainer's steps at present."""
     return id(trainer) in _watched
 
 

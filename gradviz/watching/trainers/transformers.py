@@ -13,7 +13,6 @@ from gradviz.record.cpython.patches import Patches
 from gradviz.record.readings import Abort, StepCall
 from gradviz.record.run import is_checking
 from gradviz.watching.steps import Steps
-from gradviz.watching.trainers.batches import keep_batch
 
 
 def adapt(trainer: Any, steps: Steps, patches: Patches) -> None:
@@ -49,7 +48,7 @@ def _begin_step(
         steps.count = trainer.state.global_step
         names = partial(dict, model=trainer.model, optimizer=trainer.optimizer, inputs=inputs)
         repeat = partial(_whole_step, trainer, original)
-        steps.begin(StepCall(repeat, (model, inputs, *args), kwargs, names, keep_batch(inputs)))
+        steps.begin(StepCall(repeat, (model, inputs, *args), kwargs, names, batch=inputs))
     return original(model, inputs, *args, **kwargs)
 
 

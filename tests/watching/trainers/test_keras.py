@@ -32,7 +32,8 @@ def test_a_script_is_watched_by_itself():
     keras_fit.a_script_is_watched_by_itself()
 
 
-@pytest.mark.parametrize("backend", [pytest.param("torch", marks=pytest.mark.slow), "jax"])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["torch", "jax"])
 def test_another_backend(backend):
     done = run_python("-m", "watching.trainers.keras_fit", KERAS_BACKEND=backend)
     assert done.returncode == 0, done.stderr[-4000:]
