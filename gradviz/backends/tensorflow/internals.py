@@ -30,6 +30,7 @@ from tensorflow.python.ops import (
     control_flow_util,
     control_flow_util_v2,
     custom_gradient,
+    gen_random_ops,
     gradients_util,
     script_ops,
     while_loop,
@@ -95,10 +96,23 @@ REMOVE_OP_CALLBACK: Hook = (op_callbacks, "remove_op_callback")
 SET_SEED: Hook = (context.Context, "_set_global_seed")
 GET_SEED: Hook = (context, "global_seed")
 NEXT_OP_SEED: Hook = (context.Context, "_internal_operation_seed")
+_RANDOM_OPS = {
+    "random_uniform": "RandomUniform",
+    "random_uniform_int": "RandomUniformInt",
+    "random_standard_normal": "RandomStandardNormal",
+    "truncated_normal": "TruncatedNormal",
+    "parameterized_truncated_normal": "ParameterizedTruncatedNormal",
+    "multinomial": "Multinomial",
+    "random_shuffle": "RandomShuffle",
+    "random_gamma": "RandomGamma",
+    "random_poisson_v2": "RandomPoissonV2",
+}
+DRAW: dict[str, Hook] = {op: (gen_random_ops, name) for name, op in _RANDOM_OPS.items()}  # behind `tf.random`
 
 _NEEDED: list[Hook] = [
     *(hook for hook in list(globals().values()) if type(hook) is tuple and len(hook) == 2),
     *TO_HOST,
+    *DRAW.values(),
     (pywrap_tfe, "TFE_Py_RegisterGradientFunction"),
     (pywrap_tfe, "TFE_Py_RegisterJVPFunction"),
     (pywrap_tfe, "TFE_Py_TapeSetIsStopped"),
@@ -238,12 +252,15 @@ def shape_of(tensor: TfTensor) -> tuple[int, ...]:
 def variable_behind(handle: TfTensor) -> Any:
     reference = getattr(handle, "_parent_trackable", None)
     variable = reference() if reference is not None else None
-    return variable if isinstance(variable, BaseResourceVariable) else None
+    return variable if type(variable) is ResourceVariable or isinstance(variable, BaseResourceVariable) else None
 
 
 def variables_in(graph_input: Any) -> list[Any]:
     """List the plain variables that an input of a graph stands for: none, one, or a copy on each device."""
-    variable = graph_input if isinstance(graph_input, tf.Variable) else variable_behind(graph_input)
+    is_variable = type(graph_input) is not EagerTensor and isinstance(graph_input, tf.Variable)  # the second is slow
+    variable = graph_input if is_variable else variable_behind(graph_input)
+    if type(variable) is ResourceVariable:
+        return [variable]
     return [] if variable is None else _copies_in(variable)
 
 

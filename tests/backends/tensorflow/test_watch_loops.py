@@ -63,3 +63,33 @@ def test_samples_hold_the_loss_and_each_layers_change_and_type():
     assert history.losses[0] == pytest.approx(np.mean((predicted - np.sqrt(y)) ** 2), rel=1e-5)
     assert set(history.types.values()) == {"Dense"}
     assert [changes[0] for changes in history.changes.values()] == pytest.approx([0.01 / 0.25] * 2, rel=0.01)
+
+
+BY_HAND = """
+import tensorflow as tf
+w, saved = tf.Variable([1.0], name="w"), []
+
+{decorator}
+def gradient_of(x):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(w * x)
+    return tape.gradient(loss, w)
+
+{decorator}
+def apply(total):
+    w.assign_sub(total / tf.norm(total))
+
+for pair in [(1.0, 2.0), (2.0, 2.0), (3.0, 1.0), (1.0, -1.0), (1.0, 1.0)]:
+    total = 0
+    for x in pair:
+        total += gradient_of(tf.constant(x))
+    apply(total)
+    saved.append(float(w[0]))
+"""
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_an_update_by_hand_after_several_passes_is_one_step(mode):
+    out = run_watched(BY_HAND.format(decorator=DECORATORS[mode]))
+    assert out.bad_step.step == 3 and "tf.norm(total)" in out.culprit
+    assert out.names["saved"] == [0, -1, -2] and out.names["w"].numpy().tolist() == [-2]

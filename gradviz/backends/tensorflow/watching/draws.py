@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,8 @@ class Draws:
         self.lost = ""  # the first op whose numbers were not kept
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(*internals.FAST_PATH, self._fast_path)
-        patches.wrap(*internals.EXECUTE, self._execute)
+        for op, hook in internals.DRAW.items():
+            patches.wrap(*hook, partial(self._draw, op))
 
     def tap_graph(self) -> None:
         """Give an outlet to each random op so far of the graph that is being traced, if it runs once in a call.
@@ -90,21 +91,14 @@ class Draws:
 
         return install if kept else None
 
-    def _fast_path(self, original: Any, context: Any, op: str, *args: Any) -> Any:
-        drawn = original(context, op, *args)
-        if kind_of(op).has_seed:
+    def _draw(self, op: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        drawn = original(*args, **kwargs)
+        if tf.executing_eagerly():
             self._keep(op, drawn)
         return drawn
 
-    def _execute(self, original: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
-        outputs = original(op, *args, **kwargs)
-        if kind_of(name := op if type(op) is str else op.decode()).has_seed:
-            self._keep(name, outputs[0] if len(outputs) == 1 else outputs)
-        return outputs
-
     def _keep(self, op: str, drawn: Any) -> None:
-        is_small = type(drawn) is internals.EagerTensor and internals.element_count(drawn) <= _MOST_ELEMENTS
-        if is_small and len(self._kept) < _MOST_DRAWS:
+        if internals.element_count(drawn) <= _MOST_ELEMENTS and len(self._kept) < _MOST_DRAWS:
             self._kept.append((op, drawn))
         else:
             self.lost = self.lost or op

@@ -29,6 +29,7 @@ from gradviz.trace.stats import Array
 
 # The head of a tap's numbers. The gradients' norms follow.
 _RUNS, _BAD_LOSS, _BAD_GRADIENT, _SCALE, _LOSS, _NORMS = range(6)
+_SMALL_NORM = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,11 @@ class GradientTaps:
     def trained(self) -> list[TfVariable]:
         """The variables that have had a gradient in this step."""
         return list(self._trained.values())
+
+    def are_small(self) -> bool:
+        """Say whether the step's gradients are known to be so small that their squares fit even half precision."""
+        norms = [numbers[_NORMS:] for tap, numbers in self._measured if tap.flowing]
+        return bool(norms) and all(each.max() < _SMALL_NORM for each in norms)
 
     def install(self, patches: Patches, reading: Reading) -> None:
         self._reading = reading

@@ -43,7 +43,7 @@ class TensorFlowGuard:
         self._batches = Batches()
         self._draws = Draws(self._tracing)
         self._gradients = GradientTaps(self._tracing, self._draws.tap_graph, self._settle)
-        self._updates = Updates(self._snapshot, self._names, self._settle)
+        self._updates = Updates(self._snapshot, self._names, self._gradients, self._settle)
         self._matrices = MatrixTaps(self._tracing, lambda: self._gradients.is_differentiating)
         self._reading = Reading(False)
         self._in_replicas = 0
@@ -62,9 +62,9 @@ class TensorFlowGuard:
             self._has_ended = True
             raise
         finally:
-            if reading.has_pass:  # else the step may be another framework's, and so may `wrt`
+            if self._trains:  # else the step may be another framework's, and so may `wrt`
                 self._gradients.fill_in(reading, self._names)
-                self._updates.fill_in(reading, self._gradients.trained)
+                self._updates.fill_in(reading)
                 reading.other_draws = self._draws.lost
                 if reading.is_sampled:
                     reading.conditions = self._matrices.conditions(self._snapshot.values(), self._names)
@@ -85,6 +85,11 @@ class TensorFlowGuard:
 
     def team(self) -> Team | None:
         return team_of(self._gradients.strategy) if self._has_ended else None
+
+    @property
+    def _trains(self) -> bool:
+        """Whether the step has taken a pass, or applied the gradients of earlier steps."""
+        return self._reading.has_pass or (self._reading.has_update and self._updates.is_expected)
 
     def _install(self, patches: Patches, reading: Reading) -> None:
         patches.wrap(*internals.SESSION_RUN, refuse_training_session)
@@ -139,7 +144,7 @@ class TensorFlowGuard:
         is_bad |= reading.loss_scale is None if reading.bad_gradient else reading.bad_state
         if (team := team_of(self._gradients.strategy)) is not None:
             is_bad = has_new_pass and bool(team.gather(np.array([is_bad], np.int32)).any())
-        if is_bad and reading.has_pass:
+        if is_bad and self._trains:
             reading.abort()
 
     def _call_graph(self, original: Any, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
@@ -151,7 +156,7 @@ class TensorFlowGuard:
         has_pass = untapped is not None or any(tap.is_pass for tap in taps)
         if has_pass or taps:
             self._snapshot.end_set_up()
-        if not has_pass and call.weights and (taps or reading.has_pass):
+        if not has_pass and call.weights and (taps or self._updates.is_expected):
             reading.note_update()
         self._snapshot.keep(call.written)
         inputs = self._batches.relayed_inputs(call) if has_pass else call.inputs
@@ -160,7 +165,7 @@ class TensorFlowGuard:
             result = self._run_untapped(run, call, untapped)
         else:
             result = run()
-            self._updates.note_written(call.written if reading.has_pass else [])
+            self._updates.note_written(call.written if self._trains else [])
         self._settle()
         return result
 

@@ -66,7 +66,7 @@ def values_of(variables: Iterable[TfVariable]) -> list[tuple[TfVariable, TfTenso
     """Read the variables that have a value, with one op for each device."""
     by_device: dict[str, list[TfVariable]] = defaultdict(list)
     for variable in variables:
-        by_device[variable.device].append(variable)
+        by_device[internals.handle_of(variable).device].append(variable)
     pairs: list[tuple[TfVariable, Any]] = []
     for group in by_device.values():
         try:
@@ -76,7 +76,7 @@ def values_of(variables: Iterable[TfVariable]) -> list[tuple[TfVariable, TfTenso
     return [
         (variable, value)
         for variable, value in pairs
-        if value is not None and (internals.shape_of(value) != (0,) or state.has_value(variable))
+        if value is not None and (internals.element_count(value) or state.has_value(variable))
     ]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from gradviz.backends.tensorflow import internals, state
 from gradviz.backends.tensorflow.forward.layers import as_variable
 from gradviz.backends.tensorflow.log_types import TfTensor, TfVariable
 from gradviz.backends.tensorflow.measure import Meter, array_of, distances
+from gradviz.backends.tensorflow.watching.gradients import GradientTaps
 from gradviz.backends.tensorflow.watching.naming import VariableNames
 from gradviz.backends.tensorflow.watching.undo import Snapshot, values_of
 from gradviz.record.cpython.patches import Patches
@@ -24,8 +25,11 @@ _ASSIGNMENTS = ("assign", "assign_add", "assign_sub", "scatter_add", "scatter_su
 
 
 class Updates:
-    def __init__(self, snapshot: Snapshot, names: VariableNames, settle: Callable[[], None]) -> None:
+    def __init__(
+        self, snapshot: Snapshot, names: VariableNames, gradients: GradientTaps, settle: Callable[[], None]
+    ) -> None:
         """`settle` is called after each update in eager code."""
+        self._gradients = gradients
         self._snapshot = snapshot
         self._names = names
         self._settle = settle
@@ -34,7 +38,13 @@ class Updates:
         self._has_searched = False  # for optimizers whose calls were traced before this watcher
         self._has_updated = False  # in this step
         self._has_ever_updated = False
+        self._gradients_wait = False  # an earlier step has left them for an update
         self._depth = 0
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether there are gradients to apply, so that a write to a weight is an update and no set-up."""
+        return self._reading.has_pass or self._gradients_wait
 
     def install(self, patches: Patches, reading: Reading) -> None:
         self._reading, self._has_updated = reading, False
@@ -53,18 +63,22 @@ class Updates:
 
     def note_written(self, variables: Sequence[TfVariable]) -> None:
         """Look at what an update has just written: weights, and the optimizer's state, which has their shapes."""
-        if not (shapes := {internals.declared_shape(each) for each in variables if each.trainable}):
+        if not (tested := [variable for variable in variables if variable.trainable]):
             return
         self._has_updated = self._has_ever_updated = True
-        spoiled = self._spoiled([each for each in variables if internals.declared_shape(each) in shapes])
+        if not self._gradients.are_small():  # else the state cannot overflow
+            shapes = set(map(internals.declared_shape, tested))
+            tested = [variable for variable in variables if internals.declared_shape(variable) in shapes]
+        spoiled = self._spoiled(tested)
         self._reading.bad_weight |= any(variable.trainable for variable in spoiled)
         if slots := [variable for variable in spoiled if not variable.trainable]:
             own = {id(as_variable(each)) for optimizer in self._known_optimizers() for each in _variables_of(optimizer)}
             self._reading.bad_state |= any(id(internals.first_copy(variable)) in own for variable in slots)
 
-    def fill_in(self, reading: Reading, trained: Iterable[TfVariable]) -> None:
-        """Finish the reading of a step with a pass. `trained` are the variables that it took gradients for."""
-        trained = list(trained)
+    def fill_in(self, reading: Reading) -> None:
+        """Finish the reading of a step that trains."""
+        trained = self._gradients.trained
+        self._gradients_wait = not self._has_updated
         if not self._has_updated:  # an update by raw ops passes no hook
             reading.bad_weight |= bool(self._spoiled([v for v in trained if self._snapshot.before(v) is not None]))
         reading.bad_weight &= not (reading.bad_loss or (reading.bad_gradient and reading.loss_scale is None))
@@ -89,7 +103,7 @@ class Updates:
 
     def _assign(self, original: Any, variable: TfVariable, /, *args: Any, **kwargs: Any) -> Any:
         """Take a write to a weight after a pass for an update, as in a hand-written optimizer."""
-        if self._depth or not (self._reading.has_pass and variable.trainable and tf.executing_eagerly()):
+        if self._depth or not (self.is_expected and variable.trainable and tf.executing_eagerly()):
             return original(variable, *args, **kwargs)
         if not self._has_updated:
             self._reading.note_update()
