@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from types import CodeType
+from types import CodeType, TracebackType
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from gradviz.record.rehearsal.files import diversion
 from gradviz.record.rehearsal.objects.contents import keep_mapping
 from gradviz.record.rehearsal.objects.reach import Code
 from gradviz.record.request import Change, Deferred, Options, Target
+from gradviz.record.source.files import is_user_file
 from gradviz.record.source.last_expression import SHOWN
 
 Namespace = dict[str, Any]
@@ -142,6 +143,14 @@ class Program:
             afterwards.callback(keep_mapping(self._namespace))
             self._bind_as_before()
             yield
+
+
+def from_the_users_code(error: BaseException) -> TracebackType | None:
+    """Give the error's traceback without the frames that led to the user's code. All of it if it never got there."""
+    traceback = error.__traceback__
+    while traceback is not None and not is_user_file(traceback.tb_frame.f_code.co_filename):
+        traceback = traceback.tb_next
+    return traceback or error.__traceback__
 
 
 def _is_tensor(value: object) -> bool:

@@ -60,13 +60,14 @@ class Taps:
         if len(args) > 1 and is_tapping():
             if internals.is_finite_update(args[1]):
                 self._outlet.send(Applied(), args[0])
-            elif (accumulates := internals.multi_steps_accumulates(*args[1:])) is not None:
+            elif (accumulates := internals.multi_steps_accumulates(args[1:])) is not None:
                 self._outlet.send(Accumulates(), accumulates)
         return original(*args, **kwargs)
 
     def _debug(self, original: Any, *args: Any, **params: Any) -> Any:
         """Leave the code's prints and callbacks out of a copy, since its own call has made them."""
-        return [] if is_copying() and not self._outlet.is_calling_back else original(*args, **params)
+        is_own = self._outlet.owns(params.get("callback"))
+        return [] if is_copying() and not is_own else original(*args, **params)
 
     def _tap_keras(self, patches: Patches) -> None:
         keras = sys.modules["keras"]
