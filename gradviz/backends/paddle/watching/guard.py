@@ -172,7 +172,7 @@ class PaddleGuard:
     def _judge(self, roots: Sequence[Tensor], pairs: Sequence[tuple[Any, Any]]) -> None:
         """Note whether the losses and the gradients in `pairs` are finite, and end the training step if not."""
         reading = self._reading
-        losses = [self._unscaled.get(id(root), root) for root in roots]
+        losses: list[Any] = [self._unscaled.get(id(root), root) for root in roots]
         gradients = [gradient for _, gradient in pairs]
         squares = squares_of([*losses, *gradients])
         of_losses, of_gradients = squares[: len(losses)], squares[len(losses) :]

@@ -24,7 +24,7 @@ def modules_state(modules: Sequence[Any]) -> Restore:
     lazy = {id(each): each for each in modules if isinstance(each, _LAZY) and each.has_uninitialized_params()}
     ready = [module for module in modules if id(module) not in lazy]
     own = list(map(vars, ready))
-    tables = [*own, *(getattr(module, name) for name in MODULE_TABLES for module in ready)]
+    tables: list[Any] = [*own, *(getattr(module, name) for name in MODULE_TABLES for module in ready)]
     before = [dict(table) if table else None for table in tables]
 
     def restore() -> None:

@@ -44,7 +44,7 @@ def labels_of(
 
 def layer_types_of(models: Iterable[Any]) -> dict[int, str]:
     """Give the class of the innermost layer that holds each weight, keyed by the weight's id."""
-    types = {}
+    types: dict[int, str] = {}
     for model in models:
         if keras_hooks.is_layer(model):
             layers = sorted(internals.keras_sublayers(model), key=lambda layer: -len(layer.weights))
