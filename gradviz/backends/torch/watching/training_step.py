@@ -229,7 +229,8 @@ class TrainingStep:
             self._shards = Shards(self._inventory.modules, self._backup)
         leaves = self._shards.parameters_for(leaves)
         if not inputs and graph.hides_leaves(nodes):
-            related = (weight for model in models_of(leaves, self._inventory) for weight in model.parameters())
+            models = models_of(leaves, self._inventory)
+            related = self._shards.parameters_for([weight for model in models for weight in model.parameters()])
             leaves = list({id(each): each for each in (*leaves, *related) if each.requires_grad}.values())
         if not inputs:
             self._weights.note_leaves(leaves)
