@@ -81,6 +81,7 @@ class LoopWatcher:
         self._first_number = 0  # as it was when the step began
         self._tally = Tally()
         self._is_in_body = False
+        self._has_left_loop = False  # it began as an iteration, and outlasts that
         self._is_found_halfway = False
         self._handled: BaseException | None = None  # the exception that was being handled when it began
         # A bad step
@@ -144,13 +145,14 @@ class LoopWatcher:
             raise Abort
         self._tally.passes += 1
         if not (self._follower.catch_up() and self._is_loop_running()) and self._is_in_body:  # its end was missed
-            self._skip_to(self._steps.count + (self._tally.passes > 1))
             self._leave_loop()
         if self._is_in_body and self._run is not None and self._tally.is_more_than_a_step:
             self._too_wide |= {self._run.known.loop, *self._run.known.around}
-            self._skip_to(self._steps.count + (self._tally.updates or self._tally.passes - 1))
             self._leave_loop()
+            self._count_earlier(self._tally.updates or self._tally.passes - 1)
         if not self._is_in_body:
+            if self._has_left_loop:
+                self._count_earlier(min(self._tally.passes - 1, 1))
             self._find_loop()
 
     def note_update(self) -> None:
@@ -221,7 +223,7 @@ class LoopWatcher:
         if places := self._places(frames):
             self._adopt(places[0], places[1:])
         elif (place := repeated_call(self._last_pass, frames)) and place.loop not in self._too_wide:
-            self._skip_to(self._steps.count + (self._tally.passes > 1))
+            self._count_earlier(min(self._tally.passes - 1, 1))
             self._adopt(place, [])
         else:
             self._last_pass = frames
@@ -252,7 +254,13 @@ class LoopWatcher:
         self.total += number - self._steps.count
         self._steps.count = number
 
+    def _count_earlier(self, steps: int) -> None:
+        """Count the steps that have turned out to lie in the running one, before its present pass."""
+        self._skip_to(self._steps.count + steps)
+        self._tally, self._has_left_loop = Tally(passes=1), False
+
     def _leave_loop(self) -> None:
+        self._has_left_loop |= self._is_in_body
         self._count_step()
         self._iterations = None
 
@@ -296,7 +304,8 @@ class LoopWatcher:
         self._begin(StepCall(partial(cannot_repeat, _IN_NO_LOOP), names=self._names))
 
     def _begin(self, call: StepCall) -> None:
-        self._call, self._repeater, self._tally, self._is_found_halfway = call, None, Tally(), False
+        self._call, self._repeater, self._tally = call, None, Tally()
+        self._has_left_loop = self._is_found_halfway = False
         self._handled, self._first_number = sys.exception(), self._steps.count
         self._steps.begin(call, self)
 

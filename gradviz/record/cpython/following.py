@@ -57,15 +57,17 @@ class _ByMonitoring:
     def follow(self, frame: FrameType, callers: Iterable[FrameType], fine_lines: Collection[int]) -> None:
         api, events, code = self._api, self._api.events, frame.f_code
         if self._tool is None:
-            self._tool = next(number for number in (4, 3, 5, 2, 1, 0) if api.get_tool(number) is None)
-            api.use_tool_id(self._tool, "gradviz")
-            api.register_callback(self._tool, events.LINE, self._on_line)
-            api.register_callback(self._tool, events.INSTRUCTION, self._on_instruction)
-            for event in (events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND):
-                api.register_callback(self._tool, event, self._on_leave)
+            self._tool = self._take_tool()
+            for event, callback in self._callbacks().items():
+                api.register_callback(self._tool, event, callback)
             api.set_events(self._tool, events.PY_UNWIND)  # which cannot be asked for one function alone
         self._followed.setdefault(id(code), (code, set()))[1].update(fine_lines)
+        # Python 3.13 forgets a tool's instruction events when a second tool, such as a debugger, first joins it.
+        second = self._take_tool()
+        api.set_local_events(second, code, events.LINE)
         api.set_local_events(self._tool, code, events.LINE | events.INSTRUCTION | events.PY_RETURN | events.PY_YIELD)
+        api.set_local_events(second, code, 0)
+        api.free_tool_id(second)
         api.restart_events()
 
     def catch_up(self) -> bool:
@@ -79,8 +81,20 @@ class _ByMonitoring:
             self._api.set_events(self._tool, 0)
             for code, _ in self._followed.values():
                 self._api.set_local_events(self._tool, code, 0)
+            for event in self._callbacks():
+                self._api.register_callback(self._tool, event, None)
             self._api.free_tool_id(self._tool)
         self._tool, self._followed = None, {}
+
+    def _take_tool(self) -> int:
+        tool = next(number for number in (4, 3, 5, 2, 1, 0) if self._api.get_tool(number) is None)
+        self._api.use_tool_id(tool, "gradviz")
+        return tool
+
+    def _callbacks(self) -> dict[int, Callable[..., object]]:
+        events = self._api.events
+        on_leave = dict.fromkeys((events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND), self._on_leave)
+        return {events.LINE: self._on_line, events.INSTRUCTION: self._on_instruction, **on_leave}
 
     def _on_line(self, code: CodeType, line: int) -> None:
         if get_ident() == self._thread and id(code) in self._followed and line not in self._followed[id(code)][1]:

@@ -239,7 +239,9 @@ def test_the_replay_has_the_batch_that_the_function_fetched(fetch, count, has_ru
     assert bad.step == 7 // count - has_run and float(w) == 1 - 4 * done
     assert "[2]" in only_alarm(bad.report, "nonfinite_forward", "tf.sqrt").message
     assert next(iterator)["name"] == "abcdefghijkl"[done + count]
-    with pytest.raises((tf.errors.OutOfRangeError, tf.errors.InvalidArgumentError), match="End of sequence|not have a value"):
+    with pytest.raises(
+        (tf.errors.OutOfRangeError, tf.errors.InvalidArgumentError), match="End of sequence|not have a value"
+    ):
         run(watcher, itertools.repeat((iterator,), 9))
 
 
