@@ -179,6 +179,16 @@ class LoopWatcher:
     def on_reach(self, frame: FrameType) -> None:
         if self._is_paused or is_checking():  # a replay runs the followed code
             return
+        try:
+            self._on_reach(frame)
+        except KeyboardInterrupt:  # which the code may catch, and train on
+            self._leave_loop()
+            if not self._steps.is_running and self._bad_step is None:
+                self._is_aborting = self._is_undone = False
+                self._begin_between_loops()
+            raise
+
+    def _on_reach(self, frame: FrameType) -> None:
         iterations, offset = self._iterations, frame.f_lasti
         if iterations is not None and iterations.frame is frame:
             loop = iterations.loop
@@ -274,18 +284,12 @@ class LoopWatcher:
 
     def _go_round(self, iterations: Iterations, begins: bool) -> None:
         """End the iteration if one is running, and begin the next if the header is done."""
-        try:
-            if self._is_in_body:
-                self._end_or_abort()
-            if begins:
-                self._begin(iterations.begin(self._names))
-                self._repeater, self._is_in_body = iterations, True
-                interrupts.raise_if_waiting()
-        except KeyboardInterrupt:  # which the code may catch
-            self._leave_loop()
-            if not self._steps.is_running:
-                self._begin_between_loops()
-            raise
+        if self._is_in_body:
+            self._end_or_abort()
+        if begins:
+            self._begin(iterations.begin(self._names))
+            self._repeater, self._is_in_body = iterations, True
+            interrupts.raise_if_waiting()
 
     def _on_loop_end(self, is_by_exception: bool) -> None:
         """Nothing is raised here, since that would skip a `finally` or an `__exit__` that is about to run."""
@@ -307,7 +311,7 @@ class LoopWatcher:
         self._call, self._repeater, self._tally = call, None, Tally()
         self._has_left_loop = self._is_found_halfway = False
         self._handled, self._first_number = sys.exception(), self._steps.count
-        self._steps.begin(call, self)
+        interrupts.uninterrupted(partial(self._steps.begin, call, self))
 
     def _undo(self, error: BaseException | None) -> None:
         self._is_undone = self._steps.judge(error)

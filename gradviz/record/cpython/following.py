@@ -133,9 +133,13 @@ class _ByTracing:
 
     def catch_up(self) -> bool:
         self._is_unwinding = False
-        if self._skipped is None or running_frame(self._skipped[0]) is not None:
+        if self._skipped is None:
+            if sys.gettrace() is not None:  # else an interrupt has switched it off, or nothing is followed yet
+                return True
+        elif running_frame(self._skipped[0]) is not None:
             return True
-        self._traced[id(self._skipped[1])] = self._skipped[1]  # something keeps its frames, so its end cannot be seen
+        else:  # something keeps its frames, so its end cannot be seen
+            self._traced[id(self._skipped[1])] = self._skipped[1]
         self._resume()
         return False
 
