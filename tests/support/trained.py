@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 
 
@@ -9,6 +10,11 @@ def rows(count=48, bad_row=None):
     """Examples whose `scale` multiplies a loss under a root, so that a scale of 0 makes the gradient NaN."""
     inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(0))
     return [{"x": x, "scale": torch.tensor(float(index != bad_row))} for index, x in enumerate(inputs)]
+
+
+def with_slow(forms, *slow):
+    """The names of the forms as a test's parameters, these being marked as slow."""
+    return [pytest.param(form, marks=[pytest.mark.slow] * (form in slow)) for form in forms]
 
 
 def small_net():

@@ -22,7 +22,7 @@ def watching_every_trainer(
 
     @contextmanager
     def training(trainer: object, library: Library) -> Iterator[None]:
-        _, steps = kept.pop(id(trainer), None) or (trainer, make_steps())
+        steps = kept.pop(id(trainer))[1] if id(trainer) in kept else make_steps()
         if library.goes_on:
             kept[id(trainer)] = trainer, steps
         if len(kept) > _MOST_KEPT:

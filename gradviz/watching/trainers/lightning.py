@@ -49,5 +49,5 @@ def _step(run: Callable[[Any], Any], inputs: dict[str, Any], trainer: Any, progr
             trainer.profiler.stop("optimizer_step")
 
     values = tuple(inputs.values())
-    names = partial(dict, model=trainer.lightning_module, optimizers=trainer.optimizers, batch=values[0])
+    names = partial(dict[str, object], model=trainer.lightning_module, optimizers=trainer.optimizers, batch=values[0])
     return StepCall(step, values, names=names, go_back=go_back, batch=values[0])

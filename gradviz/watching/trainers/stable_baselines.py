@@ -21,7 +21,7 @@ def adapt(agent: Any, steps: Steps, patches: Patches) -> None:
         if owner is not agent or is_checking():
             return original(owner, *args, **kwargs)
         steps.count = _updates_made(agent, steps.count)
-        names = partial(dict, policy=agent.policy, model=agent)
+        names = partial(dict[str, object], policy=agent.policy, model=agent)
         go_back = partial(setattr, agent, "_n_updates", agent._n_updates)
         call = StepCall(original, (agent, *args), kwargs, names, go_back)
         if kwargs.get("gradient_steps") == 1:  # as by default, when finding the loop each time would be slow

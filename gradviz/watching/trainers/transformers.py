@@ -46,7 +46,7 @@ def _begin_step(
     if not is_checking():
         steps.end()  # of a subclass's loop that calls no callback
         steps.count = trainer.state.global_step
-        names = partial(dict, model=trainer.model, optimizer=trainer.optimizer, inputs=inputs)
+        names = partial(dict[str, object], model=trainer.model, optimizer=trainer.optimizer, inputs=inputs)
         repeat = partial(_whole_step, trainer, original)
         steps.begin(StepCall(repeat, (model, inputs, *args), kwargs, names, batch=inputs))
     return original(model, inputs, *args, **kwargs)

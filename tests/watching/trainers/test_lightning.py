@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from support.outside import run_python
-from support.trained import assert_blames, assert_identical, rows, small_net, state_of
+from support.trained import assert_blames, assert_identical, rows, small_net, state_of, with_slow
 from support.watched import run_watched
 
 import gradviz
@@ -138,7 +138,7 @@ def stopped(model, trainer, bad_batch=None, **options):
     return caught.value
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", with_slow(FORMS, "own update", "accumulating, bad at the update"))
 def test_a_late_bad_batch_is_found_and_a_healthy_run_is_unchanged(form):
     model_class, options = FORMS[form]
     plain, trainer = made(model_class, **options())

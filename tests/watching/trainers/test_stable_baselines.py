@@ -6,7 +6,7 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from support.trained import assert_blames, assert_identical, state_of
+from support.trained import assert_blames, assert_identical, state_of, with_slow
 from support.watched import run_watched
 
 import gradviz
@@ -81,7 +81,7 @@ def before_step(form, step):
     return moments(agent)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", with_slow(FORMS, "SAC, several steps at once", "TD3"))
 def test_a_late_bad_step_is_found_and_a_healthy_run_is_unchanged(form):
     plain = made(form).learn(24)
     agent = made(form)

@@ -8,7 +8,7 @@ import torch
 import transformers
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
-from support.trained import assert_blames, assert_identical, rows, small_net, state_of
+from support.trained import assert_blames, assert_identical, rows, small_net, state_of, with_slow
 from support.watched import run_watched
 
 import gradviz
@@ -110,7 +110,7 @@ def stopped(trainer, **options):
     return caught.value
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", with_slow(FORMS, "plain", "bfloat16", "accumulating, bad at the update"))
 def test_a_late_bad_batch_is_found_and_a_healthy_run_is_unchanged(form):
     plain, witness = made(**FORMS[form]), Witness()
     plain.add_callback(witness)
