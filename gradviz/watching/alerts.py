@@ -39,6 +39,7 @@ class Alerts:
     def __init__(self, samples: Samples) -> None:
         self._samples = samples
         self._last_step = -1
+        self._last_sample: Sample | None = None
         self._loops: dict[object, _Loop] = defaultdict(_Loop)  # by the step's code
         self._idleness = Idleness()
         self._best_conditions: dict[str, float] = {}
@@ -46,20 +47,22 @@ class Alerts:
         self._steps_without_pass = 0
 
     def note(self, step: int, reading: Reading, call: StepCall) -> None:
-        """Take a good step, after its sample was kept. One that accumulates, or that a scaler skips, shows no trend."""
+        """Take a good step, after its sample was kept. Of several batches with one number, the first loss counts."""
         self._note_matrices(step, reading)
-        if reading.bad_gradient or reading.only_accumulates:
+        if reading.bad_gradient or not reading.has_pass:  # a loss scaler skips it, or it only updates
             return
         if step < self._last_step:  # a trainer has begun another run
             self._loops.clear()
             self._idleness = Idleness()
-        self._last_step = step
+        is_new, self._last_step = step != self._last_step, step
         code = getattr(call.function, "__code__", None)
         loop = self._loops[code]
-        if reading.is_sampled:
+        sample = self._samples.last_before(step + 1)
+        if reading.norms and sample and sample.step == step and sample is not self._last_sample:
+            self._last_sample = sample
             self._warn_of_idleness(step, self._idleness.note(step, reading, code))
-            self._warn_of_standstill(step, loop.standstills.note(Sample.of(step, reading)))
-        if reading.loss is not None and (leap := loop.leaps.note(step, reading.loss)):
+            self._warn_of_standstill(step, loop.standstills.note(sample))
+        if is_new and reading.loss is not None and (leap := loop.leaps.note(step, reading.loss)):
             self._warn_of_leap(step, leap)
 
     def note_no_pass(self, has_seen_one: bool) -> None:

@@ -22,6 +22,7 @@ def warnings_of(steps, every=50, loss=lambda step: 1.0, changes=lambda step: {})
         warnings.simplefilter("always")
         for step in steps:
             reading = Reading(step % every == 0, loss=loss(step), norms={"a": 1.0, "b": 1.0}, changes=changes(step))
+            reading.note_pass()
             if reading.is_sampled:
                 samples.add(step, reading)
             alerts.note(step, reading, StepCall(print))
