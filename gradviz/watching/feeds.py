@@ -170,7 +170,11 @@ def _variables_in(reached: Sequence[Reached], roots: Sequence[object]) -> Iterat
             yield from _closure_of(thing)
         elif kind.is_plain and (id(thing) in given or cls is SimpleNamespace or is_users_class(cls)):
             table = thing if cls is dict else attributes_of(thing)
-            yield from (_item(table, key) for key in list(islice(table, LONG)))
+            # A library's private counters and flags follow state that is not wound back, such as a DDP reducer's.
+            is_open = cls is dict or is_users_class(cls)
+            for key, value in list(islice(table.items(), LONG)):
+                if is_open or not (_is_number(value) and str(key).startswith("_")):
+                    yield _item(table, key)
 
 
 def _with_items(variables: Iterable[Reference], in_reach: set[int]) -> Iterator[Reference]:

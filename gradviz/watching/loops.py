@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from threading import get_ident
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -86,6 +88,7 @@ class LoopWatcher:
         self._handled: BaseException | None = None  # the exception that was being handled when it began
         # A bad step
         self._is_aborting = False
+        self._aborted: list[FrameType] = []  # the calls inside the loop that the Abort has ended
         self._is_undone = False
         self._bad_step: BadStep | None = None
         self._stopped_at: dict[FrameType, int] = {}
@@ -169,6 +172,10 @@ class LoopWatcher:
         """Follow the frames that the Abort will leave, so that the step is undone before any handler in them runs."""
         if get_ident() == self._thread:
             self._is_aborting = True
+            loop_frame = self._iterations.frame if self._iterations else self._base
+            self._aborted = list(
+                takewhile(lambda frame: frame is not loop_frame, (each for each, _ in walk_stack(sys._getframe())))
+            )
             for frame in self._frames():
                 if frame.f_code.co_exceptiontable and is_user_file(frame.f_code.co_filename):
                     self._follower.follow(frame, (), ())
@@ -328,6 +335,9 @@ class LoopWatcher:
             self._undo(error)
         if self._is_undone:
             self._follower.close()
+            for frame in self._aborted:  # the traceback holds them, and they hold the step's tensors
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
             # A replay needs the hooks that a trace function is denied.
             self._stop_at(sys.call_tracing(self._steps.explain, ()))
 
@@ -359,4 +369,4 @@ class LoopWatcher:
         self._follower.close()
         self._steps.let_go()
         self._base = self._whole = self._call = self._iterations = self._repeater = self._handled = None
-        self._last_pass, self._stopped_at = [], {}
+        self._last_pass, self._aborted, self._stopped_at = [], [], {}

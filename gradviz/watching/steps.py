@@ -90,7 +90,9 @@ class Steps:
             try:
                 interrupts.raise_if_waiting()
                 result = call.function(*call.args, **call.kwargs)
-            except (Abort, Exception) as raised:
+            except Abort:
+                error = Abort()  # without the traceback, whose frames hold the step's tensors during the replay
+            except Exception as raised:
                 error = raised
             try:
                 self.end(error)

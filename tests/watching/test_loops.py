@@ -296,6 +296,21 @@ for x in data[:5]:
     assert run_watched(code, set_up() | {"alive": [], "refs": [], "weakref": weakref}).names["alive"] == [False] * 5
 
 
+def test_the_bad_steps_tensors_are_freed_before_its_replay():
+    more = """
+        import queue, weakref
+        refs, seen = [], queue.SimpleQueue()  # which a replay does not put back
+        def train_on(x):
+            features = x * 2
+            seen.put(bool(refs) and refs[-1]() is not None)
+            refs.append(weakref.ref(features))
+            loss_of(features.clone()).backward()
+            update()"""
+    names = set_up(more=more)
+    assert run_watched("for x in data: train_on(x)", names).bad_step.step == POISONED
+    assert [names["seen"].get() for _ in range(names["seen"].qsize())] == [False] * (POISONED + 2)
+
+
 def test_what_the_cell_replaces_is_not_kept_alive():
     names = set_up(more="import weakref\nclass Old: pass\nold = Old()\nref = weakref.ref(old)")
     assert run_watched("old = None\nfor x in data[:3]: step(x)\nleft = ref()", names).names["left"] is None
