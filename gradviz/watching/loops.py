@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from threading import get_ident
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -81,10 +83,12 @@ class LoopWatcher:
         self._first_number = 0  # as it was when the step began
         self._tally = Tally()
         self._is_in_body = False
+        self._has_left_loop = False  # it began as an iteration, and outlasts that
         self._is_found_halfway = False
         self._handled: BaseException | None = None  # the exception that was being handled when it began
         # A bad step
         self._is_aborting = False
+        self._aborted: list[FrameType] = []  # the calls inside the loop that the Abort has ended
         self._is_undone = False
         self._bad_step: BadStep | None = None
         self._stopped_at: dict[FrameType, int] = {}
@@ -144,13 +148,14 @@ class LoopWatcher:
             raise Abort
         self._tally.passes += 1
         if not (self._follower.catch_up() and self._is_loop_running()) and self._is_in_body:  # its end was missed
-            self._skip_to(self._steps.count + (self._tally.passes > 1))
             self._leave_loop()
         if self._is_in_body and self._run is not None and self._tally.is_more_than_a_step:
             self._too_wide |= {self._run.known.loop, *self._run.known.around}
-            self._skip_to(self._steps.count + (self._tally.updates or self._tally.passes - 1))
             self._leave_loop()
+            self._count_earlier(self._tally.updates or self._tally.passes - 1)
         if not self._is_in_body:
+            if self._has_left_loop:
+                self._count_earlier(min(self._tally.passes - 1, 1))
             self._find_loop()
 
     def note_update(self) -> None:
@@ -167,6 +172,10 @@ class LoopWatcher:
         """Follow the frames that the Abort will leave, so that the step is undone before any handler in them runs."""
         if get_ident() == self._thread:
             self._is_aborting = True
+            loop_frame = self._iterations.frame if self._iterations else self._base
+            self._aborted = list(
+                takewhile(lambda frame: frame is not loop_frame, (each for each, _ in walk_stack(sys._getframe())))
+            )
             for frame in self._frames():
                 if frame.f_code.co_exceptiontable and is_user_file(frame.f_code.co_filename):
                     self._follower.follow(frame, (), ())
@@ -177,6 +186,16 @@ class LoopWatcher:
     def on_reach(self, frame: FrameType) -> None:
         if self._is_paused or is_checking():  # a replay runs the followed code
             return
+        try:
+            self._on_reach(frame)
+        except KeyboardInterrupt:  # which the code may catch, and train on
+            self._leave_loop()
+            if not self._steps.is_running and self._bad_step is None:
+                self._is_aborting = self._is_undone = False
+                self._begin_between_loops()
+            raise
+
+    def _on_reach(self, frame: FrameType) -> None:
         iterations, offset = self._iterations, frame.f_lasti
         if iterations is not None and iterations.frame is frame:
             loop = iterations.loop
@@ -221,7 +240,7 @@ class LoopWatcher:
         if places := self._places(frames):
             self._adopt(places[0], places[1:])
         elif (place := repeated_call(self._last_pass, frames)) and place.loop not in self._too_wide:
-            self._skip_to(self._steps.count + (self._tally.passes > 1))
+            self._count_earlier(min(self._tally.passes - 1, 1))
             self._adopt(place, [])
         else:
             self._last_pass = frames
@@ -252,7 +271,13 @@ class LoopWatcher:
         self.total += number - self._steps.count
         self._steps.count = number
 
+    def _count_earlier(self, steps: int) -> None:
+        """Count the steps that have turned out to lie in the running one, before its present pass."""
+        self._skip_to(self._steps.count + steps)
+        self._tally, self._has_left_loop = Tally(passes=1), False
+
     def _leave_loop(self) -> None:
+        self._has_left_loop |= self._is_in_body
         self._count_step()
         self._iterations = None
 
@@ -266,18 +291,12 @@ class LoopWatcher:
 
     def _go_round(self, iterations: Iterations, begins: bool) -> None:
         """End the iteration if one is running, and begin the next if the header is done."""
-        try:
-            if self._is_in_body:
-                self._end_or_abort()
-            if begins:
-                self._begin(iterations.begin(self._names))
-                self._repeater, self._is_in_body = iterations, True
-                interrupts.raise_if_waiting()
-        except KeyboardInterrupt:  # which the code may catch
-            self._leave_loop()
-            if not self._steps.is_running:
-                self._begin_between_loops()
-            raise
+        if self._is_in_body:
+            self._end_or_abort()
+        if begins:
+            self._begin(iterations.begin(self._names))
+            self._repeater, self._is_in_body = iterations, True
+            interrupts.raise_if_waiting()
 
     def _on_loop_end(self, is_by_exception: bool) -> None:
         """Nothing is raised here, since that would skip a `finally` or an `__exit__` that is about to run."""
@@ -296,9 +315,10 @@ class LoopWatcher:
         self._begin(StepCall(partial(cannot_repeat, _IN_NO_LOOP), names=self._names))
 
     def _begin(self, call: StepCall) -> None:
-        self._call, self._repeater, self._tally, self._is_found_halfway = call, None, Tally(), False
+        self._call, self._repeater, self._tally = call, None, Tally()
+        self._has_left_loop = self._is_found_halfway = False
         self._handled, self._first_number = sys.exception(), self._steps.count
-        self._steps.begin(call, self)
+        interrupts.uninterrupted(partial(self._steps.begin, call, self))
 
     def _undo(self, error: BaseException | None) -> None:
         self._is_undone = self._steps.judge(error)
@@ -315,6 +335,9 @@ class LoopWatcher:
             self._undo(error)
         if self._is_undone:
             self._follower.close()
+            for frame in self._aborted:  # the traceback holds them, and they hold the step's tensors
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
             # A replay needs the hooks that a trace function is denied.
             self._stop_at(sys.call_tracing(self._steps.explain, ()))
 
@@ -346,4 +369,4 @@ class LoopWatcher:
         self._follower.close()
         self._steps.let_go()
         self._base = self._whole = self._call = self._iterations = self._repeater = self._handled = None
-        self._last_pass, self._stopped_at = [], {}
+        self._last_pass, self._aborted, self._stopped_at = [], [], {}
