@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from types import CodeType
+from types import CodeType, TracebackType
 from typing import Any
 
 import numpy as np
 
 from gradviz.errors import WrongValueError
 from gradviz.record.passes import pick_loss
+from gradviz.record.readings import StepCall
 from gradviz.record.rehearsal.files import diversion
 from gradviz.record.rehearsal.objects.contents import keep_mapping
 from gradviz.record.rehearsal.objects.reach import Code
 from gradviz.record.request import Change, Deferred, Options, Target
+from gradviz.record.source.files import is_user_file
 from gradviz.record.source.last_expression import SHOWN
 
 Namespace = dict[str, Any]
@@ -57,6 +59,13 @@ class Program:
         target = self.target
         return replace(target, call=partial(self._run_again, *self._code))
 
+    @property
+    def for_real(self) -> StepCall:
+        """For `--watch`: it runs as plain code and gives its last value. Until it has made one step, it is the step."""
+        return StepCall(
+            self._run_for_real, names=self._namespace.copy, target=self.repeated_target, let_go=self._forget_start
+        )
+
     def defer(self, expression: str, flag: str) -> Deferred:
         """Wrap an option's expression, to be evaluated once the code has had the chance to define its names."""
 
@@ -80,6 +89,19 @@ class Program:
         code = change.recompiled(*self._code)
         run = partial(self._run_again, *code, change.bind_names)
         return Target(run, names=lambda: self._names, roots=self._roots(*code)), options
+
+    def _forget_start(self) -> None:
+        """Let go of what the names held before, such as the model of the cell's last run."""
+        self._bind_as_before = lambda: None
+
+    def _run_for_real(self) -> object:
+        statements, last_expression = self._code
+        try:
+            with self._around_statements():
+                exec(statements, self._namespace)
+            return eval(last_expression, self._namespace) if last_expression else None
+        finally:
+            self._namespace.pop(SHOWN, None)
 
     def _run(self, statements: CodeType, last_expression: CodeType | None) -> object:
         namespace = self._namespace
@@ -121,6 +143,14 @@ class Program:
             afterwards.callback(keep_mapping(self._namespace))
             self._bind_as_before()
             yield
+
+
+def from_the_users_code(error: BaseException) -> TracebackType | None:
+    """Give the error's traceback without the frames that led to the user's code. All of it if it never got there."""
+    traceback = error.__traceback__
+    while traceback is not None and not is_user_file(traceback.tb_frame.f_code.co_filename):
+        traceback = traceback.tb_next
+    return traceback or error.__traceback__
 
 
 def _is_tensor(value: object) -> bool:

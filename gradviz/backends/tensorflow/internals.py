@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from operator import attrgetter, methodcaller
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
@@ -21,11 +21,20 @@ from tensorflow.python.eager import imperative_grad as imperative
 from tensorflow.python.eager import tape as tape_lib
 from tensorflow.python.eager.backprop import _gradient_function
 from tensorflow.python.eager.forwardprop import _jvp_dispatch
+from tensorflow.python.eager.polymorphic_function import atomic_function, tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function, UnliftedInitializerVariable
 from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
 from tensorflow.python.framework import constant_op, func_graph, kernels, op_callbacks, op_def_registry, ops
-from tensorflow.python.ops import control_flow_util_v2, custom_gradient, gradients_util, script_ops, while_loop
+from tensorflow.python.ops import (
+    control_flow_util,
+    control_flow_util_v2,
+    custom_gradient,
+    gen_random_ops,
+    gradients_util,
+    script_ops,
+    while_loop,
+)
 from tensorflow.python.ops.op_selector import UnliftableError
 from tensorflow.python.ops.parallel_for import control_flow_ops as parallel_for
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable, ResourceVariable, variable_accessed
@@ -72,6 +81,7 @@ CUSTOM_GRADIENT: Hook = (custom_gradient, "_eager_mode_decorator")
 NUMPY_FUNCTION: Hook = (script_ops, "py_func_common")
 PY_FUNCTION: Hook = (script_ops, "_internal_py_func")
 CALL_FUNCTION: Hook = (Function, "__call__")
+TRACE_FUNCTION: Hook = (tracing_compilation, "_create_concrete_function")
 CALL_GRAPH: Hook = (ConcreteFunction, "_call_flat")
 AUTOGRAPH_CALL: Hook = (autograph, "converted_call")
 WHILE_LOOP: Hook = (while_loop, "while_loop")
@@ -86,16 +96,30 @@ REMOVE_OP_CALLBACK: Hook = (op_callbacks, "remove_op_callback")
 SET_SEED: Hook = (context.Context, "_set_global_seed")
 GET_SEED: Hook = (context, "global_seed")
 NEXT_OP_SEED: Hook = (context.Context, "_internal_operation_seed")
+_RANDOM_OPS = {
+    "random_uniform": "RandomUniform",
+    "random_uniform_int": "RandomUniformInt",
+    "random_standard_normal": "RandomStandardNormal",
+    "truncated_normal": "TruncatedNormal",
+    "parameterized_truncated_normal": "ParameterizedTruncatedNormal",
+    "multinomial": "Multinomial",
+    "random_shuffle": "RandomShuffle",
+    "random_gamma": "RandomGamma",
+    "random_poisson_v2": "RandomPoissonV2",
+}
+DRAW: dict[str, Hook] = {op: (gen_random_ops, name) for name, op in _RANDOM_OPS.items()}  # behind `tf.random`
 
 _NEEDED: list[Hook] = [
     *(hook for hook in list(globals().values()) if type(hook) is tuple and len(hook) == 2),
     *TO_HOST,
+    *DRAW.values(),
     (pywrap_tfe, "TFE_Py_RegisterGradientFunction"),
     (pywrap_tfe, "TFE_Py_RegisterJVPFunction"),
     (pywrap_tfe, "TFE_Py_TapeSetIsStopped"),
     (ops, "_gradient_registry"),
     (ops.EagerTensor, "_copy_to_device"),
     (Function, "_clone"),
+    (Function, "_get_concrete_function_garbage_collected"),
     (Function, "_initialize_uninitialized_variables"),
 ]
 _CHECKED = [getattr(owner, name) for owner, name in _NEEDED]
@@ -113,6 +137,8 @@ tapes_are_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped
 graph_gradient_function = ops.get_gradient_function
 add_op_callback = op_callbacks.add_op_callback
 remove_op_callback = op_callbacks.remove_op_callback
+is_for_xla = control_flow_util.GraphOrParentsInXlaContext
+next_tensor_id: Callable[[], int] = ops.uid
 trace_to_graph = func_graph.func_graph_from_py_func
 
 # The unpatched functions: this module is imported before any patch is made.
@@ -211,6 +237,10 @@ element_count: Callable[[Any], int] = methodcaller("_num_elements")
 view_of: Callable[[Any], Array] = methodcaller("_numpy_internal")  # without a copy, in main memory
 
 
+def declared_shape(variable: TfVariable) -> tuple[int | None, ...] | None:
+    return variable._shape._dims  # type: ignore[no-any-return]
+
+
 def is_handle(tensor: TfTensor) -> bool:
     return dtype_number(tensor) == _RESOURCE
 
@@ -222,12 +252,15 @@ def shape_of(tensor: TfTensor) -> tuple[int, ...]:
 def variable_behind(handle: TfTensor) -> Any:
     reference = getattr(handle, "_parent_trackable", None)
     variable = reference() if reference is not None else None
-    return variable if isinstance(variable, BaseResourceVariable) else None
+    return variable if type(variable) is ResourceVariable or isinstance(variable, BaseResourceVariable) else None
 
 
 def variables_in(graph_input: Any) -> list[Any]:
     """List the plain variables that an input of a graph stands for: none, one, or a copy on each device."""
-    variable = graph_input if isinstance(graph_input, tf.Variable) else variable_behind(graph_input)
+    is_variable = type(graph_input) is not EagerTensor and isinstance(graph_input, tf.Variable)  # the second is slow
+    variable = graph_input if is_variable else variable_behind(graph_input)
+    if type(variable) is ResourceVariable:
+        return [variable]
     return [] if variable is None else _copies_in(variable)
 
 
@@ -274,6 +307,11 @@ def legacy_step_function(train_function: Any) -> Any:
     return inspect.getclosurevars(train_function.python_function).nonlocals["step_function"]
 
 
+def serialised(options: Any) -> Any:
+    """Give the options of a dataset as its ops take them."""
+    return options._to_proto().SerializeToString()
+
+
 def op_definition(op: str) -> Any:
     return op_def_registry.get(op)
 
@@ -302,6 +340,54 @@ def clone_function(function: Any) -> Any:
 def forget_traces(function: Any) -> None:
     """Give a tf.function the state of a new one. A method's keeps the tf.functions that it has made for its objects."""
     vars(function).update(vars(clone_function(function)), _descriptor_cache=function._descriptor_cache)
+    vars(function).pop("get_concrete_function", None)
+
+
+def export_from_copy(function: Any) -> None:
+    """Let a copy of a tf.function make the concrete functions that are asked of it, as saving and converting do."""
+    if "get_concrete_function" not in vars(function):
+        function.get_concrete_function = clone_function(function).get_concrete_function
+
+
+def own_trace(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Get the trace that a call of the tf.function with these arguments runs, and make it if there is none."""
+    return function._get_concrete_function_garbage_collected(*args, **kwargs)
+
+
+def traces_of(function: Any) -> list[Any]:
+    return list(function._function_cache.values())
+
+
+def part_of(function: Any, needed: set[Any], outputs: list[TfTensor], may_use_xla: bool) -> Any:
+    """Make a function with a concrete function's inputs that runs only some of its ops. Run it with `call_flat`."""
+    graph = function.graph
+    part = SimpleNamespace(
+        inputs=graph.inputs,
+        outputs=outputs,
+        control_outputs=[],
+        get_operations=lambda: [op for op in graph.get_operations() if op in needed],
+        structured_input_signature=None,
+        structured_outputs=None,
+        function_captures=graph.function_captures,
+        _output_names=None,
+        _c_graph=graph._c_graph,
+        _functions=graph._functions,
+    )
+    kind = atomic_function.function_type_utils.derive_from_graph(part)
+    made = atomic_function.from_func_graph(
+        f"gradviz_part_{ops.uid()}", part, function._attrs if may_use_xla else {}, kind
+    )
+    made._cached_graph = None  # it would keep the concrete function alive
+    return made
+
+
+def is_of_a_pass(op: Any) -> bool:
+    """Say whether an op of a graph was made by a backward pass. Not all of those lie in its name scope."""
+    return any(frame.name in ("imperative_grad", "_GradientsHelper") for frame in op.traceback or ())
+
+
+def strategy_of(variable: TfVariable) -> Any:
+    return getattr(distribute_utils.value_container(variable), "distribute_strategy", None)
 
 
 def run_initialisers(pairs: list[tuple[Any, Any]]) -> None:
@@ -323,6 +409,12 @@ def past_autograph(error: Exception) -> Exception:
 
 def uses_xla(function: Any) -> bool:
     return bool(function._jit_compile)
+
+
+def holds_xla(function: Any, ops: list[Any]) -> bool:
+    """Say whether XLA compiles a concrete function, or one that these ops of it call."""
+    marks = [function._attrs, *(op.node_def.attr for op in ops if op.type.endswith("PartitionedCall"))]
+    return any("_XlaMustCompile" in each and each["_XlaMustCompile"].b for each in marks)
 
 
 def control_outputs(graph: Any) -> list[Any]:
@@ -384,6 +476,11 @@ def legacy_loss_scalers() -> list[Any]:
 
 def ops_with_gradient_rules() -> list[str]:
     return list(ops._gradient_registry.list())
+
+
+def calls_of(optimizer: Any) -> Any:
+    """Get the variable in which a Keras 3 optimizer counts its calls, also those that only accumulate."""
+    return optimizer._iterations
 
 
 def optimized_variables(optimizer: Any) -> list[Any]:

@@ -235,12 +235,24 @@ def test_watch_lets_a_healthy_script_run_to_its_end(monkeypatch):
 @pytest.mark.parametrize(
     ("script", "options", "status", "message"),
     [
-        ("print(1)", [], 2, "no Keras fit"),
+        ("print(1)", [], 2, "Nothing was watched"),
         ("1 / 0", [], 1, "ZeroDivisionError"),
         ("import os\nos.abort()", [], 1, "SIGABRT (an abort) at "),
-        ("print(1)", ["--verify"], 2, "only be combined with --save"),
+        ("print(1)", ["--verify"], 2, "cannot be combined with --verify"),
     ],
 )
 def test_watch_with_nothing_to_watch(script, options, status, message):
     result = run(script, "--watch", *options)
     assert result.returncode == status and message in result.stderr
+
+
+def test_watch_stops_a_scripts_own_loop_and_prints_the_patch():
+    loop = """\
+for i in range(20):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(tf.math.log(w * abs(i - 7)))
+    w.assign_add(0.1 * tape.gradient(loss, w))
+"""
+    result = run(PROLOGUE + loop, "--watch", "--wrt", "{'mine': w}", "--diff")
+    assert result.returncode == 1 and "✗ Step 7: " in result.stderr and "mine" in result.stderr
+    assert "-        loss = tf.reduce_sum(tf.math.log(" in result.stdout

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.optim.optimizer import _global_optimizer_pre_hooks as UPDATE_HOOKS
+from torch.optim.optimizer import _global_optimizer_post_hooks as AFTER_UPDATE
+from torch.optim.optimizer import _global_optimizer_pre_hooks as BEFORE_UPDATE
 
 from gradviz.backends.torch import internals
 
-__all__ = ["UPDATE_HOOKS"]
+__all__ = ["AFTER_UPDATE", "BEFORE_UPDATE"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,6 +49,13 @@ def unobserved() -> Iterator[None]:
 
 def norms_of(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors)) if tensors else []
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[int | None]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:  # one was made in inference mode
+        return list(map(internals.version_of, tensors))
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

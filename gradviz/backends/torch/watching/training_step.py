@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from gradviz.backends.torch.watching.norms import NormReader, Pairs
 from gradviz.backends.torch.watching.replicas import Reductions, Workers
 from gradviz.backends.torch.watching.shards import MeshWorkers, Shards
 from gradviz.backends.torch.watching.undo import Backup
+from gradviz.backends.torch.watching.updates import Updates
 from gradviz.backends.torch.watching.weights import Weights
 from gradviz.record.readings import Reading
 from gradviz.record.rehearsal.objects.contents import own_state
@@ -35,6 +36,8 @@ class TrainingStep:
     ) -> None:
         self.team = team
         self.reader = NormReader(reading.is_sampled)
+        self.updates = Updates(reading, backup)
+        self.has_raised_alone = False  # its pass did, while the other workers of a sharded model wait in theirs
         self.matrices: list[graph.Matrix] = []
         self._reading = reading
         self._inventory = inventory
@@ -44,8 +47,10 @@ class TrainingStep:
         self._shards = Shards(inventory.modules, backup)
         self._scale: Any = None
         self._is_in_pass = False
+        self._has_any_pass = False  # if only for inputs
         self._leaves: set[int] = set()  # the ids of those of the last pass
         self._has_update = False
+        self._has_rescaled = False  # a loss scaler has ended the step, with or without an update
         self._accumulated: dict[int, Any] = {}
         self._inner: list[tuple[Sequence[Any], Pairs]] = []  # the last pass, if it was not for weights
 
@@ -55,11 +60,13 @@ class TrainingStep:
         inputs = args[4]
         if self._is_in_pass or not all(isinstance(item, torch.Tensor) for item in (*roots, *inputs)):
             return engine(*args, **kwargs)
-        self._reading.note_pass()
         accumulates = kwargs["accumulate_grad"]
-        sources = self._shards.parameters_for(self._look_ahead(roots, inputs))
+        sources = self._look_ahead(roots, inputs)
         wrappers = self._join_team(sources)
         leaves = [source for source in sources if source.is_leaf]
+        self._has_any_pass = True
+        if self._is_for_weights(roots, leaves):
+            self._reading.note_pass()
         weights = self._weights.among(leaves)
         self._backup.before_pass(weights, accumulates, any(each.gradient_as_bucket_view for each in wrappers))
         self._leaves = set(map(id, leaves))
@@ -69,8 +76,10 @@ class TrainingStep:
                 results = engine(*args, **kwargs)
         except Exception as error:
             if isinstance(self.team, MeshWorkers) and not self.team.have_all_raised(error):
+                self.has_raised_alone = True
                 raise
             self._reading.backward_error = self._reading.backward_error or error
+            self._reading.has_pass = True
             if self.team is None or isinstance(self.team, MeshWorkers):
                 raise
             # The other workers would hang if this one left now. It stops with them, at the vote before the update.
@@ -86,21 +95,26 @@ class TrainingStep:
                 self.team.make_whole(self.reader, pairs, models_of(weights, self._inventory), self._scale)
         else:
             self._measure_results(roots, list(zip(sources, results, strict=True)), weights)
+        if self.updates.are_in_pass:
+            self.updates.end(self.reader.norms)
+            self._read()
+            if self.team is None and self._must_stop():
+                self._reading.abort()
         return results
 
     def is_differentiating(self, optimizer: Any) -> bool:
         """Say whether a pass is running that gives one of the optimizer's weights a gradient."""
         return self._is_in_pass and not self._leaves.isdisjoint(map(id, parameters_of(optimizer)))
 
-    def before_step(self, optimizer: Any, has_closure: bool) -> None:
+    def before_step(self, optimizer: Any) -> None:
         if self._inventory.note_optimizer(optimizer):
             self._backup.keep(own_state, optimizer, ())
+            self._weights.usual = []
         weights = parameters_of(optimizer)
         self._weights.note_held(weights)
-        pairs = [] if has_closure else [(weight, weight.grad) for weight in weights]
+        pairs = [(weight, weight.grad) for weight in weights]
         if self._may_update(pairs, may_skip=internals.may_skip(optimizer)):
-            is_regular = not (has_closure or self._is_in_pass)
-            self._backup.before_update(weights, partial(tensors_in, optimizer.state), is_regular)
+            self.updates.begin(optimizer, pairs, partial(tensors_in, optimizer.state), not self._is_in_pass)
 
     def before_keras_apply(self, optimizer: Any, gradients: Sequence[Tensor], variables: Any) -> None:
         variables = keras_optimized(optimizer) if variables is None else variables
@@ -116,7 +130,19 @@ class TrainingStep:
         if is_scaler:
             self._backup.keep(None, optimizer, _tensors_of(internals.keras_own_variables(optimizer)))
         else:
-            self._backup.before_update(weights, lambda: _tensors_of(optimizer.variables), is_regular=True)
+            self.updates.begin(optimizer, pairs, lambda: _tensors_of(optimizer.variables), is_regular=True)
+
+    def after_update(self) -> None:
+        """Look at what an optimizer has written, and end a bad step before the code can save it."""
+        if self._is_in_pass:
+            return
+        self.updates.end(self.reader.norms)
+        if self._reading.bad_weight:  # the cause may be a gradient that was spoiled after its pass
+            self._recheck_accumulated()
+        self._abort_if_bad()
+
+    def before_rescaling(self) -> None:
+        self._has_rescaled = True
 
     def before_scaling(self, scaler: Any, loss: Any) -> None:
         """Save the scaler's state, and note the loss and the factor by which it is about to be scaled."""
@@ -131,33 +157,83 @@ class TrainingStep:
             self._scale = scale.clone() if isinstance(scale, torch.Tensor) else scale
         self._note_losses(tensors_in(loss))
 
-    def finish(self) -> None:
-        """Complete the reading. After a hand-written update, also check the gradients that it used and the weights."""
-        if not self._has_update and not self.reader.norms and not self._accumulated:
+    def finish(self, successors: Callable[[Container[int]], list[Tensor]]) -> None:
+        """Complete the reading. After a hand-written update, also check the gradients that it used and the weights.
+
+        `successors` gives the tensors that have replaced the weights with these ids.
+        """
+        reading, norms = self._reading, self.reader.norms
+        reading.has_pass |= self._has_any_pass and not self._weights.has_known_ones
+        if not self._has_update and not norms and not self._accumulated:
             for roots, pairs in self._inner:
                 self._note_losses(roots)
                 self.reader.note_gradients(pairs)
-        is_by_hand = not self._has_update and self._scale is None
+        has_ended = self._has_update or self._has_rescaled
+        reading.only_accumulates = not has_ended and self._gradients_wait()
+        is_by_hand = not (has_ended or reading.only_accumulates) and self._scale is None
         if is_by_hand and self._accumulated:
-            pairs = [(weight, weight.grad) for weight in self._accumulated.values()]
-            self.reader.note_gradients(self._weights.counted(pairs, is_scaled=False), is_recheck=True)
+            self._recheck_accumulated()
         self._read()
-        if is_by_hand and not self._must_stop():
-            self._reading.bad_gradient = self._backup.turned_nan(weight for weight, _ in self.reader.norms.values())
+        if not self._must_stop():
+            trained = [weight for weight, _ in norms.values()] if is_by_hand else self._weights.loose_among(norms)
+            self.updates.finish([*trained, *successors(norms)])
+
+    def _recheck_accumulated(self) -> None:
+        pairs = [(weight, weight.grad) for weight in self._accumulated.values()]
+        self.reader.note_gradients(self._weights.counted(pairs, self._scale is not None), is_recheck=True)
+        self._read()
+
+    def _gradients_wait(self) -> bool:
+        """Say whether the step has left its gradients in `.grad`, and made no update by hand.
+
+        A loose tensor may have been replaced by an updated one, which leaves no mark on it.
+        """
+        weights = list(self._accumulated.values())
+        are_lasting = self._weights.are_held(each for each in weights if not isinstance(each, torch.nn.Parameter))
+        are_waiting = any(gradient is not None for _, gradient in self._shards.gradients_of(weights))
+        return are_lasting and are_waiting and not any(map(self._backup.has_moved, weights))
+
+    def _is_for_weights(self, roots: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
+        """Tell a pass for weights from one for inputs, as in an attack or a gradient penalty.
+
+        Unknown tensors are the weights of a run that has no others, as under `torch.func`.
+        """
+        if any(map(self._weights.is_known_weight, leaves)):
+            self._weights.has_known_ones = True
+            return True
+        if self._weights.has_known_ones:
+            return False
+        behind = graph.leaves_among(graph.nodes_behind(root.grad_fn for root in roots))
+        return not any(isinstance(leaf, torch.nn.Parameter) for leaf in behind)
 
     def _look_ahead(self, roots: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
-        """List the tensors that the pass will give a gradient. On a sampled step, also note the graph's matrices."""
+        """List the tensors that the pass will give a gradient. On a sampled step, also note the graph's matrices.
+
+        A routine step does not walk the graph if its leaves have been the weights of the optimizers.
+        """
+        if not inputs and self.team is None and self._backup.is_routine and self._weights.usual:
+            return self._weights.usual
         is_needed = self._reading.is_sampled or not inputs
         nodes = list(graph.nodes_behind(root.grad_fn for root in roots)) if is_needed else []
         if self._reading.is_sampled:
             self.matrices += graph.matrices_among(nodes)
         if inputs:
-            return [layers_of(tensor)[-1] for tensor in inputs]
-        leaves = graph.leaves_among(reversed(nodes))  # roughly in the order of the forward pass
-        leaves += [root for root in roots if root.grad_fn is None and root.requires_grad]
-        if graph.hides_leaves(nodes):
-            related = (weight for model in models_of(leaves, self._inventory) for weight in model.parameters())
+            leaves = [layers_of(tensor)[-1] for tensor in inputs]
+        else:
+            leaves = graph.leaves_among(reversed(nodes))  # roughly in the order of the forward pass
+            leaves += [root for root in roots if root.grad_fn is None and root.requires_grad]
+        if self._inventory.discover(self._shards.parameters_for(leaves), self._backup.is_first):
+            self._weights.begin()
+            self._backup.keep_new()
+            self._reductions = Reductions(self._inventory.modules)
+            self._shards = Shards(self._inventory.modules, self._backup)
+        leaves = self._shards.parameters_for(leaves)
+        if not inputs and graph.hides_leaves(nodes):
+            models = models_of(leaves, self._inventory)
+            related = self._shards.parameters_for([weight for model in models for weight in model.parameters()])
             leaves = list({id(each): each for each in (*leaves, *related) if each.requires_grad}.values())
+        if not inputs:
+            self._weights.note_leaves(leaves)
         return leaves
 
     def _join_team(self, sources: Sequence[Tensor]) -> list[Any]:
@@ -188,7 +264,10 @@ class TrainingStep:
         if self._scale is None:
             self._note_losses(roots)
         self.reader.note_gradients(self._weights.counted(pairs, self._scale is not None), self._scale)
-        if self.team is None and not self._weights.are_held(weight for weight, _ in pairs):
+        if self._weights.are_held(weight for weight, _ in pairs):
+            return
+        self.updates.expect_by_hand(pairs)
+        if self.team is None:
             self._read()  # no hook runs before a hand-written update, so decide now
             if self._must_stop():
                 self._reading.abort()
@@ -205,32 +284,39 @@ class TrainingStep:
         """
         self._has_update = True
         self._reading.has_pass |= any(gradient is not None for _, gradient in pairs)
-        if not (may_skip and self._accumulated):
+        if self._scale is None and self._backup.is_routine:  # what spoils a gradient later shows in the weights
+            self.reader.note_unread(self._weights.counted(pairs, is_scaled=False))
+        elif not (may_skip and self._accumulated):
             scale = self._scale if may_skip else None
             self.reader.note_gradients(self._weights.counted(pairs, is_scaled=False), scale, is_recheck=not may_skip)
         if self._is_in_pass:
             return True
-        self._read()
-        must_stop = self._must_stop()
+        self._reading.note_update()
         if self.team is not None:
             self._reductions.require_finished()
-            must_stop = self.team.anyone(must_stop)
-        if must_stop:
-            self._reading.abort()
+        self._read()
+        self._abort_if_bad()
         return not (may_skip and self.reader.bad_gradient)
+
+    def _abort_if_bad(self) -> None:
+        """End the step if it has gone bad on any worker. All of them must call it."""
+        if self._must_stop() if self.team is None else self.team.anyone(self._must_stop()):
+            self._reading.has_pass = True
+            self._reading.abort()
 
     def _read(self) -> None:
         reading = self._reading
         reader = self.reader
         reader.read()
-        reading.bad_loss, reading.bad_gradient = reader.bad_loss, reader.bad_gradient
+        reading.loss, reading.bad_loss, reading.bad_gradient = reader.loss, reader.bad_loss, reader.bad_gradient
         is_skipped = self._scale is not None and (reader.bad_gradient or reader.bad_loss) and not reader.bad_recheck
         reading.loss_scale = float(self._scale) if is_skipped else None
 
     def _must_stop(self) -> bool:
         reading = self._reading
         is_unscaled = reading.bad_gradient and reading.loss_scale is None
-        return reading.backward_error is not None or reading.bad_loss or is_unscaled
+        is_spoiled = reading.bad_weight or reading.bad_state
+        return reading.backward_error is not None or reading.bad_loss or is_unscaled or is_spoiled
 
 
 def _tensors_of(variables: Iterable[Any]) -> list[Any]:
