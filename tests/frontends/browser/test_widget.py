@@ -368,8 +368,8 @@ def start(count):
     batches = [(images[rows], labels[rows]) for rows in torch.randint(len(images), (count, 32))]
     return model, torch.optim.Adam(model.parameters(), 0.002), batches"""
 LOOP = """\
-for x, y in batches:
-    scores = model(torch.log(1 + x))
+for pixels, y in batches:
+    scores = model(torch.log(1 + pixels))
     loss = nn.functional.cross_entropy(scores, y)
     optimizer.zero_grad()
     loss.backward()
@@ -401,7 +401,7 @@ def test_an_unchanged_loop_is_watched_to_its_bad_batch(training):
     widget = Widget(cell.locator(".gv-root"))
     expect(widget.verdict).to_contain_text("Step 613")
     expect(widget.selected).to_have_accessible_name(re.compile(r"^log.*, line 3.*born here"))
-    expect(widget.panel.locator("u")).to_have_text("torch.log(1 + x)")
+    expect(widget.panel.locator("u")).to_have_text("torch.log(1 + pixels)")
     run_up = widget.root.get_by_role("img", name="Gradient norm by layer")
     expect(run_up).to_contain_text(re.compile("Loss: NaN.*4 Linear.*Relative change.*4 Linear.*613"))
     assert run_up.evaluate(MISPLACED_TEXT) == []
