@@ -168,11 +168,11 @@ def test_a_huge_finite_gradient_and_a_masked_input_gradient_are_not_bad(mode):
 
 
 def test_a_fault_that_the_replay_cannot_show_is_said_so():
-    w, feed = tf.Variable(1.0, name="w"), iter([1.0, math.nan, 1.0, 1.0])
+    w, feed = tf.Variable(1.0, name="w"), [1.0, math.nan, 1.0, 1.0]
 
     def step():
         with tf.GradientTape() as tape:
-            loss = w * next(feed)
+            loss = w * feed.pop(0)
         w.assign_sub(0.1 * tape.gradient(loss, w))
 
     bad = stopped(gradviz.watch(step), [(), ()])

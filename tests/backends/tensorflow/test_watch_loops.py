@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from support.watched import run_plain, run_watched
-
 from backends.tensorflow.test_watch import assert_same
+from support.watched import run_plain, run_watched
 
 DECORATORS = {"eager": "", "graph": "@tf.function", "xla": "@tf.function(jit_compile=True)"}
 SCRIPT = """

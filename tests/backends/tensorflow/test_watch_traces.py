@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from backends.tensorflow.test_watch import MODES, Training, assert_same, batches, root_loss, run, stopped
 from support.on_tensorflow import data, only_alarm, small_model
 
 import gradviz
-from backends.tensorflow.test_watch import MODES, Training, assert_same, batches, root_loss, run, stopped
 
 SCHEDULES = ["www", "pwp", "wpw"]  # for each epoch: plain, or with a new watcher
 
@@ -81,7 +81,7 @@ def test_a_function_is_traced_once_and_keeps_the_python_values_of_then(schedule)
     assert len(traced) == 1 and float(w) == -6
 
 
-@pytest.mark.parametrize("mode", ["graph", "xla"])
+@pytest.mark.parametrize("mode", ["graph", pytest.param("xla", marks=pytest.mark.slow)])
 def test_a_function_that_has_run_before_is_sampled_caught_and_undone(mode):
     plain, watched, from_the_start = Training(mode), Training(mode), Training(mode)
     run(plain.step, batches(9))
@@ -239,7 +239,7 @@ def test_the_replay_has_the_batch_that_the_function_fetched(fetch, count, has_ru
     assert bad.step == 7 // count - has_run and float(w) == 1 - 4 * done
     assert "[2]" in only_alarm(bad.report, "nonfinite_forward", "tf.sqrt").message
     assert next(iterator)["name"] == "abcdefghijkl"[done + count]
-    with pytest.raises((tf.errors.OutOfRangeError, tf.errors.InvalidArgumentError), match="End of sequence|not have a value"):
+    with pytest.raises(tf.errors.InvalidArgumentError if fetch is optional_one else tf.errors.OutOfRangeError):
         run(watcher, itertools.repeat((iterator,), 9))
 
 

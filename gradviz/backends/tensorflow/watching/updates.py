@@ -21,7 +21,7 @@ from gradviz.backends.tensorflow.watching.undo import Snapshot, values_of
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.readings import Reading
 
-_ASSIGNMENTS = ("assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub")
+_ASSIGNMENTS = {"assign", "assign_add", "assign_sub", "scatter_add", "scatter_sub"}
 
 
 class Updates:
@@ -49,8 +49,9 @@ class Updates:
     def install(self, patches: Patches, reading: Reading) -> None:
         self._reading, self._has_updated = reading, False
         patches.wrap(tf.compat.v1.train.Optimizer, "apply_gradients", self._apply)
-        for name in _ASSIGNMENTS:
-            patches.wrap(internals.BaseResourceVariable, name, self._assign)
+        for kind in (internals.BaseResourceVariable, internals.ResourceVariable):
+            for name in _ASSIGNMENTS & vars(kind).keys():
+                patches.wrap(kind, name, self._assign)
 
     def install_keras(self, patches: Patches) -> None:
         for optimizer in (internals.keras_optimizer_base(), sys.modules["keras"].optimizers.LossScaleOptimizer):
