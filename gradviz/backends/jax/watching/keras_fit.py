@@ -45,7 +45,7 @@ def _batches(executions: Iterator[Any], model: Any) -> Iterator[Any]:
         return executions
     execution = next(executions)
     if isinstance(execution, _short_execution()):
-        return iter(execution)
+        return iter(list(execution))
     count = len(jax.tree.leaves(execution)[0])
     return (jax.tree.map(lambda leaf: leaf[at], execution) for at in range(count))  # noqa: B023
 
