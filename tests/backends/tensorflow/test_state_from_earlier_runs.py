@@ -68,8 +68,8 @@ class KeepsATensor(tf.Module):
         return tf.reduce_sum((x + self.positions) * self.w)
 
 
-@pytest.mark.parametrize(("compile_step", "sampled"), [(lambda step: step, ["w"]), (tf.function, [])])
-def test_a_tensor_that_the_first_trace_cached_does_not_stop_a_watched_run(compile_step, sampled):
+@pytest.mark.parametrize("compile_step", [lambda step: step, tf.function])
+def test_a_tensor_that_the_first_trace_cached_does_not_stop_a_watched_run(compile_step):
     def train(wrap):
         model = KeepsATensor()
         step = compile_step(lambda x: model.w.assign_sub(0.1 * plain_gradients(lambda: model(x), model.w)))
@@ -79,7 +79,7 @@ def test_a_tensor_that_the_first_trace_cached_does_not_stop_a_watched_run(compil
         return model.w.numpy(), step
 
     watched, watcher = train(gradviz.watch)
-    assert np.array_equal(watched, train(lambda step: step)[0]) and list(watcher.history) == sampled
+    assert np.array_equal(watched, train(lambda step: step)[0]) and list(watcher.history) == ["w"]
 
 
 def test_a_tensor_that_the_first_trace_cached_is_no_fault():

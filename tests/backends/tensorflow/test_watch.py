@@ -167,12 +167,14 @@ def test_a_huge_finite_gradient_and_a_masked_input_gradient_are_not_bad(mode):
     np.testing.assert_allclose(gradviz.watch(MODES[mode](step))(), [1e25, 1e25])
 
 
-def test_a_fault_that_the_replay_cannot_show_is_said_so():
-    w, feed = tf.Variable(1.0, name="w"), [1.0, math.nan, 1.0, 1.0]
+def test_a_fault_that_the_replay_cannot_show_is_said_so(request):
+    w, (source, sink) = tf.Variable(1.0, name="w"), os.pipe()
+    request.addfinalizer(lambda: (os.close(source), os.close(sink)))
+    os.write(sink, bytes([1, 0, 1, 1, 1, 1]))
 
     def step():
         with tf.GradientTape() as tape:
-            loss = w * feed.pop(0)
+            loss = w / float(os.read(source, 1)[0])
         w.assign_sub(0.1 * tape.gradient(loss, w))
 
     bad = stopped(gradviz.watch(step), [(), ()])

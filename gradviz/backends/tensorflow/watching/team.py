@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,12 @@ def team_of(strategy: Any) -> Team | None:
     return _Workers(strategy) if has_other_workers(strategy) else None
 
 
+@cache
+def _compiled_gather(strategy: Any) -> Any:
+    """Compile a strategy's `gather` once. Called eagerly, it traces a new function each time."""
+    return tf.function(lambda rows: strategy.gather(rows, axis=0), autograph=False)
+
+
 class _Workers:
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
@@ -28,4 +35,4 @@ class _Workers:
 
     def gather(self, numbers: Array) -> Array:
         rows = self._strategy.experimental_distribute_values_from_function(lambda _: tf.constant(numbers[None]))
-        return np.asarray(self._strategy.gather(rows, axis=0))[:: self._local_replicas]
+        return np.asarray(_compiled_gather(self._strategy)(rows))[:: self._local_replicas]

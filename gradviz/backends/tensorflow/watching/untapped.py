@@ -84,7 +84,7 @@ def _writes_a_variable(op: Any) -> bool:
 
 def _read(call: GraphCall) -> UntappedPass | None:
     graph = call.function.graph
-    variables = {at: found[0] for at, each in enumerate(call.inputs) if (found := internals.variables_in(each))}
+    variables = {at: copies[0] for at, each in enumerate(call.inputs) if (copies := internals.variables_in(each))}
     weights = {at: variable for at, variable in variables.items() if variable.trainable}
     derivatives = [op for op in all_ops(graph) if _DERIVATIVE_SCOPE.search(op.name)]
     used = (each for op in derivatives for each in op.outputs if each.dtype.is_floating and each.consumers())
