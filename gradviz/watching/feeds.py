@@ -73,7 +73,7 @@ class Mark:
         self._values: list[tuple[Reference, object]] = []
         given = list(given)
         for variable in variables:
-            value = variable.read()
+            value: Any = variable.read()
             if not _is_number(value):
                 if needs_stand_in(value):
                     variable.write(value := StandIn(value))
@@ -157,6 +157,7 @@ def _search(roots: Sequence[object], found: _Found) -> None:
 def _variables_in(reached: Sequence[Reached], roots: Sequence[object]) -> Iterator[Reference]:
     """Yield the variables of the user's own modules, functions and objects, and of what the step is given."""
     given = {id(each) for root in roots for each in (root, *(cell.read() for cell in _closure_of(root)))}
+    named = {name for root in roots if type(root) is FunctionType for name in root.__code__.co_names}
     modules: set[int] = set()
     for thing, kind, *_ in reached:
         cls = type(thing)
@@ -170,11 +171,9 @@ def _variables_in(reached: Sequence[Reached], roots: Sequence[object]) -> Iterat
             yield from _closure_of(thing)
         elif kind.is_plain and (id(thing) in given or cls is SimpleNamespace or is_users_class(cls)):
             table = thing if cls is dict else attributes_of(thing)
-            # A library's private counters and flags follow state that is not wound back, such as a DDP reducer's.
-            is_open = cls is dict or is_users_class(cls)
-            for key, value in list(islice(table.items(), LONG)):
-                if is_open or not (_is_number(value) and str(key).startswith("_")):
-                    yield _item(table, key)
+            # A library's flags follow state that is not wound back, so only those count that the step's code names.
+            is_open = cls in (dict, SimpleNamespace) or is_users_class(cls)
+            yield from (_item(table, key) for key in list(islice(table, LONG)) if is_open or key in named)
 
 
 def _with_items(variables: Iterable[Reference], in_reach: set[int]) -> Iterator[Reference]:

@@ -83,7 +83,8 @@ class Steps:
         """Make the call as one step. If it goes bad, undo it, check it and raise `BadStep`."""
         if self._running is not None or is_checking():
             return call.function(*call.args, **call.kwargs)
-        result, error = None, None
+        result: Any = None
+        error: BaseException | None = None
         with interrupts.Careful(), unwatched(), ExitStack() as in_any_case:
             in_any_case.callback(self.let_go)
             self.begin(call)
@@ -137,7 +138,7 @@ class Steps:
             return False
         with ExitStack() as unless_bad:
             unless_bad.callback(self.let_go)
-            running.guarded.__exit__(error and type(error), error, error and error.__traceback__)
+            running.guarded.__exit__(*((type(error), error, error.__traceback__) if error else (None, None, None)))
             is_other_error = isinstance(error, Exception) and not any(map(self._faults.of, running.readings.values()))
             if not is_other_error and not isinstance(error, UsageError):
                 self._judge(running)

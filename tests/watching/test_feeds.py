@@ -73,9 +73,10 @@ def test_a_watched_function_that_fetches(feed):
     assert type(names.get("it")).__module__.partition(".")[0] != "gradviz"
 
 
-@pytest.mark.parametrize("feed", ["data loader", "cycle", "NumPy generator"])
+@pytest.mark.parametrize("feed", ["data loader", "cycle", "NumPy generator", "begun anew"])
 def test_a_loop_that_fetches(feed):
-    assert_stops("for _ in range(100): step(fetch())", plain_batches(FEEDS[feed])[1], more=FEEDS[feed])
+    watched = assert_stops("for _ in range(100): step(fetch())", plain_batches(FEEDS[feed])[1], more=FEEDS[feed])
+    assert not hasattr(watched.bad_step, "__notes__")
 
 
 def test_the_feeds_of_a_functions_own_variables():

@@ -73,6 +73,7 @@ FORMS = {
             batch = batch.pop("x")
             batch = batch - 9
             step(batch)""",
+    "a batch that is edited in place": "for x in data[:20] + 9:\n    x -= 9\n    step(x)",
     "two phases": "for x in data[:8]:\n    step(x)\nfor x in data[8:20]:\n    step(x * 1)",
     "rare passes": "for t in range(100):\n    if t % 5 == 4:\n        step(data[t // 5])",
     "a handled exception": """
@@ -242,6 +243,11 @@ def test_a_backward_pass_that_raises_is_a_bad_step_and_skips_no_clean_up():
     watched = watch(code)
     assert (watched.bad_step.step, watched.names["saved"]) == (5, True)
     assert "inplace" in watched.bad_step.report.exception
+
+
+def test_a_batch_that_is_edited_in_place_is_replayed_as_it_came():
+    report = watch(FORMS["a batch that is edited in place"]).bad_step.report
+    assert "1 of 12 inputs is exactly 0" in report.findings[0].message
 
 
 def test_the_users_exception_passes_through():

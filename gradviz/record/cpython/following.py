@@ -183,9 +183,13 @@ class _ByTracing:
             return None if isinstance(frame.f_trace, _Tracer) else self._tracer_for(frame)
         if id(code) not in self._traced and _can_be_skipped(code) and not self._is_unwinding:
             self._skipped = skipped = id(frame), code
-            frame.f_trace = _Tracer(self, lambda: self._skipped is skipped and self._resume())
+            frame.f_trace = _Tracer(self, partial(self._end_skip, skipped))
             sys.settrace(None)
         return None
+
+    def _end_skip(self, skipped: tuple[int, CodeType]) -> None:
+        if self._skipped is skipped:
+            self._resume()
 
     def _on_event(self, frame: FrameType, event: str) -> None:
         if (fine_lines := self._fine_lines.get(id(frame.f_code))) is None:

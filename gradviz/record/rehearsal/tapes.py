@@ -6,10 +6,11 @@ written in C, such as a generator, needs a `StandIn` in the variable that holds 
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, partial, wraps
 from io import IOBase
 from threading import get_ident
@@ -50,17 +51,18 @@ class StandIn:
         return self.original.__reduce_ex__(protocol)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self.original)
 
 
 def needs_stand_in(thing: object) -> bool:
-    cls = type(thing)
+    cls: type = type(thing)
     return type(cls) is type and _is_native_iterator(cls)
 
 
 def can_be_taped(thing: object) -> bool:
-    return hasattr(type(thing), "__next__") and bool(_fetching_methods(type(thing))) and not isinstance(thing, IOBase)
+    cls: type = type(thing)
+    return hasattr(cls, "__next__") and bool(_fetching_methods(cls)) and not isinstance(thing, IOBase)
 
 
 def is_taped(thing: object) -> bool:
@@ -84,11 +86,12 @@ class Tape:
     def running(self, is_playing: bool) -> Iterator[None]:
         """Record or play in this thread. Beyond the end of the tape, the iterator itself goes on."""
         self._position, self._thread = 0 if is_playing else None, get_ident()
+        cls: type = type(self._iterator)
         with Patches() as patches:
             patches.callback(_running.pop, id(self._iterator), None)
             _running[id(self._iterator)] = self
-            for name, method in _fetching_methods(type(self._iterator)).items():
-                patches.replace(type(self._iterator), name, _tap(method, "torch._dynamo" in sys.modules))
+            for name, method in _fetching_methods(cls).items():
+                patches.replace(cls, name, _tap(method, "torch._dynamo" in sys.modules))
             yield
 
     def fetch(self, original: Callable[[], object]) -> object:
@@ -102,7 +105,7 @@ class Tape:
             put_back()
             return item
         if self._end is not None:
-            raise self._end
+            raise copy.copy(self._end)
         return original()
 
     def _record(self, original: Callable[[], object]) -> object:
@@ -110,7 +113,8 @@ class Tape:
             self._thread = None
             item = original()
         except Exception as end:
-            self._end = end if self._room > 0 else None
+            with suppress(TypeError):  # a copy has no traceback, which would keep the step's frames alive
+                self._end = copy.copy(end) if self._room > 0 else None
             raise
         finally:
             self._thread = get_ident()
@@ -156,4 +160,5 @@ def _is_building_graph() -> bool:
 def _elements_in(item: Any, depth: int = 3) -> int:
     if depth and isinstance(item, dict | list | tuple):
         return sum(_elements_in(part, depth - 1) for part in (item.values() if isinstance(item, dict) else item))
-    return math.prod(int(size or 1) for size in item.shape) if hasattr(type(item), "__array__") else 1
+    shape = getattr(item, "shape", ()) if hasattr(type(item), "__array__") else ()
+    return math.prod(int(size or 1) for size in shape)

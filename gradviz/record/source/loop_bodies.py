@@ -8,8 +8,8 @@ import copy
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import CodeType
-from typing import NamedTuple
+from types import CodeType, UnionType
+from typing import Any, NamedTuple
 
 from gradviz.record.cpython.recompiling import Function, nested_in
 from gradviz.record.source.files import is_top_level
@@ -88,13 +88,14 @@ def loops_in(tree: ast.AST) -> Iterator[LoopSyntax]:
 
 def compile_body(loop: LoopSyntax, origin: CodeType, filename: str) -> CodeType:
     """Compile one iteration of a loop of `origin`. The variables of a function become the body's free variables."""
-    statements = [_Once(origin).visit(each) for each in copy.deepcopy(loop.statements)]
+    statements: list[Any] = [_Once(origin).visit(each) for each in copy.deepcopy(loop.statements)]
     body: list[ast.stmt] = [ast.While(ast.Constant(True), [*statements, ast.Break()], [])]
     module = ast.Module(body if loop.is_at_top_level else [_as_closure(body, loop, origin)], [])
     for node in ast.walk(module):
         if not hasattr(node, "lineno"):
             vars(node).update(lineno=loop.node.lineno, end_lineno=loop.node.lineno, col_offset=0, end_col_offset=0)
-    code = compile(module, filename, "exec", origin.co_flags & __future__.annotations.compiler_flag, dont_inherit=True)
+    flags = origin.co_flags & __future__.annotations.compiler_flag
+    code: CodeType = compile(module, filename, "exec", flags, dont_inherit=True)
     if not loop.is_at_top_level:
         code = next(each for each in nested_in(code) if each.co_name == "<body>")
     name = "<module>" if is_top_level(origin) else origin.co_name
@@ -127,8 +128,8 @@ def outer({", ".join(shared)}):
     return outer
 
 
-def _names(node: ast.AST, use: type | object = ast.expr_context) -> set[str]:
-    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, use)}  # type: ignore[arg-type]
+def _names(node: ast.AST, use: type | UnionType = ast.expr_context) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, use)}
 
 
 def _surely_run(statements: list[ast.stmt], last_line: int) -> Iterator[ast.AST]:

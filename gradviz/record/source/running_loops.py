@@ -6,7 +6,7 @@ import ast
 import linecache
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -45,7 +45,7 @@ class Loop:
     def body(self) -> CodeType | None:
         """One iteration as code of its own. None without source, or if it cannot stand alone, as with `await`."""
         with suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
-            return self.syntax and compile_body(self.syntax, self.code, self.code.co_filename)
+            return compile_body(self.syntax, self.code, self.code.co_filename) if self.syntax else None
         return None
 
 
@@ -81,7 +81,7 @@ def _loops_of(code: CodeType, filename: str) -> list[Loop] | None:
         if first is not None and last is not None and start is not None and end
     }
 
-    def within(nodes: list[ast.stmt] | list[ast.AST]) -> set[int]:
+    def within(nodes: Sequence[ast.stmt | ast.expr]) -> set[int]:
         begin, end = (_span(nodes[0])[0], _span(nodes[-1])[1]) if nodes else ((0, 0), (0, 0))
         return {offset for offset, span in spans.items() if begin <= span[0] and span[1] <= end}
 
@@ -146,6 +146,6 @@ def _syntax_of(source: str, indent: int) -> list[LoopSyntax]:
     return list(loops_in(tree))
 
 
-def _span(node: ast.AST) -> Span:
+def _span(node: ast.stmt | ast.expr) -> Span:
     first = min([node, *getattr(node, "decorator_list", ())], key=lambda each: each.lineno)
-    return (first.lineno, first.col_offset), (vars(node)["end_lineno"], vars(node)["end_col_offset"])
+    return (first.lineno, first.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
