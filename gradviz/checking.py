@@ -19,6 +19,7 @@ from gradviz.gc_pause import rare_collections
 from gradviz.listing import first_few
 from gradviz.record.cpython import interrupts
 from gradviz.record.cpython.garbage import collect_now
+from gradviz.record.overseer import unwatched
 from gradviz.record.recording import Recording
 from gradviz.record.request import USER_OPTIONS, Change, Options, Target
 from gradviz.record.run import Run
@@ -105,7 +106,7 @@ def check_target(target: Target, **keywords: Any) -> Report:
 
 
 def _report(target: Target, options: Options, policy: Policy) -> Report:
-    with interrupts.Careful(), rare_collections():
+    with interrupts.Careful(), unwatched(), rare_collections():
         return report_of(Run(target, replace(options, allocators=imported_allocators)), policy)
 
 

@@ -21,6 +21,7 @@ from gradviz.fixing import Workspace, with_patches
 from gradviz.fixing.toggle_edits import patch_like
 from gradviz.gc_pause import rare_collections
 from gradviz.record.cpython import interrupts
+from gradviz.record.overseer import unwatched
 from gradviz.record.trying.trial import try_patches
 from gradviz.render.text import render_text
 from gradviz.trace.merging import chained, merged
@@ -235,7 +236,7 @@ class Report:
         if reason := self._why_no_rerun():
             raise WrongStateError(reason)
         assert self._tensors is not None and self._tensors.recording is not None
-        with interrupts.Careful(), rare_collections():
+        with interrupts.Careful(), unwatched(), rare_collections():
             recording = self._tensors.recording_with(self._applied)
             return self._what_if(recording.rerun(toggles), recording, self._applied)
 
@@ -246,7 +247,7 @@ class Report:
         assert self._tensors is not None
         of = of or self
         applied = chained(self._applied, merged(map(of._patch_to_try, findings)))
-        with interrupts.Careful(), rare_collections():
+        with interrupts.Careful(), unwatched(), rare_collections():
             recording = self._tensors.recording_with(applied)
             trace = recording.trace
             if toggles := moved_to(trace, self._trace):

@@ -27,7 +27,7 @@ from gradviz.record.source.files import is_user_file
 from gradviz.record.source.loop_bodies import origin_of
 from gradviz.record.source.names import without_partials
 from gradviz.record.source.ownership import is_users_class
-from gradviz.watching.trainers.batches import keep_batch
+from gradviz.watching.batches import keep_batch
 
 # Each step pays for these, so only the nearest are kept.
 _MOST_NUMBERS = 128

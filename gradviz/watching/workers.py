@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradviz.diagnose import diagnose
-from gradviz.diagnose.results import NONFINITE_KINDS
+from gradviz.diagnose.results import NONFINITE_KINDS, Kind
 from gradviz.record.backend import Team
 from gradviz.record.workers import OtherWorkerError
 from gradviz.render.export.json_report import from_json, to_json
@@ -16,7 +16,7 @@ from gradviz.trace.roles import Role
 from gradviz.watching.replay import begins_at, first_fault
 
 # How sure a worker is that the fault began with it.
-_HEALTHY, _RECEIVED_IT, _SAW_IT, _SHOWS_ORIGIN = range(4)
+_HEALTHY, _RECEIVED_IT, _SHOWS_UPDATE, _SAW_IT, _SHOWS_ORIGIN = range(5)
 
 
 def anyone_is_bad(team: Team | None, is_bad: bool) -> bool:
@@ -43,6 +43,8 @@ def _claim(report: Report) -> int:
     incident = report._trace.incident
     if (finding := first_fault(report)) is None:
         return _SAW_IT if incident and incident.fault else _HEALTHY
+    if finding.kind is Kind.STEP_SIZE:  # its update may have applied another worker's NaN
+        return _SHOWS_UPDATE
     was_stopped = finding.kind not in NONFINITE_KINDS and (report.exception or "").startswith(OtherWorkerError.__name__)
     return _RECEIVED_IT if was_stopped or begins_at(report, Role.EXCHANGE) else _SHOWS_ORIGIN
 
@@ -54,7 +56,7 @@ def _name_workers(report: Report, origin: int, equals: list[int], claim: int) ->
     """
     trace = report._trace
     assert trace.incident is not None
-    if claim == _SHOWS_ORIGIN or len(equals) == 1:
+    if claim in (_SHOWS_UPDATE, _SHOWS_ORIGIN) or len(equals) == 1:
         worker = ", ".join(filter(None, [f"worker {origin}", trace.incident.worker]))
         if others := ", ".join(map(str, equals[1:])):
             trace.unchecked.append(f"The fault also began on worker {others}, which this report does not show.")

@@ -17,7 +17,8 @@ from gradviz.record.recording import Recording
 from gradviz.record.rehearsal.objects.reach import Code
 from gradviz.record.source.last_expression import keeping_shown
 from gradviz.record.trying import rebuilding, sameness
-from gradviz.record.trying.functions import PatchedCode, outline_of
+from gradviz.record.trying.functions import PatchedCode
+from gradviz.record.trying.loop_patches import body_in_place, changes_set_up
 from gradviz.record.trying.rebuilding import Rebuilt
 from gradviz.record.trying.set_up import SetUp, reach_of
 from gradviz.record.trying.statements import history
@@ -95,9 +96,11 @@ class _Trial:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        with ExitStack() as undo:
+        target = self.first.run.target
+        with target.around(), ExitStack() as undo:
             for code in self.codes:
                 undo.enter_context(code.in_place())
+                undo.enter_context(body_in_place(code, target))
             for name in filter(is_imported, FRAMEWORKS):
                 undo.enter_context(self.first.backend_of(name).without_old_traces())
             undo.enter_context(self.rebuilt.in_place())
@@ -109,7 +112,7 @@ def _prepared(first: Recording, codes: Sequence[PatchedCode], ran_before: Collec
     target, trial = first.run.target, _Trial(first, codes)
     checked_file = next((root.code.co_filename for root in target.roots if isinstance(root, Code)), None)
     units = (code.unit for code in codes if code.unit.filename != checked_file)
-    earlier = [unit for unit in units if outline_of(unit.before) != outline_of(unit.after)]
+    earlier = [unit for unit in units if changes_set_up(unit, target)]
     if not earlier and not ran_before:
         return trial
     with trial.applied(), target.as_before():

@@ -21,6 +21,7 @@ from gradviz.record.rehearsal.objects.signs import (
     sample_of_table,
     shows_its_position,
 )
+from gradviz.record.rehearsal.tapes import is_taped
 
 # Data sets are not copied. These limits, in bytes, tell them from a buffer, a history or weights kept in NumPy.
 _LARGEST_COPY = 2**22
@@ -99,7 +100,7 @@ class SavedObjects:
         if issubclass(cls, IOBase):
             self.open_files.append(thing)
         if found.kind.is_iterator and not found.kind.is_plain:
-            if not issubclass(cls, IOBase):
+            if not issubclass(cls, IOBase) and not is_taped(thing):
                 self._watch(found, position_of)
         elif "tensorflow.DatasetV2" in found.kind.names:
             if is_reshuffled(thing):

@@ -1,4 +1,4 @@
-"""Keeping a trainer's batch as the step got it, since a step may take it apart, as in `batch.pop("labels")`."""
+"""Keeping a batch as the step got it, since a step may take it apart, as in `batch.pop("labels")`."""
 
 from __future__ import annotations
 
