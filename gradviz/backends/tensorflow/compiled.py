@@ -190,7 +190,8 @@ class _Comparison:
         (theirs,) = self._call.moves_of([holder], self._hooks.capture.variables).values()
         if math.isfinite(ours) != math.isfinite(theirs):
             return Stats(opened.shape, theirs)
-        return None if ours and not theirs else opened
+        is_half = holder.live.dtype.size <= 2  # then rounding alone may decide whether it moves
+        return None if ours and not theirs and not is_half else opened
 
     def _run_under_tape(self, record: TfPass, opened: Outcome, compiled: Outcome) -> None:
         """Take the pass again, with the compiled call in place of its ops."""

@@ -170,13 +170,13 @@ def test_a_check_fetches_no_large_tensor_and_waits_seldom(reads):
             assert report.parameters[name].change == pytest.approx(moved, rel=1e-3)
 
 
-def test_an_eager_watched_step_fetches_only_norms(reads):
+def test_an_eager_watched_step_fetches_only_norms_and_flags(reads):
     model = wide_model()
     watched = gradviz.watch(training_step(model, data(64, 256)))
     watched(), watched()
     reads.clear()
     watched()
-    assert len(reads) == 1 and reads[0] <= 4 * (len(model.trainable_variables) + 2)
+    assert len(reads) == 2 and max(reads) <= 4 * (len(model.trainable_variables) + 2)
 
 
 def test_watch_stops_at_a_bad_step():
