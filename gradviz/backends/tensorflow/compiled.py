@@ -185,13 +185,12 @@ class _Comparison:
     def _gradient_by_its_effect(self, holder: TfHolder, opened: Stats) -> Stats | None:
         """Infer the compiled gradient from the variable: whether it moved, and whether it stayed finite."""
         ours = self._call.moves.get(holder)
-        if ours is None:
+        if ours is None or (opened.is_finite and not math.isfinite(ours)):  # then the update itself is at fault
             return opened
         (theirs,) = self._call.moves_of([holder], self._hooks.capture.variables).values()
         if math.isfinite(ours) != math.isfinite(theirs):
             return Stats(opened.shape, theirs)
-        is_half = holder.live.dtype.size <= 2  # then rounding alone may decide whether it moves
-        return None if ours and not theirs and not is_half else opened
+        return None if ours and not theirs else opened
 
     def _run_under_tape(self, record: TfPass, opened: Outcome, compiled: Outcome) -> None:
         """Take the pass again, with the compiled call in place of its ops."""
