@@ -185,7 +185,7 @@ class _Comparison:
     def _gradient_by_its_effect(self, holder: TfHolder, opened: Stats) -> Stats | None:
         """Infer the compiled gradient from the variable: whether it moved, and whether it stayed finite."""
         ours = self._call.moves.get(holder)
-        if ours is None:
+        if ours is None or (opened.is_finite and not math.isfinite(ours)):  # then the update itself is at fault
             return opened
         (theirs,) = self._call.moves_of([holder], self._hooks.capture.variables).values()
         if math.isfinite(ours) != math.isfinite(theirs):
