@@ -137,3 +137,24 @@ def test_a_compiled_step_that_fetches_is_compiled_no_more_often(feed):
                 step()
         graphs.append(len(caught))
     assert graphs[2] == graphs[0] and graphs[3] <= graphs[1]
+
+
+def test_a_toggle_that_runs_the_step_again_gets_the_bad_batch():
+    names = run_plain("""
+import queue, tensorflow as tf
+it, w, seen = (float(abs(i - 3)) for i in range(9)), tf.Variable(1.0), queue.SimpleQueue()
+def step():
+    seen.put(x := next(it))
+    with tf.GradientTape() as outer:
+        with tf.GradientTape() as inner:
+            y = tf.square(w) * w
+        loss = inner.gradient(y, w) + tf.math.log(w * x)
+    w.assign_sub(0.01 * outer.gradient(loss, w))""")
+    watcher = gradviz.watch(names["step"])
+    with pytest.raises(gradviz.BadStep) as caught:
+        while True:
+            watcher()
+    report = caught.value.report
+    report.rerun(stop=[next(node.id for node in report.nodes.values() if node.op == "Square")])
+    assert [names["seen"].get() for _ in range(names["seen"].qsize())] == [3, 2, 1, 0, 0, 0]
+    assert next(names["it"]) == 1

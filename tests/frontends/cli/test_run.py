@@ -246,13 +246,13 @@ def test_watch_with_nothing_to_watch(script, options, status, message):
     assert result.returncode == status and message in result.stderr
 
 
-def test_watch_stops_a_scripts_own_loop_and_prints_the_patch():
+def test_watch_stops_a_scripts_own_loop():
     loop = """\
 for i in range(20):
     with tf.GradientTape() as tape:
         loss = tf.reduce_sum(tf.math.log(w * abs(i - 7)))
     w.assign_add(0.1 * tape.gradient(loss, w))
 """
-    result = run(PROLOGUE + loop, "--watch", "--wrt", "{'mine': w}", "--diff")
-    assert result.returncode == 1 and "✗ Step 7: " in result.stderr and "mine" in result.stderr
-    assert "-        loss = tf.reduce_sum(tf.math.log(" in result.stdout
+    result = run(PROLOGUE + loop, "--watch", "--wrt", "{'mine': w}")
+    assert result.returncode == 1 and result.stdout.startswith("✗ Step 7: "), result.stderr
+    assert "train.py, line 5" in result.stdout and "parameters: mine" in result.stdout
