@@ -1,7 +1,8 @@
 """Watching a call of a jitted function without changing a bit of its results.
 
 Any tap changes how XLA fuses ops, and so how they round. The call therefore runs the user's own trace, and is judged by
-its results. A tapped copy runs beside it the first time, on sampled steps, and when the results are suspect.
+its results. A tapped copy runs beside it the first time, on sampled steps, when the results are suspect, and
+whenever they lack the loss.
 """
 
 from __future__ import annotations
@@ -103,7 +104,9 @@ class JittedCalls:
         program, reading = ran.program, evidence.reading
         if not (program.takes_gradient or program.has_matrices or self._updates(ran)):
             return []
-        has_copied = program.passes is None or (program.is_tapped and (reading.is_sampled or reading.bad_gradient))
+        hides_loss = any(places.loss is None for places in program.passes or ())  # which can be NaN all by itself
+        is_due = hides_loss or reading.is_sampled or reading.bad_gradient
+        has_copied = program.passes is None or (program.is_tapped and is_due)
         if has_copied:
             self._run_copy(ran, evidence)
         self._note_passes(ran, evidence)
