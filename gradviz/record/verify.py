@@ -166,12 +166,14 @@ class _Line:
         scatter = _rms(off - np.outer(_PARABOLA, _PARABOLA @ off) / (_PARABOLA @ _PARABOLA))
         # The rule rounds too, by a share of its terms, and these may cancel along one direction.
         terms = norm_of(widened(self.gradient) * self.direction)
+        slope = norm_of(high - low) / (2 * step)
+        # A step across a pole, as near a singular matrix, tells nothing of the slope at its middle.
+        is_straight = _rms(off) <= slope / 2
         agrees = None
-        if gap > _TOLERANCE[width] * max(size, terms) + noise + 4 * _rms(off):
+        if is_straight and gap > _TOLERANCE[width] * max(size, terms) + noise + 4 * _rms(off):
             agrees = False
         elif gap <= _TOLERANCE[width] * size + 1.5 * scatter and scatter <= size / 8:
             agrees = True
-        slope = norm_of(high - low) / (2 * step)
         has_responded = slope > 0 and np.isfinite(off).all()
         return _Trial(claimed, measured, agrees, _rms(off) / slope if has_responded else math.inf)
 
