@@ -9,6 +9,7 @@ from support.device import DEVICE, live_bytes, metered, meters
 from torch import nn
 
 import gradviz
+from gradviz.record.run import is_checking
 
 
 class Training:
@@ -127,12 +128,9 @@ def test_a_watched_backward_pass_raises_as_it_would_alone():
 def test_a_replay_that_does_not_fit_still_gives_a_bad_step():
     training = Training()
 
-    scales = []
-
     def step(scale):
-        if scale in scales:  # as when another process has taken the memory by the time of the replay
+        if is_checking():  # as when another process has taken the memory by the time of the replay
             training.leave_room(0.3)
-        scales.append(scale)
         loss = training.loss() * scale
         loss.backward()
         training.optimizer.step()

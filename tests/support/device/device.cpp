@@ -49,9 +49,9 @@ struct MeteredAllocator final : c10::DeviceAllocator {
   DataPtr allocate(size_t size) override {
     if (!size) return {nullptr, nullptr, &release, DEVICE};
     int64_t needed = meters.live_bytes + size;
-    TORCH_CHECK_WITH(OutOfMemoryError, !meters.capacity || needed <= meters.capacity,
-                     "fake out of memory. Tried to allocate ", size, " bytes.");
-    void* block = aligned_alloc(HEADER, (size + 2 * HEADER - 1) / HEADER * HEADER);
+    bool has_room = !meters.capacity || needed <= meters.capacity;
+    void* block = has_room ? aligned_alloc(HEADER, (size + 2 * HEADER - 1) / HEADER * HEADER) : nullptr;
+    TORCH_CHECK_WITH(OutOfMemoryError, block, "fake out of memory. Tried to allocate ", size, " bytes.");
     *static_cast<int64_t*>(block) = size;
     meters.peak_bytes = std::max<int64_t>(meters.peak_bytes, meters.live_bytes += size);
     return {static_cast<char*>(block) + HEADER, block, &release, DEVICE};
