@@ -1,6 +1,6 @@
 """No tick for a bad step, for compiled code that fails, or for a run in which no gradient was followed."""
 
-import itertools
+from queue import SimpleQueue
 
 import pytest
 import torch
@@ -36,8 +36,10 @@ def bad_step_of(step):
 
 
 def test_a_bad_step_whose_replay_is_clean_gets_no_tick_even_after_a_toggle(w, tmp_path):
-    batches = itertools.chain([1.0, float("nan")], itertools.repeat(1.0))
-    report = bad_step_of(lambda: (w * next(batches) + w.sin()).sum().backward())
+    sensor = SimpleQueue()  # what is taken from it cannot be read again
+    for reading in (1.0, float("nan"), *[1.0] * 8):
+        sensor.put(reading)
+    report = bad_step_of(lambda: (w * sensor.get_nowait() + w.sin()).sum().backward())
     assert not report.findings
     assert_no_tick(report, tmp_path)
     sine = next(node.id for node in report.nodes.values() if node.op == "sin")
