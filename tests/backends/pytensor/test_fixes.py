@@ -30,7 +30,11 @@ FIXES = {
         "",
     ),
     "singular": ("pt.linalg.inv(m)", "pt.linalg.inv(`eye`) / 1e3", ""),
-    "not definite": ("pt.linalg.cholesky(pt.diag(x))", "(lambda a: pt.linalg.cholesky(`a.T`))(pt.diag(x))", ""),
+    "not definite": (
+        "pt.linalg.cholesky(pt.diag(x))",
+        "(lambda a: (lambda m: pt.linalg.cholesky(`eye`))(`a.T`))(pt.diag(x))",
+        "",
+    ),
 }
 
 
