@@ -3,10 +3,13 @@
 import contextlib
 import sys
 import time
+from functools import partial
 
-FORM, STEPS = sys.argv[1], int(sys.argv[2])
+import numpy as np
+
+FORM, STEPS, BATCH = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 LAYERS, WIDTH, LENGTH = (1, 16, 8) if "--small" in sys.argv else (4, 256, 128)
-BATCH, WORDS = 8, 1000
+WORDS = 1000
 IS_WATCHED = "--watched" in sys.argv
 
 
@@ -45,7 +48,7 @@ def gpt():
     return model, torch.optim.AdamW(model.parameters(), 1e-4), torch.randint(WORDS, (STEPS * BATCH, LENGTH))
 
 
-def own_loop(turns):
+def torch_loop(turns):
     import torch
 
     model, optimizer, rows = gpt()
@@ -108,9 +111,18 @@ def transformers_train(turns):
         trainer.train()
 
 
-def keras_fit(turns):
+def token_rows():
+    """The inputs and the targets of all batches."""
+    rows = np.random.default_rng(0).integers(WORDS, size=(STEPS * BATCH, LENGTH + 1), dtype=np.int32)
+    return rows[:, :-1], rows[:, 1:]
+
+
+def token_batches():
+    return zip(*(np.split(rows, STEPS) for rows in token_rows()), strict=True)
+
+
+def keras_transformer():
     import keras
-    import numpy as np
     from keras import layers
 
     keras.utils.set_random_seed(0)
@@ -121,18 +133,92 @@ def keras_fit(turns):
         x = layers.LayerNormalization()(x + layers.Dense(WIDTH)(layers.Dense(4 * WIDTH, "gelu")(x)))
     model = keras.Model(tokens, layers.Dense(WORDS)(x))
     model.compile(keras.optimizers.AdamW(1e-4), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    rows = np.random.randint(WORDS, size=(STEPS * BATCH, LENGTH + 1))
+    return model
+
+
+def keras_fit(turns):
+    import keras
+
+    model = keras_transformer()
     in_turns = keras.callbacks.LambdaCallback(on_train_batch_end=turns.end_step)
     with watched(model, contextlib.nullcontext()):
-        model.fit(rows[:, :-1], rows[:, 1:], BATCH, callbacks=[in_turns], verbose=0)
+        model.fit(*token_rows(), BATCH, callbacks=[in_turns], verbose=0)
+
+
+def tensorflow_loop(turns, is_compiled=True):
+    import tensorflow as tf
+
+    model = keras_transformer()
+
+    def train_step(x, y):
+        with tf.GradientTape() as tape:
+            loss = model.loss(y, model(x, training=True))
+        model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    step = tf.function(train_step) if is_compiled else train_step
+    for x, y in token_batches():
+        float(step(x, y))
+        turns.end_step()
+
+
+def jax_loop(turns):
+    import flax.linen as nn
+    import jax
+    import optax
+
+    class Transformer(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            x, mask = nn.Embed(WORDS, WIDTH)(tokens), nn.make_causal_mask(tokens)
+            for _ in range(LAYERS):
+                x += nn.MultiHeadAttention(4)(nn.LayerNorm()(x), mask=mask)
+                x += nn.Dense(WIDTH)(nn.gelu(nn.Dense(4 * WIDTH)(nn.LayerNorm()(x))))
+            return nn.Dense(WORDS)(nn.LayerNorm()(x))
+
+    model, optimizer = Transformer(), optax.adamw(1e-4)
+    params = jax.jit(model.init)(jax.random.key(0), np.zeros((BATCH, LENGTH), np.int32))
+    moments = optimizer.init(params)
+
+    def loss_of(params, x, y):
+        return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, x), y).mean()
+
+    @partial(jax.jit, donate_argnums=(0, 1))
+    def train_step(params, moments, x, y):
+        loss, gradients = jax.value_and_grad(loss_of)(params, x, y)
+        updates, moments = optimizer.update(gradients, moments, params)
+        return optax.apply_updates(params, updates), moments, loss
+
+    for x, y in token_batches():
+        params, moments, _ = jax.block_until_ready(train_step(params, moments, x, y))
+        turns.end_step()
+
+
+def paddle_loop(turns):
+    import paddle
+    from paddle import nn
+
+    paddle.seed(0)
+    blocks = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0), LAYERS)
+    model = nn.Sequential(nn.Embedding(WORDS, WIDTH), blocks, nn.Linear(WIDTH, WORDS))
+    optimizer = paddle.optimizer.AdamW(1e-4, parameters=model.parameters())
+    for batch in token_batches():
+        x, y = (paddle.to_tensor(rows, "int64") for rows in batch)
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        turns.end_step()
 
 
 FORMS = {
-    "step": own_loop,
-    "loop": own_loop,
+    "torch": torch_loop,
     "lightning": lightning_fit,
     "transformers": transformers_train,
     "keras": keras_fit,
+    "tensorflow": tensorflow_loop,
+    "eager": partial(tensorflow_loop, is_compiled=False),
+    "jax": jax_loop,
+    "paddle": paddle_loop,
 }
 
 if __name__ == "__main__":

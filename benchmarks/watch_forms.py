@@ -12,23 +12,38 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 PROGRAM = str(Path(__file__).with_name("_training_in_turns.py").resolve())
 WARM_UP, STEPS = 2, 50
 UNDER_CLI = ("-m", "gradviz", "run", "--watch")
+FROM_PYTHON = ("--watched",)
 
-# The form of training, what the second process has before the program and after it, and Keras's backend.
+
+class Case(NamedTuple):
+    """The second process has `before` ahead of the program, and `after` behind it. The batch makes a step of 200 ms."""
+
+    form: str
+    batch: int
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+    keras_backend: str = "tensorflow"
+
+
 CASES = {
-    "step": ("step", (), ("--watched",), ""),
-    "loop": ("loop", UNDER_CLI, (), ""),
-    "lightning": ("lightning", (), ("--watched",), ""),
-    "transformers": ("transformers", (), ("--watched",), ""),
-    "keras": ("keras", (), ("--watched",), "tensorflow"),
-    "noise": ("loop", (), (), ""),  # both are plain
-    "keras-torch": ("keras", (), ("--watched",), "torch"),
-    "keras-jax": ("keras", (), ("--watched",), "jax"),
+    "torch": Case("torch", 4, UNDER_CLI),
+    "torch-step": Case("torch", 4, after=FROM_PYTHON),
+    "lightning": Case("lightning", 4, after=FROM_PYTHON),
+    "transformers": Case("transformers", 4, after=FROM_PYTHON),
+    "tensorflow": Case("tensorflow", 4, UNDER_CLI),
+    "tensorflow-eager": Case("eager", 1, UNDER_CLI),
+    "jax": Case("jax", 4, UNDER_CLI),
+    "paddle": Case("paddle", 2, UNDER_CLI),
+    "keras": Case("keras", 4, after=FROM_PYTHON),
+    "keras-torch": Case("keras", 4, after=FROM_PYTHON, keras_backend="torch"),
+    "keras-jax": Case("keras", 4, after=FROM_PYTHON, keras_backend="jax"),
+    "noise": Case("torch", 4),  # both are plain
 }
-ONLY_BY_NAME = ("keras-torch", "keras-jax")
 
 
 def take_turn(process):
@@ -40,17 +55,17 @@ def take_turn(process):
     raise SystemExit(f"{' '.join(process.args)} ended early.")
 
 
-def measure(form, before, after, backend, is_small):
+def measure(case, is_small):
     """Give the seconds of each step of the plain run, and of the watched one."""
     steps = WARM_UP + (3 if is_small else STEPS)
-    program = [PROGRAM, form, str(steps), *["--small"] * is_small]
+    program = [PROGRAM, case.form, str(steps), str(case.batch), *["--small"] * is_small]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    environment = os.environ | {"KERAS_BACKEND": backend or "tensorflow", "TF_CPP_MIN_LOG_LEVEL": "3"}
+    environment = os.environ | {"KERAS_BACKEND": case.keras_backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         processes = [
             stack.enter_context(subprocess.Popen([sys.executable, *words], cwd=folder, env=environment, **pipes))
-            for words in (program, [*before, *program, *after])
+            for words in (program, [*case.before, *program, *case.after])
         ]
         rounds = [[take_turn(process) for process in processes] for _ in range(steps)]
         for process in processes:
@@ -67,12 +82,12 @@ def main():
     given = parser.parse_args()
     if unknown := set(given.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(unknown)}")
-    print(f"{'':14}{'plain step':>12}{'median step':>13}{'all steps':>11}")
-    for name in given.cases or [name for name in CASES if name not in ONLY_BY_NAME]:
-        plain, watched = measure(*CASES[name], given.small)
+    print(f"{'':18}{'plain step':>12}{'median step':>13}{'all steps':>11}")
+    for name in given.cases or CASES:
+        plain, watched = measure(CASES[name], given.small)
         median = statistics.median(each / base for base, each in zip(plain, watched, strict=True))
         base, total = statistics.median(plain), sum(watched) / sum(plain)
-        print(f"{name:14}{base * 1e3:9.0f} ms{median:12.3f}×{total:10.3f}×", flush=True)
+        print(f"{name:18}{base * 1e3:9.0f} ms{median:12.3f}×{total:10.3f}×", flush=True)
 
 
 if __name__ == "__main__":
