@@ -293,7 +293,7 @@ class Guard(Protocol):
     def around(self, call: StepCall, reading: Reading) -> AbstractContextManager[None]:
         """Keep what `undo` needs, let the step run at full speed inside the block, and fill in the reading.
 
-        On the first steps the guards of all imported frameworks are nested around the same call.
+        Until a gradient is taken, and between loops, the guards of all imported frameworks are nested.
         """
 
     def undo(self, call: StepCall) -> None:

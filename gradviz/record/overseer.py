@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from typing import Any, Protocol
+from dataclasses import dataclass
 
 
-class Overseer(Protocol):
-    def paused(self) -> AbstractContextManager[None]:
-        """Take down the guards for the length of the block."""
+@dataclass(slots=True)
+class Overseer:
+    """What the watchers in a program share with the one around it."""
 
-    def note_step(self) -> None:
-        """Count a step of any watcher."""
-
-    def note_bad_step(self, bad_step: Any) -> None:
-        """Keep the `BadStep` of any watcher, in case the code catches it."""
+    paused: Callable[[], AbstractContextManager[None]]  # takes down that one's guards for the length of a block
+    steps: int = 0  # of all watchers
+    first_bad_step: Exception | None = None  # kept in case the code catches it
 
 
 OVERSEER: ContextVar[Overseer | None] = ContextVar("overseer", default=None)

@@ -48,7 +48,7 @@ class Reading:
     is_sampled: bool
     listener: StepListener | None = None
     step: int = 0  # its number, from which a guard counts `steps_back`
-    has_pass: bool = False  # this framework took a gradient, so the other frameworks' guards are dropped
+    has_pass: bool = False  # this framework took a gradient for weights
     has_update: bool = False  # an optimizer ran outside compiled code, perhaps on the gradients of earlier steps
     only_accumulates: bool = False  # its gradients wait for the update of a later step
     loss: float | None = None  # of its last pass, before any loss scaling

@@ -203,9 +203,8 @@ class Recording:
 def _run_like(first: Run, keeps_anchors: bool) -> Run:
     """Prepare another run of the same code."""
     target = replace(first.target, call=first.target.call_again or first.target.call)
-    run = Run(target, replace(first.options, journal=None))
+    run = Run(target, replace(first.options, journal=None), keeps_anchors=keeps_anchors)
     run.stacks.inherit_caller(first.stacks)
-    run.keeps_anchors = keeps_anchors
     return run
 
 

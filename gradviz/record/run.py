@@ -51,7 +51,9 @@ class Run:
 
     rehearsal: Rehearsal  # set when the run begins
 
-    def __init__(self, target: Target, options: Options, caller: FrameType | None = None) -> None:
+    def __init__(
+        self, target: Target, options: Options, caller: FrameType | None = None, keeps_anchors: bool = False
+    ) -> None:
         self.target = target
         self.options = options
         self.stacks = Stacks(caller or sys._getframe(1), target.revisions)
@@ -62,7 +64,7 @@ class Run:
         self.journal: Journal | None = None
         self.unchecked: list[str] = []
         self.cut_off = False
-        self.keeps_anchors = False  # all of them, since an earlier run of the same code lacked some for its pass
+        self.keeps_anchors = keeps_anchors  # all of them, since an earlier run of the code lacked some for its pass
         self.was_halted = False
         self._ops_left = options.max_ops
         self._loop_breaker = LoopBreaker()

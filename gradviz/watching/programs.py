@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from gradviz.errors import UsageError, WrongStateError
-from gradviz.record.overseer import OVERSEER, unwatched
+from gradviz.record.overseer import OVERSEER, Overseer, unwatched
 from gradviz.record.readings import StepCall
 from gradviz.record.run import is_checking
 from gradviz.watching.loops import LoopWatcher
@@ -37,14 +37,15 @@ def watch_program(whole: StepCall, wrt: object = None) -> Watched:
     """Really run a program, and raise the `BadStep` of its first bad step, also if the program caught that."""
     if is_checking():
         raise WrongStateError("--watch really trains, so it cannot run inside a check: remove one of the two.")
-    loops = LoopWatcher(Steps(wrt))
+    loops = LoopWatcher(Steps(wrt), whole)
+    overseer = Overseer(loops.paused)
     try:
         with unwatched(), watching_every_trainer(partial(Steps, wrt), loops.paused), ExitStack() as at_end:
-            at_end.callback(OVERSEER.reset, OVERSEER.set(loops))
-            value = loops.run(whole)
+            at_end.callback(OVERSEER.reset, OVERSEER.set(overseer))
+            value = loops.run()
     except Exception as error:
-        if loops.first_bad_step in (None, error) or isinstance(error, UsageError):
+        if overseer.first_bad_step in (None, error) or isinstance(error, UsageError):
             raise
-    if loops.first_bad_step is not None:
-        raise loops.first_bad_step
-    return Watched(value, loops.total)
+    if overseer.first_bad_step is not None:
+        raise overseer.first_bad_step
+    return Watched(value, overseer.steps)

@@ -46,11 +46,17 @@ class _Running:
 
     call: StepCall
     listener: StepListener | None
+    is_other_code: bool
     randomness: HostRandomness = field(default_factory=HostRandomness)
     guarded: ExitStack = field(default_factory=ExitStack)
-    readings: dict[Guard, Reading] = field(default_factory=dict)
+    readings: dict[Watching, Reading] = field(default_factory=dict)
     feeds: Mark = field(init=False)
     bad: _Bad | None = None
+
+    @property
+    def is_call(self) -> bool:
+        """Whether a watcher or a trainer makes the step, so that no loop had to be found."""
+        return self.listener is None
 
 
 class Steps:
@@ -62,7 +68,6 @@ class Steps:
     def __init__(self, wrt: object = None, every: int = 50, path: Path | None = None) -> None:
         self.count = 0  # the number of the next step, which a trainer may set to its own
         self.total = 0  # of the steps that were judged, whatever their numbers
-        self.has_seen_pass = False
         self.samples = samples = Samples()
         self.plot = LivePlot(lambda: history_svg(samples.history()))  # it may outlive the guards, and their models
         self._wrt = wrt
@@ -75,6 +80,7 @@ class Steps:
         self._numbers_repeat = False  # a trainer gives one number to all calls that lead to an update
         self._running: _Running | None = None
         self._guards: dict[Watching, Guard] = {}
+        self._in_use: set[Watching] = set()  # the frameworks that have taken a gradient
         self._feeds = Feeds()
         self._faults = Faults()
         self._alerts = Alerts(self.samples)
@@ -103,25 +109,33 @@ class Steps:
                 del error  # its traceback holds this frame
         return result
 
-    def begin(self, call: StepCall, listener: StepListener | None = None) -> None:
-        """Put up the guards for a step that `call` could repeat."""
-        self._running = running = _Running(call, listener)
+    def begin(self, call: StepCall, listener: StepListener | None = None, is_other_code: bool = False) -> None:
+        """Put up the guards for a step that `call` could repeat.
+
+        `is_other_code` says that it does not run the code of the steps before, and so may train in another framework.
+        """
+        self._running = running = _Running(call, listener, is_other_code)
         running.feeds = self._feeds.mark(call, running.guarded)
-        running.guarded.callback(_excuse_lack_of_memory, running.readings)
+        running.guarded.callback(self._excuse_lack_of_memory, running.readings)
         self.guard_new_frameworks()
 
     def guard_new_frameworks(self) -> None:
-        """Give the running step its guards. Until a gradient is seen, every imported framework has one."""
+        """Give the running step the guard of each framework that it may train in, if it has none yet."""
         if (running := self._running) is None:
             return
-        if not self.has_seen_pass:
-            for watching in imported_watching():
-                if watching not in self._guards:
-                    self._guards[watching] = watching.make_guard(None if self._is_wrt_due else self._wrt, self._names)
-        for guard in self._guards.values():
-            if guard not in running.readings:
-                reading = running.readings[guard] = Reading(self._is_sample_due(), running.listener, self.count)
-                running.guarded.enter_context(guard.around(running.call, reading))
+        is_known = self._in_use and not running.is_other_code
+        for watching in [each for each in self._guards if each in self._in_use] if is_known else imported_watching():
+            if watching not in self._guards:
+                self._guards[watching] = watching.make_guard(None if self._is_wrt_due else self._wrt, self._names)
+            if watching not in running.readings:
+                reading = running.readings[watching] = Reading(self._is_sample_due(), running.listener, self.count)
+                running.guarded.enter_context(self._guards[watching].around(running.call, reading))
+
+    def correct_count(self, number: int) -> None:
+        """Give the next step this number, since it has turned out that more or fewer have run than were counted."""
+        if overseer := OVERSEER.get():
+            overseer.steps += number - self.count
+        self.count = number
 
     @property
     def is_running(self) -> bool:
@@ -160,7 +174,7 @@ class Steps:
             bad_step = self._replay(running, running.bad)
             bad_step.__cause__ = running.bad.reading.backward_error
             if overseer := OVERSEER.get():
-                overseer.note_bad_step(bad_step)
+                overseer.first_bad_step = overseer.first_bad_step or bad_step
             self._announce(bad_step)
         return bad_step
 
@@ -176,55 +190,60 @@ class Steps:
         running, self._running = self._running, None
         if running is not None:
             running.guarded.close()
-            for guard in self._guards.values():
-                guard.accept()
+            for watching in running.readings:
+                self._guards[watching].accept()
 
     def _is_sample_due(self) -> bool:
         """Say whether the count has reached a multiple of `every`. A trainer's count may leap over it."""
         return self.count % self._every == 0 or self.count // self._every != self._last_number // self._every
 
-    def _is_late_update(self, reading: Reading) -> bool:
-        """Say whether the step has applied the gradients of the steps before it."""
-        return reading.has_update and self._gradients_wait
-
     def _judge(self, running: _Running) -> None:
-        self._numbers_repeat |= self.total > 0 and self.count == self._last_number
-        step = self._last_number = self.count
-        is_call = running.listener is None  # every call has a number; of a loop's steps, those that make an update
-        active = (each for each in running.readings.items() if each[1].has_pass or self._is_late_update(each[1]))
-        guard, reading = next(active, (None, None))
-        self.total += is_call or reading is not None
-        self.count += is_call or (reading is not None and not reading.only_accumulates)
-        if guard is None or reading is None:
-            if is_call:
-                self._alerts.note_no_pass(has_seen_one=self.has_seen_pass)
+        """Count the step and add it to the history. If it went bad, on this worker or another, set `running.bad`."""
+        step, trained = self.count, self._trained_in(running)
+        self._count(running, [running.readings[watching] for watching in trained])
+        if not trained:
+            if running.is_call:
+                self._alerts.note_no_pass(has_seen_one=bool(self._in_use))
             return
-        for other in self._guards.values():
-            if other is not guard:
-                other.accept()
-        self._guards = {watching: each for watching, each in self._guards.items() if each is guard}
-        self.has_seen_pass, self._gradients_wait = True, reading.only_accumulates or not reading.has_update
+        self._in_use.update(trained)
+        reading, team = running.readings[trained[0]], self._guards[trained[0]].team()
         fault = self._faults.of(reading)
-        team = guard.team()
         self._faults.count(reading)
-        is_bad = anyone_is_bad(team, fault is not None)
-        overseer = OVERSEER.get()
-        if overseer and not reading.only_accumulates:
-            overseer.note_step()
-        if self._is_wrt_due and not is_bad:
-            self._give_wrt_to_guards()
-            return
-        is_whole = reading.has_pass and (not reading.only_accumulates or (is_call and not self._numbers_repeat))
-        if fault is not None or (reading.is_sampled and is_whole and not reading.bad_gradient):
-            self.samples.add(step, reading)
-            if is_bad:
+        if anyone_is_bad(team, fault is not None):
+            if fault is not None or self._is_whole_sample(running, reading):
+                self.samples.add(step, reading)
                 self.plot.refresh()
-            else:
+            running.bad = _Bad(step, fault, reading, team)
+        elif self._is_wrt_due:
+            self._give_wrt_to_guards()
+        else:
+            if self._is_whole_sample(running, reading):
+                self.samples.add(step, reading)
                 self.plot.note_sample()
-        if not is_bad:
             self._alerts.note(step, reading, running.call)
-            return
-        running.bad = _Bad(step, fault, reading, team)
+
+    def _trained_in(self, running: _Running) -> list[Watching]:
+        """List the frameworks in which the step took a pass or applied earlier steps' gradients; a bad one first."""
+        readings = running.readings
+        trained = [key for key, each in readings.items() if each.has_pass or (each.has_update and self._gradients_wait)]
+        return sorted(trained, key=lambda watching: self._faults.of(readings[watching]) is None)
+
+    def _count(self, running: _Running, trained: list[Reading]) -> None:
+        """Count the step. Every call has a number; of a loop's iterations, only those that make an update."""
+        self._numbers_repeat |= self.total > 0 and self.count == self._last_number
+        self._last_number = self.count
+        makes_update = any(not reading.only_accumulates for reading in trained)
+        self.total += running.is_call or bool(trained)
+        self.count += running.is_call or makes_update
+        if trained:
+            self._gradients_wait = any(reading.only_accumulates or not reading.has_update for reading in trained)
+        if overseer := OVERSEER.get():
+            overseer.steps += makes_update
+
+    def _is_whole_sample(self, running: _Running, reading: Reading) -> bool:
+        """Say whether the step was sampled, and has finite gradients that no later step of its number adds to."""
+        is_whole = not reading.only_accumulates or (running.is_call and not self._numbers_repeat)
+        return reading.is_sampled and reading.has_pass and is_whole and not reading.bad_gradient
 
     def _give_wrt_to_guards(self) -> None:
         """Make the guards anew, now that `wrt` can be evaluated."""
@@ -234,8 +253,8 @@ class Steps:
         self._guards = {watching: watching.make_guard(wrt, self._names) for watching in self._guards}
 
     def _undo(self, running: _Running) -> None:
-        for guard in self._guards.values():
-            guard.undo(running.call)
+        for watching in self._in_use.intersection(running.readings):
+            self._guards[watching].undo(running.call)
         running.call.go_back()
         running.randomness.restore()
 
@@ -265,12 +284,12 @@ class Steps:
                 bad_step.add_note(Redactor()(f"The report could not be saved: {error}"))
         show_in_notebook(bad_step)
 
+    def _excuse_lack_of_memory(self, readings: dict[Watching, Reading]) -> None:
+        """Leave a backward pass that ran out of memory to the code, which may catch that and try a smaller batch.
 
-def _excuse_lack_of_memory(readings: dict[Guard, Reading]) -> None:
-    """Leave a backward pass that ran out of memory to the code, which may catch that and try a smaller batch.
-
-    Among several workers it stays a bad step, since they must all stop together.
-    """
-    for guard, reading in readings.items():
-        if reading.backward_error is not None and is_out_of_memory(reading.backward_error) and guard.team() is None:
-            reading.backward_error = None
+        Among several workers it stays a bad step, since they must all stop together.
+        """
+        for watching, reading in readings.items():
+            error = reading.backward_error
+            if error is not None and is_out_of_memory(error) and self._guards[watching].team() is None:
+                reading.backward_error = None

@@ -149,6 +149,14 @@ def test_a_finally_in_the_loop_and_one_around_it_see_sound_weights(training):
     np.testing.assert_array_equal([inside, around], [before, before])
 
 
+def test_a_loop_is_watched_after_one_in_another_framework(training, framework):
+    other = pytest.importorskip("torch" if framework != "torch" else "tensorflow").__name__
+    before = script(TRAININGS[other], "for", True, poisoned=19, stop=5)
+    watched = run_watched(before + script(training, "for", False))
+    assert watched.bad_step.step == 5 + POISONED and watched.culprit.endswith("# culprit")
+    assert_same_state(training, watched.names, run_plain(script(training, "for", False, stop=POISONED)))
+
+
 def test_a_librarys_loop_that_gradviz_does_not_know(framework):
     if framework != "paddle":
         pytest.skip("the trainers of the other frameworks have adapters")

@@ -27,7 +27,7 @@ def adapt(agent: Any, steps: Steps, patches: Patches) -> None:
         if kwargs.get("gradient_steps") == 1:  # as by default, when finding the loop each time would be slow
             return steps.run(call)
         call.target = Target(partial(original, agent, *args, **kwargs), names=names)  # for a bad first iteration
-        return LoopWatcher(steps).run(call)
+        return LoopWatcher(steps, call).run()
 
     patches.wrap(type(agent), "train", train)
 
