@@ -24,6 +24,7 @@ class StepCall:
     adapt: Callable[[Target], Target] = lambda target: target  # adds to a replay's target what it needs to start alike
     batch: object = None  # what a loop's header has fetched for the step, which may edit it in place
     let_go: Callable[[], object] = lambda: None  # frees what only a replay would need
+    bad_loss: Callable[[], object] = lambda: None  # gives the loss of a step that took no pass, if it is NaN or Inf
 
     def become(self, other: StepCall) -> None:
         """Repeat the step by another call, since it has turned out to be part of a loop."""
@@ -57,6 +58,7 @@ class Reading:
     bad_loss: bool = False  # NaN or Inf, before any loss scaling
     bad_gradient: bool = False
     backward_error: BaseException | None = None
+    nan_error: BaseException | None = None  # what the code raised on meeting a NaN; the core fills this in
     bad_replicas: tuple[int, ...] = ()  # if this process runs several: those where it began
     loss_scale: float | None = None  # set if a dynamic loss scaler skips this step, should its gradients be bad
     lost: str = ""  # a sentence, if `undo` cannot put everything back

@@ -25,6 +25,8 @@ class Faults:
             return "the backward pass ran out of memory" if is_short else "the backward pass raised"
         if reading.bad_loss:
             return "the loss was NaN or Inf"
+        if reading.nan_error is not None:
+            return f"the code met a NaN and raised {type(reading.nan_error).__name__}"
         if reading.bad_state and not reading.bad_gradient:
             return "the update made the optimizer's state NaN or Inf"
         if not reading.bad_gradient:

@@ -13,9 +13,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from types import CellType, FunctionType, SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from gradviz.record.cpython.frame_variables import contents_of
 from gradviz.record.cpython.heap import Reference, attributes_of
 from gradviz.record.readings import StepCall
 from gradviz.record.rehearsal.objects.contents import Restore, keep
@@ -194,13 +195,7 @@ def _closure_of(function: object) -> list[Reference]:
         return []
     is_followed = is_user_file(function.__code__.co_filename) or origin_of(function.__code__)
     cells = (function.__closure__ or ()) if is_followed else ()
-    return [Reference(partial(_contents, cell), partial(setattr, cell, "cell_contents")) for cell in cells]
-
-
-def _contents(cell: CellType) -> object:
-    with suppress(ValueError):  # not bound yet
-        return cell.cell_contents
-    return None
+    return [Reference(partial(contents_of, cell), partial(setattr, cell, "cell_contents")) for cell in cells]
 
 
 def _item(table: Any, key: object) -> Reference:

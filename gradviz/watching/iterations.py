@@ -6,19 +6,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
+from traceback import walk_tb
 from types import CellType, FrameType, FunctionType
 from typing import Any, NoReturn
 
 from gradviz.errors import WrongStateError
 from gradviz.record.cpython.bytecode import global_names
-from gradviz.record.cpython.frame_variables import read_variables, write_variables
+from gradviz.record.cpython.frame_variables import contents_of, read_variables, write_variables
 from gradviz.record.readings import StepCall
 from gradviz.record.rehearsal.objects.contents import keep_mapping
 from gradviz.record.rehearsal.tapes import StandIn, needs_stand_in
 from gradviz.record.request import Target
 from gradviz.record.source.files import is_top_level, is_user_file
+from gradviz.record.source.loop_bodies import origin_of
 from gradviz.record.source.names import names_seen_by
 from gradviz.record.source.running_loops import Loop
+from gradviz.watching.early_nan import is_bad_loss
 
 _NO_SOURCE = "The source of its loop is missing, or was edited after it was loaded: load it anew, and watch again."
 
@@ -31,7 +34,7 @@ class Iterations:
         self.loop = loop
         self._is_global = loop.syntax is not None and loop.syntax.is_at_top_level
         # What an iteration makes anew is not kept, since it may be as large as the model's activations.
-        self._temporaries, self._targets = _names_in(loop, pass_line)
+        self._temporaries, self._targets, self._at_pass = _names_in(loop, pass_line)
         self._cells = {name: CellType() for name in loop.body.co_freevars} if loop.body else {}
         self._function = loop.body and FunctionType(loop.body, frame.f_globals, closure=tuple(self._cells.values()))
 
@@ -52,7 +55,8 @@ class Iterations:
         self._fill_cells(before)
         batch = [variables.get(name) for name in self._targets]
         names = partial(self._names, outer_names)
-        return StepCall(self._function, (), {}, names, partial(self._go_back, before), adapt=self._adapt, batch=batch)
+        go_back = partial(self._go_back, before)
+        return StepCall(self._function, (), {}, names, go_back, adapt=self._adapt, batch=batch, bad_loss=self._bad_loss)
 
     def variables(self) -> dict[str, object]:
         """Give the variables of the user's functions that the loop runs in; of equal names, the innermost."""
@@ -67,6 +71,11 @@ class Iterations:
             for name, value in variables.items()
             if name.isidentifier()
         }
+
+    def _bad_loss(self) -> object:
+        """Find a NaN or Inf among the numbers that the line of the pass names."""
+        variables = self.frame.f_globals if self._is_global else read_variables(self.frame, self._temporaries)
+        return next(filter(is_bad_loss, map(variables.get, sorted(self._at_pass))), None)
 
     def _names(self, outer_names: Callable[[], dict[str, object]]) -> dict[str, object]:
         outer = {} if is_user_file(self.loop.code.co_filename) else outer_names()
@@ -102,7 +111,29 @@ class Iterations:
         assert self._function is not None
         names, uses = self.frame.f_globals, global_names(self._function.__code__)
         start = {name: names[name] for name in (*uses.read, *uses.assigned) if name in names}
-        return replace(target, around=partial(_bound, names, start))
+        call, roots = partial(self._repeat, target.call), target.roots or (target.call,)
+        return replace(target, call=call, roots=roots, around=partial(_bound, names, start))
+
+    def _repeat(self, body: Callable[[], object]) -> object:
+        """Run the iteration. If it ends at its own test of a bad loss, give that, so that the check takes the pass."""
+        stale = self._at_pass_in_replay()
+        try:
+            body()
+        except SystemExit:
+            pass
+        except Exception as error:
+            *_, (raiser, _) = walk_tb(error.__traceback__)
+            if origin_of(raiser.f_code) is None or self._new_bad_loss(stale) is None:
+                raise
+        return self._new_bad_loss(stale)
+
+    def _at_pass_in_replay(self) -> list[object]:
+        cells, names = self._cells, self.frame.f_globals
+        return [contents_of(cells[name]) if name in cells else names.get(name) for name in sorted(self._at_pass)]
+
+    def _new_bad_loss(self, stale: list[object]) -> object:
+        made = (value for value, old in zip(self._at_pass_in_replay(), stale, strict=True) if value is not old)
+        return next(filter(is_bad_loss, made), None)
 
 
 def cannot_repeat(why: str) -> NoReturn:
@@ -110,9 +141,11 @@ def cannot_repeat(why: str) -> NoReturn:
 
 
 @lru_cache(maxsize=256)
-def _names_in(loop: Loop, pass_line: int) -> tuple[set[str], set[str]]:
-    """Name the loop's temporaries, and the variables that hold its batch."""
-    return (loop.syntax.temporaries(pass_line), loop.syntax.targets) if loop.syntax else (set(), set())
+def _names_in(loop: Loop, pass_line: int) -> tuple[set[str], set[str], set[str]]:
+    """Name the loop's temporaries, the variables that hold its batch, and those in the statement of its pass."""
+    if loop.syntax is None:
+        return set(), set(), set()
+    return loop.syntax.temporaries(pass_line), loop.syntax.targets, loop.syntax.names_at(pass_line)
 
 
 def _names_in_sight(frame: FrameType) -> dict[str, object]:

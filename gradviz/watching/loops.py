@@ -24,6 +24,7 @@ from gradviz.record.cpython.following import make_follower, running_frame
 from gradviz.record.cpython.imports import once_imported
 from gradviz.record.readings import Abort, StepCall
 from gradviz.record.run import is_checking
+from gradviz.record.source.files import is_user_file
 from gradviz.watching.bad_step import BadStep
 from gradviz.watching.iterations import Iterations, cannot_repeat
 from gradviz.watching.steps import Steps
@@ -32,6 +33,7 @@ from gradviz.watching.training_loop import KnownLoops, Place, Tally, TrainingLoo
 
 _IN_NO_LOOP = "It lies outside the training loop: put its lines under %%gradcheck, or in a function for gradviz.watch."
 _FOUND_HALFWAY = "Its loop was found only halfway through this step, so the replay starts from the variables of then."
+_WITH_SET_UP = "What the code did to them before its loop, such as loading a checkpoint, was undone too."
 _MOST_NAMES = 6
 
 
@@ -47,6 +49,7 @@ class _Step:
     is_iteration: bool = False  # of the loop that is followed
     has_left_loop: bool = False  # it began as an iteration, and outlasts that
     is_found_halfway: bool = False
+    holds_set_up: bool = False  # it began before the loop whose first iteration it has turned out to be
 
 
 class LoopWatcher:
@@ -75,7 +78,7 @@ class LoopWatcher:
             try:
                 interrupts.raise_if_waiting()
                 result = whole.function(*whole.args, **whole.kwargs)
-            except (Abort, Exception) as error:
+            except (Abort, Exception, SystemExit) as error:
                 self._follower.close()
                 self._end(error)
                 if self._stop.bad_step is None:
@@ -207,6 +210,7 @@ class LoopWatcher:
             step.call.become(iteration)
             step.repeater, step.is_found_halfway = iterations, True
         step.tally = Tally(passes=1) if step.tally.passes else Tally(updates=min(step.tally.updates, 1))
+        step.holds_set_up = is_user_file(place.frame.f_code.co_filename)
         step.is_iteration, step.handled = True, sys.exception()
         self._follower.follow(place.frame, frames_between(place.frame, self._base), place.loop.header_lines)
 
@@ -284,6 +288,8 @@ class LoopWatcher:
 
 def _add_notes(bad_step: BadStep, step: _Step) -> None:
     """Add what only the loop knows to the exception of its step."""
+    if step.holds_set_up:
+        bad_step.add_note(_WITH_SET_UP)
     if step.is_found_halfway:
         bad_step.add_note(_FOUND_HALFWAY)
     if step.repeater is not None and (variables := step.repeater.variables()):

@@ -22,7 +22,7 @@ from gradviz.record.run import Run
 from gradviz.record.source.files import nearest_user_frame
 from gradviz.record.workers import OtherWorkerError
 from gradviz.report import Report
-from gradviz.trace.model import Incident, Trace
+from gradviz.trace.model import FailureKind, Incident, Trace
 from gradviz.trace.roles import Role
 
 _CUTS = frozenset({Kind.STOP_GRADIENT, Kind.NON_DIFFERENTIABLE, Kind.LEFT_GRAPH, Kind.NOT_RECORDED, Kind.UNUSED})
@@ -53,6 +53,9 @@ def replay(call: StepCall, wrt: object, incident: Incident, reading: Reading, is
         trace.incident = replace(incident, is_repeated=False)
         return Report(trace, diagnose(trace, Policy()))
     trace = report._trace
+    if _raises_after_the_fault(report, reading):
+        trace.failure = None
+        _diagnose_again(report)
     notes = _differences(reading)
     if not _shows(report, reading, incident):
         trace.incident = replace(incident, is_repeated=False)
@@ -62,6 +65,19 @@ def replay(call: StepCall, wrt: object, incident: Incident, reading: Reading, is
         trace.unchecked = [*notes, *(each for each in trace.unchecked if not each.endswith(not_compared))]
         _diagnose_again(report)
     return report
+
+
+def _raises_after_the_fault(report: Report, reading: Reading) -> bool:
+    """Say whether the replay raised only after a pass with a NaN, where the watched step had been stopped."""
+    trace = report._trace
+    if (
+        trace.failure is None
+        or trace.failure.kind is not FailureKind.CODE
+        or reading.nan_error
+        or reading.backward_error
+    ):
+        return False
+    return any(each.by_user for each in trace.passes) and _has(report, set(NONFINITE_KINDS))
 
 
 def _shows(report: Report, reading: Reading, incident: Incident) -> bool:

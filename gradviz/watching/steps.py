@@ -23,6 +23,7 @@ from gradviz.trace.model import Incident
 from gradviz.trace.privacy import Redactor
 from gradviz.watching.alerts import Alerts
 from gradviz.watching.bad_step import BadStep
+from gradviz.watching.early_nan import is_about_nan, is_bad_loss, was_raised_beside_nan
 from gradviz.watching.faults import Faults
 from gradviz.watching.feeds import Feeds, Mark
 from gradviz.watching.live import LivePlot, show_in_notebook
@@ -97,6 +98,7 @@ class Steps:
             try:
                 interrupts.raise_if_waiting()
                 result = call.function(*call.args, **call.kwargs)
+                call.bad_loss = lambda: result if is_bad_loss(result) else None
             except Abort:
                 error = Abort()  # without the traceback, whose frames hold the step's tensors during the replay
             except Exception as raised:
@@ -153,6 +155,7 @@ class Steps:
         with ExitStack() as unless_bad:
             unless_bad.callback(self.let_go)
             running.guarded.__exit__(*((type(error), error, error.__traceback__) if error else (None, None, None)))
+            self._look_for_early_nan(running, error)
             is_other_error = isinstance(error, Exception) and not any(map(self._faults.of, running.readings.values()))
             if not is_other_error and not isinstance(error, UsageError):
                 self._judge(running)
@@ -172,7 +175,7 @@ class Steps:
             running.call.go_back()  # once more, since a `finally` of the step may have run meanwhile
             running.randomness.restore()
             bad_step = self._replay(running, running.bad)
-            bad_step.__cause__ = running.bad.reading.backward_error
+            bad_step.__cause__ = running.bad.reading.backward_error or running.bad.reading.nan_error
             if overseer := OVERSEER.get():
                 overseer.first_bad_step = overseer.first_bad_step or bad_step
             self._announce(bad_step)
@@ -196,6 +199,22 @@ class Steps:
     def _is_sample_due(self) -> bool:
         """Say whether the count has reached a multiple of `every`. A trainer's count may leap over it."""
         return self.count % self._every == 0 or self.count // self._every != self._last_number // self._every
+
+    def _look_for_early_nan(self, running: _Running, error: BaseException | None) -> None:
+        """Add to the reading a NaN that ended the step before a guard could see it.
+
+        Among several workers that is left alone, since the others are waiting in their pass and cannot agree to stop.
+        """
+        watching = next((each for each in running.readings if each in self._in_use), None)
+        if watching is None or running.is_other_code or any(map(self._faults.of, running.readings.values())):
+            return
+        reading = running.readings[watching]
+        has_raised = isinstance(error, Exception) and not isinstance(error, BadStep) and not is_out_of_memory(error)
+        if (reading.has_pass and not has_raised) or self._guards[watching].team() is not None:
+            return
+        reading.bad_loss = not reading.has_pass and running.call.bad_loss() is not None
+        if error and has_raised and (was_raised_beside_nan(error) or (is_about_nan(error) and not reading.has_pass)):
+            reading.nan_error = error
 
     def _judge(self, running: _Running) -> None:
         """Count the step and add it to the history. If it went bad, on this worker or another, set `running.bad`."""
@@ -223,10 +242,13 @@ class Steps:
             self._alerts.note(step, reading, running.call)
 
     def _trained_in(self, running: _Running) -> list[Watching]:
-        """List the frameworks in which the step took a pass or applied earlier steps' gradients; a bad one first."""
+        """List the frameworks in which the step went bad, and then those in which it took a pass or a late update."""
         readings = running.readings
-        trained = [key for key, each in readings.items() if each.has_pass or (each.has_update and self._gradients_wait)]
-        return sorted(trained, key=lambda watching: self._faults.of(readings[watching]) is None)
+        bad = [
+            key for key, each in readings.items() if self._faults.of(each) and (each.has_pass or key in self._in_use)
+        ]
+        active = (key for key, each in readings.items() if each.has_pass or (each.has_update and self._gradients_wait))
+        return [*bad, *(key for key in active if key not in bad)]
 
     def _count(self, running: _Running, trained: list[Reading]) -> None:
         """Count the step. Every call has a number; of a loop's iterations, only those that make an update."""

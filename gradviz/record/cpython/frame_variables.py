@@ -8,8 +8,9 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from inspect import CO_OPTIMIZED
-from types import FrameType
+from types import CellType, FrameType
 from typing import Any
 
 
@@ -30,6 +31,13 @@ def write_variables(frame: FrameType, values: Mapping[str, object]) -> None:
         own[name] = value
     if sys.version_info < (3, 13):
         _take_over_copy(frame)
+
+
+def contents_of(cell: CellType) -> object:
+    """Give the value of a closure's variable, or None if it is not bound."""
+    with suppress(ValueError):
+        return cell.cell_contents
+    return None
 
 
 def _take_over_copy(frame: FrameType) -> None:

@@ -49,6 +49,12 @@ class LoopSyntax:
         headers = getattr(self.node, "generators", [self.node])
         return {name for each in headers if hasattr(each, "target") for name in _names(each.target, ast.Store)}
 
+    def names_at(self, line: int) -> set[str]:
+        """Name the variables in the innermost statement that holds this line."""
+        statements = (node for each in self.statements for node in ast.walk(each) if isinstance(node, ast.stmt))
+        around = [each for each in statements if each.lineno <= line <= (each.end_lineno or 0)]
+        return _names(around[-1]) if around else set()
+
     def temporaries(self, last_line: int) -> set[str]:
         """Name the variables that an iteration makes anew, up to this line, before it reads them."""
         read, made = set[str](), set[str]()

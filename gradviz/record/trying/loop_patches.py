@@ -6,6 +6,7 @@ import ast
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from gradviz.errors import WrongStateError
 from gradviz.record.cpython.recompiling import with_witnesses
@@ -35,7 +36,7 @@ def body_in_place(code: PatchedCode, target: Target) -> Iterator[None]:
                 if loop.function and witness.line == loop.function.lineno:
                     witness.note()
             body = compile_body(loop, origin.code, code.unit.patched_filename)
-            function = without_partials(target.call)
+            function = _function_of(target)
             undo.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = with_witnesses(body, {each.placeholder: each for each in code.witnesses})
         yield
@@ -48,8 +49,13 @@ def changes_set_up(unit: Unit, target: Target) -> bool:
     return outline_of(before) != outline_of(after)
 
 
+def _function_of(target: Target) -> Any:
+    """Give the user's function, which the target's call may wrap."""
+    return without_partials(target.roots[0] if target.roots else target.call)
+
+
 def _origin_in(unit: Unit, target: Target) -> Origin | None:
-    origin = origin_of(getattr(without_partials(target.call), "__code__", None))
+    origin = origin_of(getattr(_function_of(target), "__code__", None))
     return origin if origin and origin.code.co_filename == unit.filename else None
 
 
