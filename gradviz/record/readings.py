@@ -61,6 +61,7 @@ class Reading:
     nan_error: BaseException | None = None  # what the code raised on meeting a NaN; the core fills this in
     bad_replicas: tuple[int, ...] = ()  # if this process runs several: those where it began
     loss_scale: float | None = None  # set if a dynamic loss scaler skips this step, should its gradients be bad
+    untested: str = ""  # a sentence, if the guard cannot test all of the step. It is given once, as a warning.
     lost: str = ""  # a sentence, if `undo` cannot put everything back
     norms: dict[str, float | None] = field(default_factory=dict)  # by parameter, unscaled; None: no gradient
     conditions: dict[str, tuple[float, str]] = field(default_factory=dict)  # by a matrix's name: number and dtype
