@@ -24,6 +24,25 @@ def real_chromium():
 
 
 @contextmanager
+def serving(command, is_ready, log, **options):
+    """Runs a server for the length of the block, which begins once it is ready."""
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options)
+    try:
+        deadline = time.monotonic() + 120
+        while not is_ready():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.2)
+        yield
+    finally:
+        process.terminate()
+        try:
+            process.wait(30)
+        except subprocess.TimeoutExpired:
+            process.kill()
+
+
+@contextmanager
 def real_jupyter(chromium, python, folder, **variables):
     home, root = folder / "home", folder / "notebooks"
     root.mkdir()
@@ -45,19 +64,10 @@ def real_jupyter(chromium, python, folder, **variables):
     settings.mkdir(parents=True)
     (settings / "notification.jupyterlab-settings").write_text(json.dumps({"fetchNews": "false"}))
     log = home / "log"
-    with log.open("w") as output:
-        command = [python, "-m", "jupyterlab", *options]
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + 120
-        while "is running at" not in log.read_text() or not list(home.glob("jpserver-*.json")):
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
+
+    def is_ready():
+        return "is running at" in log.read_text() and list(home.glob("jpserver-*.json"))
+
+    with serving([python, "-m", "jupyterlab", *options], is_ready, log, env=environment):
         details = json.loads(next(home.glob("jpserver-*.json")).read_text())
         yield Server(chromium, details["url"], details["token"], root)
-    finally:
-        process.terminate()
-        try:
-            process.wait(30)
-        except subprocess.TimeoutExpired:
-            process.kill()

@@ -3,13 +3,12 @@
 import os
 import re
 import socket
-import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from textwrap import indent
 
 from frontends.browser.driver import REPOSITORY, SCREENSHOTS, Widget
+from frontends.browser.launch import serving
 from playwright.sync_api import expect
 
 CELLS = (
@@ -37,19 +36,10 @@ def real_marimo(folder):
     command = [sys.executable, "-m", "marimo", "edit", "notebook.py", "--headless", "--no-token", f"--port={port}"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("XDG")}
     environment |= {"HOME": str(folder), "PYTHONPATH": str(REPOSITORY), "MARIMO_SERVER_SKIP_UPDATE_CHECK": "1"}
-    process = subprocess.Popen([*command, "--host=127.0.0.1"], cwd=folder, env=environment, stdin=subprocess.DEVNULL)
-    try:
-        deadline = time.monotonic() + 120
-        while not is_listening(port):
-            assert process.poll() is None and time.monotonic() < deadline
-            time.sleep(0.2)
+    with serving(
+        [*command, "--host=127.0.0.1"], lambda: is_listening(port), folder / "log", cwd=folder, env=environment
+    ):
         yield f"http://127.0.0.1:{port}/"
-    finally:
-        process.terminate()
-        try:
-            process.wait(30)
-        except subprocess.TimeoutExpired:
-            process.kill()
 
 
 def is_listening(port):
