@@ -46,6 +46,11 @@ _TRACE_AGAIN = (
     "Trace it again: call `model.compile(...)` after a change to `trainable`, or define the `tf.function` again. "
     "Pass a number that changes as a tensor, or keep it in a `tf.Variable`."
 )
+_OTHER_DRAWS = "It draws other random numbers when it is compiled, so the cause is either a draw or the compiler."
+_DRAW_OR_COMPILER = (
+    "Check it again without its random ops, such as dropout. If the NaN or Inf stays, that report has its cause. "
+    "If it goes, keep the draws inside the domain of the ops that take them."
+)
 _FREEZE_BETWEEN = (
     "Change `trainable` between two calls of `fit`, not in a callback, and call `model.compile(...)` with a new "
     "optimizer before the second. In a loop of your own, define the `tf.function` again."
@@ -118,12 +123,14 @@ class _Comparison:
             if self._compare(outer) is None:
                 return replace(found, evidence=f"{found.evidence} {_STALE}", advice=_TRACE_AGAIN)
         is_xla = internals.uses_xla(self._call.function)
-        if found.exception is None and any(draws_anew(step.op, is_xla) for step in self._steps):
-            self._hooks.capture.run.note_unchecked(
-                f"{self._call.name} draws other random numbers when it is compiled, so its results were not judged."
-            )
-            return None
-        return found
+        if found.exception is not None or not any(draws_anew(step.op, is_xla) for step in self._steps):
+            return found
+        if found.nonfinite and not found.harmless:  # the NaN is real, whichever of the two has made it
+            return replace(found, evidence=f"{found.evidence} {_OTHER_DRAWS}", advice=_DRAW_OR_COMPILER)
+        self._hooks.capture.run.note_unchecked(
+            f"{self._call.name} draws other random numbers when it is compiled, so its results were not judged."
+        )
+        return None
 
     def _compare(self, outer: TfPass | None) -> Disagreement | None:
         call = self._call
