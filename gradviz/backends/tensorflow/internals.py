@@ -26,6 +26,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function, UnliftedInitializerVariable
 from tensorflow.python.eager.polymorphic_function.tf_method_target import TfMethodTarget
 from tensorflow.python.framework import constant_op, func_graph, kernels, op_callbacks, op_def_registry, ops
+from tensorflow.python.framework.none_tensor import NoneTensorSpec
 from tensorflow.python.ops import (
     control_flow_util,
     control_flow_util_v2,
@@ -52,6 +53,7 @@ __all__ = [
     "BaseSession",
     "ConcreteFunction",
     "Function",
+    "NoneTensorSpec",
     "ResourceVariable",
     "UnliftableError",
     "variable_accessed",
@@ -118,6 +120,8 @@ _NEEDED: list[Hook] = [
     (pywrap_tfe, "TFE_Py_TapeSetIsStopped"),
     (ops, "_gradient_registry"),
     (ops.EagerTensor, "_copy_to_device"),
+    (atomic_function, "from_func_graph"),
+    (atomic_function.function_type_utils, "derive_from_graph"),
     (Function, "_clone"),
     (Function, "_get_concrete_function_garbage_collected"),
     (Function, "_initialize_uninitialized_variables"),
@@ -299,12 +303,25 @@ def replica_of(thread: Any) -> int | None:
 
 def steps_per_execution(model: Any) -> int:
     """Read the model's `steps_per_execution`, which tf_keras keeps in a private variable."""
-    return int(vars(model).get("_steps_per_execution") or model.steps_per_execution)
+    variable = vars(model).get("_steps_per_execution")
+    return int(model.steps_per_execution if variable is None else variable.numpy())
 
 
 def legacy_step_function(train_function: Any) -> Any:
     """Get the function of a model and an iterator with which tf_keras runs one training step."""
     return inspect.getclosurevars(train_function.python_function).nonlocals["step_function"]
+
+
+def step_behind_fetch(train_function: Any, model: Any) -> Any:
+    """Get the tf.function for one batch that Keras 3's training function calls from inside a graph, if it does so."""
+    if not inspect.isfunction(train_function):
+        return None
+    fetches_eagerly = "get_next_as_optional" in train_function.__code__.co_names  # as 3.16 does, and 3.13 does not
+    if fetches_eagerly and steps_per_execution(model) == 1:
+        return None
+    step = inspect.getclosurevars(train_function).nonlocals.get("one_step_on_data")
+    step = inspect.unwrap(step, stop=lambda each: isinstance(each, Function))
+    return step if isinstance(step, Function) else None
 
 
 def serialised(options: Any) -> Any:
@@ -481,6 +498,15 @@ def ops_with_gradient_rules() -> list[str]:
 def calls_of(optimizer: Any) -> Any:
     """Get the variable in which a Keras 3 optimizer counts its calls, also those that only accumulate."""
     return optimizer._iterations
+
+
+def scaler_variables(optimizer: Any) -> tuple[Any, Any] | None:
+    """Get a dynamic loss scaler's scale and its count of good steps. None for any other optimizer."""
+    own = vars(optimizer)
+    if "dynamic_scale" in own:
+        return own["dynamic_scale"], own["step_counter"]
+    legacy = own.get("_loss_scale")
+    return (legacy.current_loss_scale, legacy.counter) if hasattr(legacy, "counter") else None
 
 
 def optimized_variables(optimizer: Any) -> list[Any]:

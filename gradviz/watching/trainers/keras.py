@@ -27,6 +27,14 @@ class _WatchingStatelessKeras(Protocol):
         """Give a function that trains the model's variables on some batches the form in which `fit` calls it."""
 
 
+@runtime_checkable
+class _WatchingTracedKeras(Protocol):
+    """What a backend adds if `fit` traces its step for what an iterator may give, and not for each batch."""
+
+    def expect_batches(self, train_function: Any, model: Any, batches: Any) -> None:
+        """Hear of the iterator whose batches are about to be trained on one by one."""
+
+
 def adapt(model: Any, steps: Steps, patches: Patches) -> None:
     """Patch the class, and not the model, since Keras tracks what is set on a model."""
     watching = _watching_for(model)
@@ -34,6 +42,7 @@ def adapt(model: Any, steps: Steps, patches: Patches) -> None:
     on_batches: dict[object, Callable[[Any], Any]] = {}  # by the plain function
 
     def make_train_function(original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Let Keras make or keep its own function, and put a watched one in its place."""
         if owner is not model:
             return original(owner, *args, **kwargs)
         unwatch()
@@ -42,7 +51,7 @@ def adapt(model: Any, steps: Steps, patches: Patches) -> None:
             return made
         if model.train_function not in on_batches:
             on_batches[model.train_function] = watching.on_batches(model.train_function, model)
-        watched = _one_by_one(on_batches[model.train_function], watching.batches_per_call(model), model, steps)
+        watched = _one_by_one(on_batches[model.train_function], watching, model, steps)
         if isinstance(watching, _WatchingStatelessKeras):
             watched = watching.for_fit(watched, model)
         plain[watched], model.train_function = model.train_function, watched
@@ -57,6 +66,7 @@ def adapt(model: Any, steps: Steps, patches: Patches) -> None:
 
 
 def _watching_for(model: Any) -> WatchingKeras:
+    """Find the backend of the framework that the model runs on. That of tf_keras is always TensorFlow."""
     keras = sys.modules.get("keras")
     framework = keras.backend.backend() if keras and isinstance(model, keras.Model) else "tensorflow"
     if framework not in _FRAMEWORKS:
@@ -67,11 +77,15 @@ def _watching_for(model: Any) -> WatchingKeras:
     return cast(WatchingKeras, watching_of(framework))
 
 
-def _one_by_one(train_on: Callable[[Any], Any], per_call: int, model: Any, steps: Steps) -> Callable[[Any], Any]:
-    """Make a training function for `fit` that takes `per_call` batches, each as a watched step of its own.
+def _one_by_one(
+    train_on: Callable[[Any], Any], watching: WatchingKeras, model: Any, steps: Steps
+) -> Callable[[Any], Any]:
+    """Make a training function for `fit` that takes as many batches as the model's own, each as a watched step.
 
     If `train_on` is the model's own training function, it takes the iterator and fetches its one batch by itself.
     """
+    own = model.train_function
+    expect_batches = watching.expect_batches if isinstance(watching, _WatchingTracedKeras) else None
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     per_update = getattr(optimizer, "gradient_accumulation_steps", None) or 1
     numbers = count(_batches_done(optimizer) or steps.count * per_update)
@@ -81,12 +95,15 @@ def _one_by_one(train_on: Callable[[Any], Any], per_call: int, model: Any, steps
         return steps.run(StepCall(train_on, (batch,), names=partial(dict, model=model)))
 
     def train_function(batches: Any) -> Any:
-        logs = [step(batch) for batch in islice(batches, per_call)]
+        if expect_batches is not None:
+            expect_batches(own, model, batches)
+        wanted = watching.batches_per_call(model)  # tf_keras lowers it for an epoch's last call
+        logs = [step(batch) for batch in islice(batches, wanted)]
         if not logs:
             raise StopIteration
         return logs[-1]
 
-    return step if train_on is model.train_function else train_function
+    return step if train_on is own else train_function
 
 
 def _batches_done(optimizer: Any) -> int:

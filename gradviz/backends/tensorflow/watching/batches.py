@@ -53,6 +53,7 @@ class Batches:
         self._fetched: dict[int, _Fetched] = {}
 
     def relayed_inputs(self, call: GraphCall) -> list[Any]:
+        """Give the call's inputs, with a relay for each iterator on the host."""
         inputs = list(call.inputs)
         for at, element in call.fetched_from.items():
             if devices.is_on_host(handle := inputs[at]):
@@ -85,6 +86,8 @@ class Batches:
 
 
 def _keeper(fetched: dict[int, _Fetched], key: int) -> Callable[..., None]:
+    """Make a relay's callback. It is no method, so that an iterator does not keep the watcher alive."""
+
     def keep(*batch: TfTensor) -> None:
         fetched[key].add(list(batch))
 

@@ -31,6 +31,8 @@ class _DrawTap:
 
 
 class Draws:
+    """Keeps the draws of one step, and gives them to its replay."""
+
     def __init__(self, tracing: Tracing) -> None:
         self._tracing = tracing
         self._kept: list[tuple[str, TfTensor]] = []  # in order, each with its op

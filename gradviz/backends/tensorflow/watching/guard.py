@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,10 +19,12 @@ from gradviz.backends.tensorflow.forward.replicas import follow_replicas
 from gradviz.backends.tensorflow.watching.batches import Batches
 from gradviz.backends.tensorflow.watching.calls import GraphCall
 from gradviz.backends.tensorflow.watching.draws import Draws
-from gradviz.backends.tensorflow.watching.gradients import GradientTap, GradientTaps
+from gradviz.backends.tensorflow.watching.gradients import GradientTaps
 from gradviz.backends.tensorflow.watching.matrices import MatrixTaps
 from gradviz.backends.tensorflow.watching.naming import VariableNames
+from gradviz.backends.tensorflow.watching.passes import GradientTap, Passes
 from gradviz.backends.tensorflow.watching.refusals import refuse_surroundings, refuse_training_session
+from gradviz.backends.tensorflow.watching.tallies import tally_now
 from gradviz.backends.tensorflow.watching.team import team_of
 from gradviz.backends.tensorflow.watching.tracing import Tracing
 from gradviz.backends.tensorflow.watching.undo import Snapshot, values_of
@@ -33,17 +36,24 @@ from gradviz.record.cpython.patches import Patches
 from gradviz.record.readings import Abort, Reading, StepCall
 
 _OF_A_DERIVATIVE = re.compile(r"(Detected at node '?|\{\{node )(\S*/)?(gradient_tape|gradients)/")
+_LOSS_UNSEEN = (
+    "The loss is not tested for NaN and Inf, since it cannot be read from outside the step's tf.function. If that has "
+    "run before it was watched, define it again, or compile the model again."
+)
 
 
 class TensorFlowGuard:
+    """The `Guard` for eager code and tf.functions. Its parts each hook one thing, and it decides when a step ends."""
+
     def __init__(self, wrt: object, names: Callable[[], Mapping[str, object]]) -> None:
         self._names = VariableNames(wrt, names)
         self._snapshot = Snapshot()
         self._tracing = Tracing()
         self._batches = Batches()
         self._draws = Draws(self._tracing)
-        self._gradients = GradientTaps(self._tracing, self._draws.tap_graph, self._settle)
-        self._updates = Updates(self._snapshot, self._names, self._gradients, self._settle)
+        self._passes = Passes()
+        self._gradients = GradientTaps(self._passes, self._tracing, self._draws.tap_graph, self._settle)
+        self._updates = Updates(self._snapshot, self._names, self._passes, self._settle)
         self._matrices = MatrixTaps(self._tracing, lambda: self._gradients.is_differentiating)
         self._reading = Reading(False)
         self._in_replicas = 0
@@ -63,15 +73,16 @@ class TensorFlowGuard:
             raise
         finally:
             if self._trains:  # else the step may be another framework's, and so may `wrt`
-                self._gradients.fill_in(reading, self._names)
-                self._updates.fill_in(reading)
+                self._passes.fill_in(self._names)
+                self._updates.fill_in()
                 reading.other_draws = self._draws.lost
                 if reading.is_sampled:
                     reading.conditions = self._matrices.conditions(self._snapshot.values(), self._names)
 
     def undo(self, call: StepCall) -> None:
+        """Put the variables back, and make the call one that gets the same batches and draws again."""
         self._snapshot.restore()
-        self._tracing.doubt_traces()
+        self._tracing.retracing.doubt_step()
         if givers := [each for each in (self._batches.for_replay(), self._draws.for_replay()) if each is not None]:
             call.function = _with_patches(givers, call.function)
             if (target := call.target) is not None:
@@ -80,11 +91,11 @@ class TensorFlowGuard:
                 call.target = replace(target, call=_with_patches(givers, target.call), call_again=again, roots=roots)
 
     def accept(self) -> None:
-        for part in (self._snapshot, self._matrices, self._batches, self._draws, self._gradients):
+        for part in (self._snapshot, self._matrices, self._batches, self._draws, self._gradients, self._passes):
             part.clear()
 
     def team(self) -> Team | None:
-        return team_of(self._gradients.strategy) if self._has_ended else None
+        return team_of(self._passes.strategy) if self._has_ended else None
 
     @property
     def _trains(self) -> bool:
@@ -100,6 +111,7 @@ class TensorFlowGuard:
         self._snapshot.install(patches)
         self._draws.install(patches)
         self._tracing.install(patches, self._matrices.watching)
+        self._passes.begin_step(reading)
         self._gradients.install(patches, reading)
         self._updates.install(patches, reading)
         if reading.is_sampled:
@@ -117,6 +129,7 @@ class TensorFlowGuard:
         self._updates.install_legacy_keras(patches)
 
     def _new_tape(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Take the first eager tape for the end of the set-up."""
         if tf.executing_eagerly():
             self._snapshot.end_set_up()
         return original(*args, **kwargs)
@@ -138,16 +151,17 @@ class TensorFlowGuard:
         if self._in_replicas or not tf.executing_eagerly():
             return
         reading = self._reading
-        if has_new_pass := self._gradients.take_new_pass():
+        if has_new_pass := self._passes.take_new_pass():
             reading.note_pass()
         is_bad = reading.bad_loss or reading.bad_weight
         is_bad |= reading.loss_scale is None if reading.bad_gradient else reading.bad_state
-        if (team := team_of(self._gradients.strategy)) is not None:
+        if (team := team_of(self._passes.strategy)) is not None:
             is_bad = has_new_pass and bool(team.gather(np.array([is_bad], np.int32)).any())
         if is_bad and self._trains:
             reading.abort()
 
     def _call_graph(self, original: Any, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        """Save what a graph will write, run it, and judge its passes and updates."""
         if not tf.executing_eagerly():
             return original(function, tensor_inputs, captured_inputs)
         call, reading = GraphCall(function, [*tensor_inputs, *captured_inputs]), self._reading
@@ -172,7 +186,7 @@ class TensorFlowGuard:
     def _run(self, original: Any, call: GraphCall, inputs: list[Any], argument_count: int) -> Any:
         """Run a graph, and read its outlets and the weights that it wrote."""
         reading = self._reading
-        self._gradients.reset_outlets(call)
+        self._passes.reset_outlets(call)
         try:
             result = original(call.function, inputs[:argument_count], inputs[argument_count:])
         except tf.errors.OpError as error:
@@ -181,7 +195,7 @@ class TensorFlowGuard:
                 reading.note_pass()
                 self._draws.lost = self._draws.lost or next(iter(call.random_ops), "")
             raise
-        self._gradients.read_outlets(call)
+        self._passes.read_outlets(call)
         self._draws.note_call(call)
         if reading.is_sampled:
             self._matrices.read_outlets(call)
@@ -190,16 +204,22 @@ class TensorFlowGuard:
     def _run_untapped(self, run: Callable[[], Any], call: GraphCall, untapped: UntappedPass) -> Any:
         """Run a graph whose pass has no taps. Its gradients are computed aside, for a sample or a bad step."""
         reading = self._reading
-        before = values_of(call.written)
+        before, sums = values_of(call.written), untapped.loss_sums(call)
         if reading.is_sampled:
-            self._gradients.note_aside(untapped.gradients(call))
+            self._passes.note_aside(untapped.gradients(call), is_bad_step=False)
         result = run()
-        self._gradients.note_untapped(untapped.loss_in(result), call.weights)
+        losses, scale = untapped.losses_in(result), self._updates.scale_of_skip(call.written)
+        if not (losses or sums):
+            reading.untested = _LOSS_UNSEEN
+        tally = tally_now(losses, scale, [])
+        is_spoilt = not all(math.isfinite(value) for _, value in values_of(sums))
+        tally = replace(tally, bad_loss=tally.bad_loss or is_spoilt, bad_gradient=scale is not None)
+        self._passes.note_untapped(tally, call.weights)
         self._updates.note_written(call.written)
         if reading.bad_weight or reading.bad_loss:
             for variable, value in before:
                 state.write(variable, value)
-            self._gradients.note_cause(untapped.gradients(call))
+            self._passes.note_aside(untapped.gradients(call), is_bad_step=True)
         return result
 
 

@@ -14,10 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import internals
-from gradviz.backends.tensorflow.log_types import (
-    Attrs,
-    TfTensor,
-)
+from gradviz.backends.tensorflow.log_types import Attrs, TfTensor
 from gradviz.backends.tensorflow.measure import array_of
 from gradviz.backends.tensorflow.vocabulary import kind_of
 from gradviz.backends.tensorflow.watching.calls import GraphCall
@@ -40,6 +37,8 @@ class _MatrixTap:
 
 
 class MatrixTaps:
+    """Keeps the matrices of a sampled step, for their condition numbers."""
+
     def __init__(self, tracing: Tracing, is_differentiating: Callable[[], bool]) -> None:
         self._tracing = tracing
         self._is_differentiating = is_differentiating
@@ -106,6 +105,7 @@ class MatrixTaps:
                 self._tap(op, matrix, [frame for frame in outputs[0].op.traceback if is_user_file(frame.filename)])
 
     def _tap(self, op: str, matrix: TfTensor, frames: Sequence[Any]) -> None:
+        """Give a traced matrix an outlet. It holds NaN, which has no condition number, until the op has run."""
         if not matrix.shape.is_fully_defined():  # XLA needs a fixed shape, so keep only the batch's first matrix
             matrix = tf.reduce_sum(tf.reshape(matrix, [-1, *matrix.shape[-2:]])[:1], 0)
         place = matrix_at(op, frames[-1].filename, frames[-1].lineno) if frames else matrix_at(op, None, None)

@@ -10,9 +10,7 @@ from typing import Any
 
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.forward.layers import as_variable, is_layer, is_model, own_name, owned_variables
-from gradviz.backends.tensorflow.log_types import (
-    TfVariable,
-)
+from gradviz.backends.tensorflow.log_types import TfVariable
 from gradviz.backends.tensorflow.parameters import wrt_leaves
 from gradviz.record.cpython.imports import FRONT_ENDS
 from gradviz.record.source.names import named_objects, unique_name
@@ -35,6 +33,7 @@ class VariableNames:
             self._asked.update(self._wanted.keys() & map(id, variables))
 
     def never_asked(self) -> list[str]:
+        """Name those of `wrt` that no pass has given a gradient."""
         return [self.of(variable) for key, (_, variable) in self._wanted.items() if key not in self._asked]
 
     def of_parameter(self, variable: TfVariable) -> str | None:
@@ -42,6 +41,7 @@ class VariableNames:
         return self.of(variable) if self._wrt is None or id(internals.first_copy(variable)) in self._wanted else None
 
     def of(self, variable: TfVariable) -> str:
+        """Name a variable: by `wrt`, its layer, its own name or the user's, in that order."""
         variable = internals.first_copy(variable)
         if id(variable) not in self._known:
             given = self._wanted.get(id(variable), (None,))[0]
@@ -65,6 +65,7 @@ class VariableNames:
 
     @cached_property
     def _wanted(self) -> dict[int, tuple[str | None, Any]]:
+        """The variables of `wrt` by id, each after the name that it has there."""
         leaves = () if self._wrt is None else wrt_leaves(self._wrt)
         return {id(leaf): (name, leaf) for name, leaf, _ in leaves if as_variable(leaf) is not None}
 

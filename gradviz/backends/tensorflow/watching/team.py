@@ -24,6 +24,8 @@ def _compiled_gather(strategy: Any) -> Any:
 
 
 class _Workers:
+    """A `Team`. Each local replica sends the worker's numbers, and the first of them counts."""
+
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
         self._local_replicas = len(strategy.extended.worker_devices)

@@ -14,6 +14,8 @@ from gradviz.record.cpython.patches import Patches
 
 
 class Snapshot:
+    """Saves each variable before the step first writes it."""
+
     def __init__(self) -> None:
         self._saved: state.Moment = {}
         self._newest: int | None = None  # until training begins: the id of the last tensor from before the step
@@ -28,6 +30,7 @@ class Snapshot:
         self._newest = None
 
     def values(self) -> list[tuple[Any, Any]]:
+        """List the saved variables, each with its value from before the step."""
         return [(variable, value) for variable, value in self._saved.values() if value is not None]
 
     def before(self, variable: TfVariable) -> TfTensor | None:

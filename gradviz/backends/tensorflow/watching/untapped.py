@@ -1,15 +1,15 @@
 """A trace that was made before the watching began has no taps. It runs as it is, and is read from outside.
 
-Its graph shows whether it takes a pass and which result is the loss. For the norms, the part of the graph that computes
+Its graph shows whether it takes a pass and where the loss comes out. For the norms, the part of the graph that computes
 the gradients runs once more.
 """
 
 from __future__ import annotations
 
-import re
+import math
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,26 +19,34 @@ from gradviz.backends.tensorflow import internals, state
 from gradviz.backends.tensorflow.graphs.interpreter import all_ops, inner_graphs
 from gradviz.backends.tensorflow.log_types import TfTensor, TfVariable
 from gradviz.backends.tensorflow.vocabulary import kind_of
+from gradviz.backends.tensorflow.watching.ancestry import ancestors, is_named_as_derivative, writes_a_variable
 from gradviz.backends.tensorflow.watching.calls import GraphCall
+from gradviz.backends.tensorflow.watching.losses import LossExit, loss_exits
+from gradviz.backends.tensorflow.watching.tallies import float_tensors
 from gradviz.backends.tensorflow.watching.undo import values_of
-
-_DERIVATIVE_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
 
 
 @dataclass(slots=True)
 class UntappedPass:
     """What is known of a graph's pass for weights."""
 
-    loss_at: int | None  # among the graph's results
+    exits: list[LossExit]
     weights_at: list[int] = field(default_factory=list)  # among its inputs: those whose gradients `part` gives
-    part: Any = None
+    part: Any = None  # the part of the graph that computes them
 
-    def loss_in(self, result: Any) -> TfTensor | None:
-        """Find the loss in what the call returned. Keras's logs have only its running mean."""
-        if isinstance(result, Mapping) and tf.is_tensor(result.get("loss")):
-            return result["loss"]
-        tensors = [leaf for leaf in tf.nest.flatten(result, expand_composites=True) if leaf is not None]
-        return None if self.loss_at is None else tensors[self.loss_at]
+    def losses_in(self, result: Any) -> list[TfTensor]:
+        """Find the losses in what the call returned. Keras's logs have only their running mean."""
+        if isinstance(result, Mapping) and (logged := float_tensors([result.get("loss")])):
+            return logged
+        tensors = [leaf for leaf in tf.nest.flatten(result, expand_composites=True) if tf.is_tensor(leaf)]
+        return [tensors[each.at] for each in self.exits if each.is_result]
+
+    def loss_sums(self, call: GraphCall) -> list[TfVariable]:
+        """List the variables that take in a loss. One that is NaN or Inf already can tell nothing, and is left out."""
+        sums = (
+            copy for each in self.exits if not each.is_result for copy in internals.variables_in(call.inputs[each.at])
+        )
+        return [variable for variable, value in values_of(sums) if math.isfinite(value)]
 
     def gradients(self, call: GraphCall) -> list[tuple[TfVariable, TfTensor]]:
         """Compute the gradients that the call is about to take, and leave the variables as they were."""
@@ -57,7 +65,6 @@ class UntappedPass:
 
 
 _PASSES: weakref.WeakKeyDictionary[Any, UntappedPass | None] = weakref.WeakKeyDictionary()
-_TRAINING_OPS: weakref.WeakKeyDictionary[Any, dict[str, bool]] = weakref.WeakKeyDictionary()  # by graph and name
 
 
 def untapped_pass(call: GraphCall) -> UntappedPass | None:
@@ -67,56 +74,26 @@ def untapped_pass(call: GraphCall) -> UntappedPass | None:
     return _PASSES[call.function]
 
 
-def is_training_op(op: Any) -> bool:
-    """Say whether running an op of a TensorFlow 1 graph writes a variable with something that comes from a gradient."""
-    known = _TRAINING_OPS.setdefault(op.graph, {})
-    if op.name not in known:
-        writes = [each for each in _ancestors([op], with_order=True) if _writes_a_variable(each)]
-        known[op.name] = any(_DERIVATIVE_SCOPE.search(each.name) for each in _ancestors(writes, with_order=True))
-    return known[op.name]
-
-
-def _writes_a_variable(op: Any) -> bool:
-    if op.type.startswith(("Apply", "Assign", "Scatter", "SparseApply")):  # the old kind of variable has no handle
-        return True
-    return kind_of(op.type).may_write and any(each.dtype == tf.resource for each in op.inputs)
-
-
 def _read(call: GraphCall) -> UntappedPass | None:
+    """Take a graph for a pass if it has derivatives, and writes a weight or computes something of a weight's shape."""
     graph = call.function.graph
     variables = {at: copies[0] for at, each in enumerate(call.inputs) if (copies := internals.variables_in(each))}
     weights = {at: variable for at, variable in variables.items() if variable.trainable}
-    derivatives = [op for op in all_ops(graph) if _DERIVATIVE_SCOPE.search(op.name)]
+    derivatives = [op for op in all_ops(graph) if is_named_as_derivative(op)]
     used = (each for op in derivatives for each in op.outputs if each.dtype.is_floating and each.consumers())
     shapes = {tuple(variable.shape) for variable in weights.values()}
     has_weights_shape = any(each.shape.rank is not None and tuple(each.shape) in shapes for each in used)
     if not derivatives or not (call.weights or has_weights_shape):
         return None
     handles = {graph.inputs[at].op for at in weights}
-    found = UntappedPass(_loss_at(graph, handles))
+    found = UntappedPass(loss_exits(graph, handles))
     nearest = {at: _gradient_into(graph.inputs[at], weight.shape, handles) for at, weight in weights.items()}
     gradients = {at: each for at, each in nearest.items() if each is not None}
-    ops = set(_ancestors([each.op for each in gradients.values()], with_order=True))
+    ops = set(ancestors([each.op for each in gradients.values()], with_order=True))
     if ops and all(_can_run_twice(op, {graph.inputs[at].op for at in variables}) for op in ops):
         found.weights_at = list(gradients)
         found.part = internals.part_of(call.function, ops, list(gradients.values()), may_use_xla=not call.has_streams)
     return found
-
-
-def _loss_at(graph: Any, weights: set[Any]) -> int | None:
-    """Find the one result that is a number, is ready before the last derivative, and depends smoothly on a weight."""
-    ops = graph.get_operations()
-    last = max((at for at, op in enumerate(ops) if _DERIVATIVE_SCOPE.search(op.name)), default=0)
-    forward = set(ops[:last])
-
-    def may_be_loss(result: TfTensor) -> bool:
-        source = result.op.inputs[0] if result.op.type == "Identity" else result
-        if source.shape.rank != 0 or not source.dtype.is_floating or source.op not in forward:
-            return False
-        return not weights.isdisjoint(_ancestors([source.op], with_order=False))
-
-    found = [at for at, result in enumerate(graph.outputs) if may_be_loss(result)]
-    return found[0] if len(found) == 1 else None
 
 
 def _gradient_into(handle: TfTensor, shape: Any, weights: set[Any]) -> TfTensor | None:
@@ -145,23 +122,8 @@ def _sources_of(tensor: TfTensor) -> list[TfTensor]:
     if op.type == "IdentityN":
         return [op.inputs[tensor.value_index]]
     if op.type == "ReadVariableOp":
-        return [each for write in op.control_inputs if _writes_a_variable(write) for each in write.inputs]
+        return [each for write in op.control_inputs if writes_a_variable(write) for each in write.inputs]
     return list(op.inputs) if len(op.outputs) == 1 else []
-
-
-def _ancestors(ops: Sequence[Any], with_order: bool) -> Iterator[Any]:
-    """Yield the ops and all that they need, nearest first; without `with_order`, only by way of floats and handles."""
-    todo, seen = deque(ops), set(ops)
-    while todo:
-        yield (op := todo.popleft())
-        if with_order:
-            before = [*(each.op for each in op.inputs), *op.control_inputs]
-        else:
-            before = [
-                each.op for each in op.inputs if each.dtype.is_floating or each.dtype in (tf.resource, tf.variant)
-            ]
-        todo += [each for each in dict.fromkeys(before) if each not in seen]
-        seen.update(before)
 
 
 def _can_run_twice(op: Any, variables: set[Any]) -> bool:

@@ -15,8 +15,8 @@ from gradviz.backends.tensorflow import internals, state
 from gradviz.backends.tensorflow.forward.layers import as_variable
 from gradviz.backends.tensorflow.log_types import TfTensor, TfVariable
 from gradviz.backends.tensorflow.measure import Meter, array_of, distances
-from gradviz.backends.tensorflow.watching.gradients import GradientTaps
 from gradviz.backends.tensorflow.watching.naming import VariableNames
+from gradviz.backends.tensorflow.watching.passes import Passes
 from gradviz.backends.tensorflow.watching.undo import Snapshot, values_of
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.readings import Reading
@@ -25,11 +25,11 @@ _ASSIGNMENTS = {"assign", "assign_add", "assign_sub", "scatter_add", "scatter_su
 
 
 class Updates:
-    def __init__(
-        self, snapshot: Snapshot, names: VariableNames, gradients: GradientTaps, settle: Callable[[], None]
-    ) -> None:
+    """Hooks optimizers and assignments, and tests what they have written."""
+
+    def __init__(self, snapshot: Snapshot, names: VariableNames, passes: Passes, settle: Callable[[], None]) -> None:
         """`settle` is called after each update in eager code."""
-        self._gradients = gradients
+        self._passes = passes
         self._snapshot = snapshot
         self._names = names
         self._settle = settle
@@ -67,7 +67,7 @@ class Updates:
         if not (tested := [variable for variable in variables if variable.trainable]):
             return
         self._has_updated = self._has_ever_updated = True
-        if not self._gradients.are_small():  # else the state cannot overflow
+        if not self._passes.are_small():  # else the state cannot overflow
             shapes = set(map(internals.declared_shape, tested))
             tested = [variable for variable in variables if internals.declared_shape(variable) in shapes]
         spoiled = self._spoiled(tested)
@@ -76,9 +76,22 @@ class Updates:
             own = {id(as_variable(each)) for optimizer in self._known_optimizers() for each in _variables_of(optimizer)}
             self._reading.bad_state |= any(id(internals.first_copy(variable)) in own for variable in slots)
 
-    def fill_in(self, reading: Reading) -> None:
+    def scale_of_skip(self, written: Sequence[TfVariable]) -> float | None:
+        """Give the scale of a dynamic loss scaler that has skipped its update in a graph which wrote these variables.
+
+        A skip lowers the scale, which tf_keras holds at 1, and begins the count of good steps anew.
+        """
+        for scaler in filter(None, map(internals.scaler_variables, self._known_optimizers())):
+            scale, good_steps = map(as_variable, scaler)
+            if any(each is scale for each in written) and (saved := self._snapshot.before(scale)) is not None:
+                before, now = float(saved), float(state.read(scale))
+                if now < before or (now == before <= 1 and not int(state.read(good_steps))):
+                    return before
+        return None
+
+    def fill_in(self) -> None:
         """Finish the reading of a step that trains."""
-        trained = self._gradients.trained
+        reading, trained = self._reading, self._passes.trained
         self._gradients_wait = not self._has_updated
         if not self._has_updated:  # an update by raw ops passes no hook
             reading.bad_weight |= bool(self._spoiled([v for v in trained if self._snapshot.before(v) is not None]))
@@ -92,6 +105,7 @@ class Updates:
                 reading.changes = self._changes(named)
 
     def _apply(self, original: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Let an optimizer update, and test all that the step has written so far."""
         self._optimizers.add(optimizer)
         if self._depth or not tf.executing_eagerly():
             return original(optimizer, *args, **kwargs)
@@ -114,6 +128,7 @@ class Updates:
         return result
 
     def _as_one_update(self, update: Callable[[], Any]) -> Any:
+        """Run an update, whose inner optimizers and assignments are not updates of their own."""
         self._depth += 1
         try:
             return update()
@@ -144,6 +159,7 @@ class Updates:
         return any(map(self._is_between_updates, self._known_optimizers()))
 
     def _is_between_updates(self, optimizer: Any) -> bool:
+        """Say whether an optimizer that accumulates was called in this step, and has not applied its sum."""
         optimizer = getattr(optimizer, "inner_optimizer", optimizer)
         if not (period := getattr(optimizer, "gradient_accumulation_steps", None)):
             return False
