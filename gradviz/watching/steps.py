@@ -59,6 +59,12 @@ class _Running:
         """Whether a watcher or a trainer makes the step, so that no loop had to be found."""
         return self.listener is None
 
+    def take_down_guards(self, error: BaseException | None = None) -> None:
+        """Leave the guards' contexts. A pass that they note only now is in none of the code's loops."""
+        for reading in self.readings.values():
+            reading.listener = None
+        self.guarded.__exit__(*((type(error), error, error.__traceback__) if error else (None, None, None)))
+
 
 class Steps:
     """Judges each training step, keeps the history, and turns a bad step into a `BadStep`.
@@ -154,7 +160,7 @@ class Steps:
             return False
         with ExitStack() as unless_bad:
             unless_bad.callback(self.let_go)
-            running.guarded.__exit__(*((type(error), error, error.__traceback__) if error else (None, None, None)))
+            running.take_down_guards(error)
             self._look_for_early_nan(running, error)
             is_other_error = isinstance(error, Exception) and not any(map(self._faults.of, running.readings.values()))
             if not is_other_error and not isinstance(error, UsageError):
@@ -184,7 +190,7 @@ class Steps:
     def take_back(self) -> None:
         """Undo the running step without judging it."""
         if (running := self._running) is not None:
-            running.guarded.close()
+            running.take_down_guards()
             interrupts.uninterrupted(partial(self._undo, running))
             self.let_go()
 
@@ -192,7 +198,7 @@ class Steps:
         """Drop the running step, if there is one, and what was kept to undo it."""
         running, self._running = self._running, None
         if running is not None:
-            running.guarded.close()
+            running.take_down_guards()
             for watching in running.readings:
                 self._guards[watching].accept()
 
