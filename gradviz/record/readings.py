@@ -20,7 +20,7 @@ class StepCall:
     kwargs: dict[str, Any] = field(default_factory=dict)
     names: Callable[[], dict[str, object]] = dict  # those that the step can see
     go_back: Callable[[], object] = lambda: None  # puts back what no guard knows of, such as a loop's variables
-    target: Target | None = None  # what a replay checks, if not this call. It is stopped after its first update.
+    target: Target | None = None  # what a replay checks, if not this call. It is stopped after the step's updates.
     adapt: Callable[[Target], Target] = lambda target: target  # adds to a replay's target what it needs to start alike
     batch: object = None  # what a loop's header has fetched for the step, which may edit it in place
     let_go: Callable[[], object] = lambda: None  # frees what only a replay would need
@@ -51,6 +51,7 @@ class Reading:
     step: int = 0  # its number, from which a guard counts `steps_back`
     has_pass: bool = False  # this framework took a gradient for weights
     has_update: bool = False  # an optimizer ran outside compiled code, perhaps on the gradients of earlier steps
+    compiled_updates: int = 1  # more if a compiled loop in it trains, such as a `scan`: as many as it may have made
     only_accumulates: bool = False  # its gradients wait for the update of a later step
     loss: float | None = None  # of its last pass, before any loss scaling
     bad_weight: bool = False  # its update made a weight NaN or Inf from finite gradients

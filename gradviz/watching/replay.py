@@ -42,7 +42,8 @@ def replay(call: StepCall, wrt: object, incident: Incident, reading: Reading, is
     is one where draws cannot be repeated, since their difference would be taken for the compiler's.
     """
     target = call.target or Target(partial(call.function, *call.args, **call.kwargs), names=partial(dict, call.names()))
-    steps, compares = 1 if call.target else _INNER_UPDATES, is_alone and not reading.other_draws
+    steps = reading.compiled_updates if call.target else max(reading.compiled_updates, _INNER_UPDATES)
+    compares = is_alone and not reading.other_draws
     options = Options(wrt, steps=steps, compiled=compares, allocators=imported_allocators)
     if reading.bad_replicas:
         incident = replace(incident, worker=_replicas(reading.bad_replicas))
