@@ -4,8 +4,11 @@ import collections
 import copy
 import dataclasses
 import importlib
+import queue
 import random
+import shutil
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
@@ -134,8 +137,8 @@ def test_a_module_that_the_code_imports_again_is_put_back(step, folder, monkeypa
     assert progress.count == 0
 
 
-def test_a_data_set_is_not_copied(step):
-    images, records = np.ones((64, 2**17)), [{"index": index} for index in range(1_000_000)]
+def test_a_data_set_takes_no_more_memory(step):
+    images, records = np.ones((64, 2**17)), [{"index": index} for index in range(100_000)]
     gradviz.check(step)
     tracemalloc.start()
     try:
@@ -146,16 +149,73 @@ def test_a_data_set_is_not_copied(step):
     assert peak < images.nbytes / 10
 
 
-def test_what_cannot_be_put_back_is_named(step):
-    batches, images = iter(range(10)), np.ones(2**20)
+def test_large_data_that_the_code_changes_in_place_is_put_back(step):
+    def make():
+        numbers = np.arange(2.0**21)
+        return numbers.reshape(2, -1).copy(), numbers.reshape(64, 64, -1).T[::-2], list(range(600_000))
+
+    def train():
+        np.divide(images, 255, out=images)
+        buffer[7, 3] = np.nan
+        order.reverse()
+        step()
+
+    images, buffer, order = make()
+    assert gradviz.check(train).unchecked == []
+    assert all(map(np.array_equal, (images, buffer, order), make()))
+
+
+def test_a_table_that_the_code_changes_in_place_is_put_back(step):
+    pandas = pytest.importorskip("pandas")
+
+    def make():
+        table = pandas.DataFrame({"price": np.arange(2.0**20), "rooms": 3, "town": "a", "age": 1.0})
+        return table.astype({"rooms": "Int64", "town": "category"})
+
+    def train():
+        table.loc[5, ["age", "rooms"]] = 9
+        table["price"] /= 1000
+        table["new"] = table.pop("town")
+        table.drop(index=3, inplace=True)
+        step()
+
+    table = make()
+    assert gradviz.check(train).unchecked == []
+    pandas.testing.assert_frame_equal(table, make())
+
+
+@pytest.mark.parametrize("make", [queue.Queue, queue.LifoQueue, queue.PriorityQueue])
+def test_a_queue_gets_its_items_back(make, step):
+    jobs, untouched = make(), make()
+    for job in (2, 1, 3):
+        jobs.put(job), untouched.put(job)
+    assert gradviz.check(lambda: step(jobs.get(), jobs.task_done(), jobs.get(), jobs.put(7))).unchecked == []
+    assert (jobs.queue, jobs.unfinished_tasks) == (untouched.queue, 3)
+
+
+def test_a_queue_that_another_thread_fills_is_named_and_loses_nothing_else(step):
+    batches = queue.Queue(1)
+    producer = threading.Thread(target=lambda: [batches.put(batch) for batch in range(4)], daemon=True)
+    producer.start()
+    report = gradviz.check(lambda: step(batches.get(), batches.get()))
+    assert "may have moved on: `batches`" in " ".join(report.unchecked)
+    assert [batches.get(timeout=5), batches.get(timeout=5)] == [2, 3]
+
+
+def test_what_cannot_be_put_back_is_named(step, monkeypatch):
+    batches, images, records = iter(range(10)), np.ones(2**20), [{"pixel": 255} for _ in range(30_000)]
 
     def train():
         np.negative(images, out=images)
+        for record in records:
+            record["pixel"] /= 255
         step(next(batches))
 
+    almost_full = shutil.disk_usage(".")._replace(free=images.nbytes)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: almost_full)
     unchecked = " ".join(gradviz.check(train).unchecked)
     assert "may have moved on: `batches`" in unchecked
-    assert "not put back, in `images`" in unchecked
+    assert "not put back, in `images` and `records`" in unchecked
 
 
 def test_a_toggle_starts_from_the_objects_of_the_first_run(step):

@@ -54,7 +54,8 @@ class Rehearsal:
         self._patches.enter_context(self.afterwards)
         self._patches.callback(self._put_back)
         self.threads.install(self._patches)
-        self.files.install(self._patches, self.objects.open_files)
+        self.objects.queues.watch(self._patches)
+        self.files.install(self._patches, self.objects.handles)
         tables = PYTHON_CALLS, NATIVE_SAVERS, OUTSIDE_CALLS
         diversion.divert(self._patches, self.files, tables, self.objects.namespaces.values())
         # Last, since a diversion of one of these wrappers, which are new in each check, would be kept for ever.

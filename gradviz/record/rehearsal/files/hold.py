@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NoReturn
@@ -11,9 +11,10 @@ from typing import Any, NoReturn
 from gradviz.listing import first_few
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.rehearsal.files.access import Access, shown
+from gradviz.record.rehearsal.files.databases import Databases
+from gradviz.record.rehearsal.files.memory_maps import hold_back_maps
 from gradviz.record.rehearsal.files.open_files import OpenFiles
-from gradviz.record.rehearsal.files.staying import is_in_cache
-from gradviz.record.rehearsal.files.sweeper import Stamp, stamp_of
+from gradviz.record.rehearsal.objects.handles import Handles
 from gradviz.record.rehearsal.threads import Threads
 
 _MOST_PATHS = 3
@@ -24,22 +25,24 @@ class FileHold:
     def __init__(self, threads: Threads, halt: Callable[[str], NoReturn]) -> None:
         self.access = Access(threads, halt)
         self.open_files = OpenFiles(self.access)
+        self.databases = Databases(self.access, halt)
         self.has_started_process = False
         self.afterwards = ExitStack()  # runs before the new files are removed
         self.halt = halt
         self.notes: list[str] = []  # for the report, once the hold has ended
-        self._databases: dict[str, Stamp] = {}
 
     @property
     def is_for_this_call(self) -> bool:
         return self.access.is_for_this_call
 
-    def install(self, patches: Patches, open_files: Iterable[Any]) -> None:
+    def install(self, patches: Patches, handles: Handles) -> None:
         patches.callback(self._sweep, os.getcwd())
         patches.enter_context(self.afterwards)
         patches.callback(_holds.clear)
         _holds.append(self)
-        self.open_files.hold_back(patches, open_files)
+        self.open_files.hold_back(patches, handles.files)
+        self.databases.hold_back(handles.connections)
+        hold_back_maps(patches, self.access, handles.maps)
 
     def reword(self, error: OSError) -> None:
         """Let the error name the code's own path, and not its stand-in."""
@@ -54,19 +57,16 @@ class FileHold:
     def note_skipped_save(self, path: Any) -> None:
         self.access.hold_back(self.access.name_of(path) or str(path))
 
-    def note_database(self, path: Any) -> None:
-        if (name := self.access.name_of(path)) is not None and not is_in_cache(name):
-            self._databases.setdefault(name, self.access.alone(partial(_stamp_if_there, name)))
-
     def _sweep(self, first_folder: str) -> None:
         access, ledger = self.access, self.access.ledger
+        changed_databases = self.databases.roll_back()
         self.open_files.let_go()
         going = [path for path in ledger.stamps if path not in ledger.staying]
         with suppress(OSError):
             os.chdir(first_folder)
         left = ledger.sweep()
         left += [path for path in access.of_users_threads if os.path.lexists(path)]
-        left += [path for path, stamp in self._databases.items() if _stamp_if_there(path) != stamp]
+        left += changed_databases
         removed = [path for path in going if not os.path.lexists(path)]
         if held := [*access.view.held_back, *removed]:
             self.notes.append(f"Changes to files were held back: {_listed(held)}.")
@@ -74,10 +74,6 @@ class FileHold:
             self.notes.append(f"What another thread, a process or native code wrote is still there: {_listed(left)}.")
         if self.has_started_process:
             self.notes.append("The code started another process, and what that did was not put back.")
-
-
-def _stamp_if_there(path: str) -> Stamp:
-    return stamp_of(path) if os.path.lexists(path) else []
 
 
 def _listed(paths: list[str]) -> str:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import atexit  # noqa: F401  (no import hook sees a built-in module)
 import logging
-import os
-from functools import partial
 from typing import Any
 
 from gradviz.record.rehearsal.files.diversion import Table
@@ -40,15 +38,8 @@ def _adds_handler(hold: FileHold, original: Any, logger: Any, hdlr: Any) -> None
     original(logger, hdlr)
 
 
-def _connects(hold: FileHold, original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
-    """Note a database. It gets no stand-in, since a connection may outlive the check in a library's pool."""
-    hold.note_database(database)
-    is_there = not isinstance(database, str | os.PathLike) or hold.access.alone(partial(_has_folder, database))
-    return original(database if is_there else hold.access.reading(database), *args, **kwargs)
-
-
-def _has_folder(path: Any) -> bool:
-    return os.path.isdir(os.path.dirname(os.path.abspath(path)))
+def _connects(hold: FileHold, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return hold.databases.connect(original, *args, **kwargs)
 
 
 OUTSIDE_CALLS: Table = {

@@ -39,6 +39,8 @@ def keep(thing: Any, kind: Kind) -> list[Restore]:
         return [_generator(thing, kind.generator_state)]
     if "torch.Tensor" in kind.names:
         return [_hooks(thing)]
+    if "pandas.NDFrame" in kind.names:
+        return [_table(thing)]
     if cls is CellType:
         return [_cell(thing)]
     if cls is Globals:
@@ -144,6 +146,17 @@ def _hooks(tensor: Any) -> Restore:
             if (table := getattr(tensor, name)) is not None and table != hooks:
                 table.clear()
                 table.update(hooks)
+
+    return restore
+
+
+def _table(table: Any) -> Restore:
+    """Keep which columns and rows a pandas table has. The arrays of their values are kept like any others."""
+    attributes, before = attributes_of(table), table.copy(deep=False)
+
+    def restore() -> None:
+        attributes["_mgr"] = before.copy(deep=False)._mgr
+        attributes.get("_item_cache", {}).clear()  # pandas 2 keeps the columns that it has handed out
 
     return restore
 

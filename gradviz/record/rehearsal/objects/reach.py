@@ -57,10 +57,11 @@ _Step = tuple[Any, str, bool, dict[str, Any] | None]  # as in Reached, less the 
 
 
 class Walk:
-    """Yields each object once, nearest first. Without `follows_code`, functions and classes lead nowhere."""
+    """Yields each object once, nearest first. Without `follows_code`, functions, classes and tables lead nowhere."""
 
     def __init__(self, roots: Iterable[tuple[str, object]], follows_code: bool = True) -> None:
         self.cut_short_in: str | None = None  # the name under which the walk met more objects than it can keep
+        self.passed_over: list[Reached] = []  # the long containers whose items it has not all met
         self._follows_code = follows_code
         self._todo: deque[_Step] = deque((thing, name, True, None) for name, thing in roots)
         self._long: list[tuple[int, _Step]] = []
@@ -74,10 +75,12 @@ class Walk:
             return
         limit = len(self._seen) + _MOST_IN_LONG_CONTAINERS
         for length, (container, name, _, builder) in sorted(self._long, key=lambda long: long[0]):
-            if len(self._seen) + length < limit:
-                self._add(_items(container), name, builder)
+            if has_room := len(self._seen) + length < limit:
+                self._add(items_of(container), name, builder)
                 yield from self._visit(limit)
-                self._todo.clear()
+            if self._todo or not has_room:
+                self.passed_over.append(Reached(container, kind_of(container), name, False, builder))
+            self._todo.clear()
 
     def _visit(self, limit: int) -> Iterator[Reached]:
         todo, seen, kinds = self._todo, self._seen, self._kinds
@@ -123,7 +126,7 @@ class Walk:
         if length > LONG:
             self._long.append((length, (thing, name, False, builder)))
         elif length:
-            self._add(_items(thing), name, builder)
+            self._add(items_of(thing), name, builder)
 
     def _enter_opaque(self, thing: Any, kind: Kind, name: str, builder: dict[str, Any] | None) -> None:
         """Follow the few ways out of an object that cannot itself be put back."""
@@ -132,12 +135,16 @@ class Walk:
             self._add(thing, name, builder)
         elif "_csv.writer" in kind.names:  # it shows its file to nobody but the collector
             self._add(held_by(thing), name)
+        elif "sqlite3.Cursor" in kind.names:
+            self._add([thing.connection], name)
         elif kind.is_proxy:
             self._add([getattr(thing, "__wrapped__", None)], name, builder)
         elif issubclass(cls, np.random.Generator):
             self._add([thing.bit_generator], name)
         elif not self._follows_code:
             return
+        elif "pandas.NDFrame" in kind.names:
+            self._add(_arrays_of_table(thing), name)
         elif cls is Code:
             self._enter_code(thing.code, thing.namespace)
         elif cls is FunctionType:
@@ -201,11 +208,19 @@ def class_attributes(cls: type, with_methods: bool = False) -> dict[str, Any]:
     }
 
 
-def _items(container: Any) -> list[Any]:
+def items_of(container: Any) -> list[Any]:
+    """List the values of a built-in container, whatever a subclass says."""
     if issubclass(type(container), dict):
         return list(dict.values(container))
     base = next(base for base in _SEQUENCES if issubclass(type(container), base))
     return list(base.__iter__(container))
+
+
+def _arrays_of_table(table: Any) -> list[Any]:
+    """List the NumPy arrays that hold a pandas table's values, also inside dates, categories and nullable numbers."""
+    columns = [block.values for block in getattr(attributes_of(table).get("_mgr"), "blocks", ())]
+    inner = [getattr(column, name, None) for column in columns for name in ("_ndarray", "_data", "_mask")]
+    return [each for each in (*columns, *inner) if type(each) is np.ndarray]
 
 
 def _parameter_names(call: functools.partial[Any]) -> list[str]:

@@ -12,20 +12,41 @@ import numpy as np
 
 from gradviz.record.cpython.heap import attributes_of, held_by
 from gradviz.record.rehearsal.objects.kinds import kind_of
-from gradviz.record.rehearsal.objects.reach import length_of
+from gradviz.record.rehearsal.objects.reach import items_of, length_of
 from gradviz.record.source.files import is_user_file
 
 _SAMPLES = 1024
 _ROWS = 16
+_DEEPEST_ITEM = 2  # as in a record with a list of numbers
 _DEEPEST_ITERATOR = 4  # as in cycle(enumerate(loader)), whose own iterator counts its batches
 
 
-def sample_of(data: Any) -> object:
-    """A few evenly spread elements of a large array, or the length of a long container."""
-    if not issubclass(type(data), np.ndarray):
-        return length_of(data)
+def sample_of(data: Any, count: int = _SAMPLES) -> object:
+    """A few evenly spread elements of an array or a `bytearray`."""
     array = np.asarray(data)
-    return array.shape, array.flat[np.linspace(0, array.size - 1, _SAMPLES, dtype=np.intp)].tobytes()
+    return array.shape, array.flat[np.linspace(0, array.size - 1, min(count, array.size), dtype=np.intp)].tobytes()
+
+
+def some_items_of(container: Any) -> list[object]:
+    """A few evenly spread items of a long container."""
+    items = items_of(container)
+    return items[:: len(items) // _ROWS + 1]
+
+
+def sample_of_parts(things: list[object], depth: int = _DEEPEST_ITEM) -> list[object]:
+    """What the objects hold, down to numbers and samples of arrays. Of anything else only the type counts."""
+    signs: list[object] = []
+    for thing in things:
+        if type(thing) is np.ndarray:
+            signs.append(sample_of(thing, _ROWS))
+        elif type(thing) in (int, float, bool, str) or issubclass(type(thing), np.number):
+            signs.append(repr(thing))
+        elif depth and kind_of(thing).is_plain:
+            items = some_items_of(thing) if length_of(thing) else []
+            signs.append((length_of(thing), sample_of_parts([*items, *attributes_of(thing).values()], depth - 1)))
+        else:
+            signs.append(id(type(thing)))
+    return signs
 
 
 def sample_of_table(table: Any) -> object:
