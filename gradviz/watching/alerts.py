@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from gradviz.diagnose.advice.words import number
 from gradviz.listing import first_few
 from gradviz.record.readings import Reading, StepCall
+from gradviz.record.source.names import without_partials
 from gradviz.trace.stats import SINGULAR_ERROR, epsilon_of
 from gradviz.watching.samples import Sample, Samples
 from gradviz.watching.trends.idleness import IDLE_SAMPLES, Idle, Idleness
@@ -48,14 +49,15 @@ class Alerts:
 
     def note(self, step: int, reading: Reading, call: StepCall) -> None:
         """Take a good step, after its sample was kept. Of several batches with one number, the first loss counts."""
+        if step < self._last_step:  # a trainer has begun another run, perhaps of another model
+            self._loops.clear()
+            self._best_conditions.clear()
+            self._idleness = Idleness()
         self._note_matrices(step, reading)
         if reading.bad_gradient or not reading.has_pass:  # a loss scaler skips it, or it only updates
             return
-        if step < self._last_step:  # a trainer has begun another run
-            self._loops.clear()
-            self._idleness = Idleness()
         is_new, self._last_step = step != self._last_step, step
-        code = getattr(call.function, "__code__", None)
+        code = getattr(without_partials(call.function), "__code__", None)
         loop = self._loops[code]
         sample = self._samples.last_before(step + 1)
         if reading.norms and sample and sample.step == step and sample is not self._last_sample:

@@ -39,6 +39,17 @@ def test_networks_that_take_long_turns_have_not_stopped():
     assert not warnings_of(range(3000), changes=lambda step: {"a": step // 400 % 2, "b": 1 - step // 400 % 2})
 
 
+@pytest.mark.parametrize("is_other_loop", [True, False])
+def test_a_layer_that_gets_zeros_has_died_unless_another_loop_has_begun(is_other_loop, recwarn):
+    samples = Samples()
+    alerts = Alerts(samples)
+    for step in range(20):
+        reading = Reading(True, has_pass=True, loss=1.0, norms={"body": 1.0, "head": float(step < 10)})
+        samples.add(step, reading)
+        alerts.note(step, reading, StepCall(warnings_of if is_other_loop and step >= 10 else print))
+    assert ["`head` had died" in str(each.message) for each in recwarn] == ([] if is_other_loop else [True])
+
+
 def test_a_loss_that_leaps_again_is_warned_of_once():
     (warning,) = warnings_of(range(3000), loss=lambda step: 100.0 ** ((step + 493) // 1000))
     assert warning.startswith("At step 507, the loss leapt from about 1, and at step 589 it is still about 100.")

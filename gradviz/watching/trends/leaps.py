@@ -18,6 +18,8 @@ _LEAP_UNTRAINED = 10  # the same for one that never fell by half, as in fine-tun
 
 @dataclass(frozen=True, slots=True)
 class Leap:
+    """The step at which the loss leapt, and its level before and since."""
+
     step: int
     before: float
     after: float

@@ -85,6 +85,11 @@ HEALTHY = {
         loss="F.softplus(-model(x)[:, 0]).mean() + F.softplus(model(fake.detach())[:, 0]).mean()",
         after="of_maker.zero_grad()\nF.softplus(-model(fake)[:, 0]).mean().backward()\nof_maker.step()",
     ),
+    "a critic, whose last bias cancels": loop(
+        "model[4] = nn.Linear(32, 1)\noptimizer = Adam(model.parameters(), 0.001)",
+        loss="model(torch.rand(size, 64)).mean() - model(x).mean()",
+        steps=260,
+    ),
     "a policy gradient": loop(
         before="policy = torch.distributions.Categorical(logits=model(x))\naction = policy.sample()",
         loss="-(policy.log_prob(action) * ((action == y).float() - 0.5)).mean()",
@@ -112,6 +117,10 @@ FAULTY = {
         loop(before="if step == 60: model[2].bias.data -= 100", steps=400),
         r"By step 100, `0` \(Linear\) and `2` \(Linear\) had died",
     ),
+    "a branch is multiplied by zero": (
+        loop("extra = nn.Linear(64, 10)", loss="F.cross_entropy(model(x) + 0 * extra(x), y)", steps=260),
+        r"`extra.weight` and `extra.bias` had only zero gradients",
+    ),
     "a sigmoid saturates": (
         loop("model[1] = nn.Sigmoid()", before="if step == 10: model[0].bias.data -= 60", steps=400),
         r"By step 50, `0` \(Linear\) had died",
@@ -125,6 +134,7 @@ FOR_EVERY_COMMIT = {
     "another loss in the same loop",
     "another loop that leaves a layer out",
     "a GAN",
+    "a critic, whose last bias cancels",
     "the labels are shuffled",
     "one group's rate is set to zero",
     "a layer is pushed below its ReLU",
