@@ -40,6 +40,9 @@ FIXES = {
     ),
     "integers": lambda w: Fix(w.through_integers("x"), ["x", "`round`"]),
     "log of a negative": lambda w: Fix(w.log("x"), ["`log`"]),
+    "log of an expression": lambda w: Fix(
+        w.log("1 + pixels[:, :]"), ["`log`"], ("pixels = 2 * x", "x = None", "y = $")
+    ),
     "log of a softmax": lambda w: Fix(w.log(w.softmax("logits")), ["`log_softmax`"], ("logits = 90 * x", "y = $")),
     "root of a negative": lambda w: Fix(w.sqrt("x"), ["`sqrt`"]),
     "root of zero": lambda w: Fix(w.sqrt("x"), ["`sqrt`"], ("x = x * x", "y = $"), WITH_ZERO),
@@ -95,6 +98,8 @@ def with_snippets(code, advice):
 def test_the_advice_works(dialect, framework, w, name):
     if (framework, name) == ("paddle", "log of a softmax"):
         pytest.skip("Paddle's softmax never gives 0")
+    if (framework, name) == ("pytensor", "log of an expression"):
+        pytest.skip("PyTensor notes an op's line, but not its columns")
     fix = FIXES[name](w)
     faulty = program_of(dialect, w, fix, fix.faulty)
     assert complaint(faulty), "the faulty program works as it is"

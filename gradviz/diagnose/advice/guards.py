@@ -14,6 +14,13 @@ from gradviz.trace.source import expression
 
 _AXIS_WORDS = frozenset({"axis", "dim", "keepdims", "keepdim"})
 _TENSOR_WORDS = frozenset({"x", "a", "input", "input_tensor"})
+_FUNCTIONS = {
+    Role.LOG: (".log",),
+    Role.SQRT: (".sqrt",),
+    Role.RSQRT: (".rsqrt",),
+    Role.ARC: (".acos", ".asin", ".arccos", ".arcsin"),
+}
+_LONGEST_OPERAND = 60
 
 
 def of(trace: Trace, node: Node) -> Guards:
@@ -21,12 +28,12 @@ def of(trace: Trace, node: Node) -> Guards:
     return guards_for(trace.tensors[node.outputs[0]].dtype)
 
 
-def floor(trace: Trace, node: Node) -> str:
-    return spell(trace, "maximum", f"x, {of(trace, node).floor}")
+def floor(trace: Trace, node: Node, operand: str = "x") -> str:
+    return spell(trace, "maximum", f"{operand}, {of(trace, node).floor}")
 
 
 def positive_argument(trace: Trace, node: Node) -> str:
-    code = spell(trace, node.role.value, floor(trace, node))
+    code = spell(trace, node.role.value, floor(trace, node, _operand(trace, node)))
     return _instead_of_present(trace, node, code) or f"Keep the argument positive: `{code}`."
 
 
@@ -43,7 +50,7 @@ def nonzero_denominator(trace: Trace, node: Node) -> str:
 
 def inside_one(trace: Trace, node: Node) -> str:
     margin = of(trace, node).margin
-    code = spell(trace, "clip", f"x, -1 + {margin}, 1 - {margin}")
+    code = spell(trace, "clip", f"{_operand(trace, node)}, -1 + {margin}, 1 - {margin}")
     return _instead_of_present(trace, node, code) or f"Stay strictly inside the range: `{code}`."
 
 
@@ -59,7 +66,23 @@ def safe_root(trace: Trace, node: Node) -> str:
     if node.role is Role.NORM or queries.serves(trace, node, Purpose.LENGTH):
         arguments, remark = _own_arguments(trace, node, is_norm=True)
         return f"Write the norm as `{root(spell(trace, 'sum', 'x * x' + arguments))}`{remark}."
-    return _instead_of_present(trace, node, root("x")) or f"Add a small constant under the root: `{root('x')}`."
+    code = root(_operand(trace, node))
+    return _instead_of_present(trace, node, code) or f"Add a small constant under the root: `{code}`."
+
+
+def _operand(trace: Trace, node: Node) -> str:
+    """The op's operand as the user typed it, so that the advice can be pasted. "x" where that is not certain.
+
+    An operand that has a guard already stays "x" too, since the advice replaces that guard.
+    """
+    call = _call_as_typed(node, _FUNCTIONS.get(node.role, ()))
+    if call is None or call.keywords or len(call.args) > 1 or operands.guard_before(trace, node.inputs[0]):
+        return "x"
+    operand = call.args[0] if call.args else getattr(call.func, "value", None)  # as in `pixels.log()`
+    if not isinstance(operand, ast.Name | ast.Attribute | ast.Subscript | ast.Call | ast.BinOp | ast.UnaryOp):
+        return "x"
+    code = ast.unparse(operand)
+    return code if len(code) <= _LONGEST_OPERAND and "`" not in code else "x"
 
 
 def _instead_of_present(trace: Trace, node: Node, code: str) -> str | None:
@@ -95,7 +118,7 @@ def _own_arguments(trace: Trace, node: Node, is_norm: bool) -> tuple[str, str]:
     return "".join(f", {ast.unparse(each)}" for each in (*positional, *keywords)), ""
 
 
-def _call_as_typed(node: Node, function: str) -> ast.Call | None:
+def _call_as_typed(node: Node, function: str | tuple[str, ...]) -> ast.Call | None:
     """The running expression, if it is a call of a function whose name ends so."""
     source = node.stack.source
     try:

@@ -23,7 +23,7 @@ def spell(trace: Trace, word: str, argument: str = "x") -> str:
     """Write code as the framework spells it. Its template takes `{x}`, or two arguments as `{a}` and `{b}`."""
     template = trace.spelling.get(word, f"{word}({{x}})")
     needs_brackets = template.startswith("{x}.") and " " in argument
-    first, _, second = argument.partition(", ")
+    first, _, second = argument.rpartition(", ")
     template = template.replace("{a}", first).replace("{b}", second)
     return template.replace("{x}", f"({argument})" if needs_brackets else argument)
 
