@@ -153,7 +153,7 @@ def gist(trace: Trace, exception: str, longest: int = _LONGEST_EXCEPTION) -> str
     text = without_quoted_code(exception, keep_places=False)
     for pattern in trace.conventions.boilerplate:
         text = re.sub(pattern, "", text)
-    text = " ".join(text.replace("`", "'").split())
+    text = " ".join(text.replace("`", "'").split()).removesuffix(":")  # of an exception without a message
     if len(text) > longest:
         text = text[: longest - 1] + "…"
     return text if text.endswith((".", "…", "?")) else text + "."
