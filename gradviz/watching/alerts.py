@@ -49,6 +49,8 @@ class Alerts:
 
     def note(self, step: int, reading: Reading, call: StepCall) -> None:
         """Take a good step, after its sample was kept. Of several batches with one number, the first loss counts."""
+        if reading.untested and self._new("untested", [reading.untested]):
+            warn(reading.untested)
         if step < self._last_step:  # a trainer has begun another run, perhaps of another model
             self._loops.clear()
             self._best_conditions.clear()
