@@ -19,7 +19,7 @@ MENDED = """
     torch_custom_backward_wrong torch_dead_loss_term torch_floor_divide torch_gan_detach torch_inplace_residual
     torch_loss_rewrapped torch_parameter_remade torch_pow_at_zero torch_softmax_single_unit torch_std_of_one
     torch_temperature_not_in_optimizer tf_l2_normalize_without_axis torch_gradients_never_cleared
-    torch_embeddings_frozen_on_module torch_kl_div_given_probabilities torch_trainer_never_steps
+    torch_embeddings_frozen_on_module torch_kl_div_given_probabilities torch_trainer_never_steps jax_pinn_at_the_origin
 """
 FAULTY = [
     pytest.param(path, id=case.id, marks=() if path.stem in MENDED.split() else pytest.mark.slow)

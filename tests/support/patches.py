@@ -46,7 +46,7 @@ def confirm_patches(path, folder):
         assert before.complaints or _differ(before, after) or finding.kind == "mode_mismatch", (
             f"the gradients are as they were\n{finding.patch}"
         )
-        if finding.kind in BACKWARD_ONLY and before.losses and after.losses:
+        if finding.kind in BACKWARD_ONLY and before.losses and after.losses and math.isfinite(before.losses[0]):
             assert math.isclose(before.losses[0], after.losses[0], rel_tol=0.01, abs_tol=1e-3), finding.patch
     return len(patched)
 

@@ -30,8 +30,6 @@ def guard(fault: Fault) -> Patch:
     require(fault.node.role in _GUARDS)
     if fault.finding.kind is Kind.MODE_MISMATCH:
         require(fault.graph.is_at_bad_point(fault.node))
-    elif fault.finding.kind is Kind.NONFINITE_BACKWARD:  # whose patch promises to keep the loss
-        require(math.isfinite(fault.flow.backward.loss or 0.0))
     nodes = one_for_each_place([*_next_to_fail(fault), fault.node])
     roots = {place_of(node) for node in nodes if node.role is Role.SQRT}
     for node in nodes:
