@@ -69,7 +69,7 @@ def test_what_the_code_writes_to_a_database_is_rolled_back(is_open_before, isola
         with database:
             database.execute("delete from runs")
         database.executescript("begin; drop table runs; create table runs (a); insert into runs values (2); commit")
-        database.commit()
+        database.execute("commit")
         step(seen(database.execute("select * from runs").fetchall()), seen(database))
 
     report = gradviz.check(train)
@@ -77,8 +77,9 @@ def test_what_the_code_writes_to_a_database_is_rolled_back(is_open_before, isola
     assert report.unchecked[0] == "Changes to files were held back: `runs.db`."
     rows, database = seen
     assert (rows, runs()) == ([(2,)], [1])
-    with closing(database), database:
-        database.execute("delete from runs")
+    with closing(database):
+        for statement in ("begin", "delete from runs", "commit"):
+            database.execute(statement)
     assert runs() == []
 
 

@@ -37,7 +37,7 @@ class Databases:
     def hold_back(self, connections: Iterable[Any]) -> None:
         """Hold connections from before the check."""
         for connection in connections:
-            self._hold(partial(lambda kept: kept, connection))
+            self._hold(partial(lambda kept: kept, connection))  # a plain connection allows no weak reference
 
     def connect(self, original: Any, database: Any, *args: Any, **kwargs: Any) -> Any:
         """Open a connection for the checked code. A library's is not held, since its pool may use several at once."""
@@ -63,8 +63,10 @@ class Databases:
         held, self._held = self._held, []
         for connection in filter(None, (each() for each in held)):
             with suppress(connection.Error):  # closed, which rolls back too
+                # Only setting an authorizer makes SQLite forget a statement that was compiled to do nothing.
+                connection.set_authorizer(lambda *_: sys.modules["sqlite3"].SQLITE_OK)
                 connection.set_authorizer(None)
-                connection.rollback()
+                connection.execute("ROLLBACK")
         return [name for name, stamp in self._stamps.items() if _stamp_if_there(name) != stamp]
 
     def _hold(self, reference: Callable[[], Any]) -> None:

@@ -20,4 +20,9 @@ def hold_back_maps(patches: Patches, access: Access, maps: Collection[mmap.mmap]
             with suppress(OSError):  # a sample of the array then tells of a change
                 patches.enter_context(made_private(mapping))
                 held.append(mapping)
-    patches.callback(lambda: [access.hold_back(mapping.path) for mapping in written_among(held)])
+    patches.callback(_note_writes, access, held)
+
+
+def _note_writes(access: Access, held: list[Mapping]) -> None:
+    for mapping in written_among(held):
+        access.hold_back(mapping.path)
