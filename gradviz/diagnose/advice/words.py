@@ -23,7 +23,7 @@ def spell(trace: Trace, word: str, argument: str = "x") -> str:
     """Write code as the framework spells it. Its template takes `{x}`, or two arguments as `{a}` and `{b}`."""
     template = trace.spelling.get(word, f"{word}({{x}})")
     needs_brackets = template.startswith("{x}.") and " " in argument
-    first, _, second = argument.partition(", ")
+    first, _, second = argument.rpartition(", ")
     template = template.replace("{a}", first).replace("{b}", second)
     return template.replace("{x}", f"({argument})" if needs_brackets else argument)
 
@@ -153,7 +153,7 @@ def gist(trace: Trace, exception: str, longest: int = _LONGEST_EXCEPTION) -> str
     text = without_quoted_code(exception, keep_places=False)
     for pattern in trace.conventions.boilerplate:
         text = re.sub(pattern, "", text)
-    text = " ".join(text.replace("`", "'").split())
+    text = " ".join(text.replace("`", "'").split()).removesuffix(":")  # of an exception without a message
     if len(text) > longest:
         text = text[: longest - 1] + "…"
     return text if text.endswith((".", "…", "?")) else text + "."
