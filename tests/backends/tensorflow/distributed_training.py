@@ -3,6 +3,7 @@
 `python distributed_training.py mirrored`, or `... workers` with TF_CONFIG set. It prints what it saw as JSON.
 """
 
+import contextlib
 import json
 import sys
 
@@ -146,6 +147,21 @@ def watched_fit():
         return {"ok": checked.ok, "step": bad.step, "text": str(bad.report), "finite": is_finite}
 
 
+def watched_legacy_fit():
+    import tf_keras
+
+    def weights(around):
+        tf_keras.utils.set_random_seed(0)
+        with strategy.scope():
+            model = tf_keras.Sequential([tf_keras.layers.Dropout(0.3, input_shape=(4,)), tf_keras.layers.Dense(1)])
+            model.compile("sgd", "mse")
+        with around(model):
+            model.fit(*arrays(0, 0), batch_size=6, epochs=2, shuffle=False, verbose=0)
+        return model.get_weights()[0].tolist()
+
+    return [weights(gradviz.watch), weights(contextlib.nullcontext)]
+
+
 def watched_replica():
     try:
         strategy.run(gradviz.watch(Training().replica_step), batch(0))
@@ -157,6 +173,7 @@ jobs = [
     watched_steps,
     watched_after_plain_steps,
     checked_steps,
-    *([checked_model, watched_iterator, watched_fit, watched_replica] if sys.argv[1] == "mirrored" else []),
 ]
+if sys.argv[1] == "mirrored":
+    jobs += [checked_model, watched_iterator, watched_fit, watched_legacy_fit, watched_replica]
 print(json.dumps({job.__name__: job() for job in jobs}))

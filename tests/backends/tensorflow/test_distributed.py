@@ -74,6 +74,11 @@ def test_fit_under_a_strategy(mirrored):
     assert "Step 4, replica 1" in seen["text"] and LINE in seen["text"]
 
 
+def test_fit_of_tf_keras_under_a_strategy_ends_as_an_unwatched_one(mirrored):
+    watched, plain = mirrored[0]["watched_legacy_fit"]
+    assert watched == plain
+
+
 def test_a_watcher_inside_a_replica_is_refused(mirrored):
     assert "watch the function that calls strategy.run" in mirrored[0]["watched_replica"]
 

@@ -64,6 +64,30 @@ def test_samples_hold_the_loss_and_each_layers_change_and_type():
     assert [changes[0] for changes in history.changes.values()] == pytest.approx([0.01 / 0.25] * 2, rel=0.01)
 
 
+EPOCH = """
+import numpy as np, tensorflow as tf
+w, rows = tf.Variable(1.0, name="w"), np.ones((8, 4), np.float32)
+rows[5, 2] = -1
+
+@tf.function
+def epoch(rows):
+    for x in {source}:
+        with tf.GradientTape() as tape:
+            loss = w * tf.reduce_sum(tf.sqrt(x))
+        w.assign_sub(tape.gradient(loss, w))
+"""
+
+
+@pytest.mark.filterwarnings("ignore:The loss is not tested")
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("source", ["rows", "tf.data.Dataset.from_tensor_slices(rows)"])
+def test_a_compiled_loop_is_one_step_that_is_undone_and_replayed_up_to_its_fault(source, has_run):
+    names = run_plain(EPOCH.format(source=source) + "epoch(abs(rows))\n" * has_run)
+    out = run_watched("epoch(rows)", names)
+    assert "tf.sqrt(x)" in out.culprit and float(names["w"]) == 1 - 32 * has_run
+    assert run_watched("epoch(abs(rows))", names).steps == 1 and float(names["w"]) == -31 - 32 * has_run
+
+
 BY_HAND = """
 import tensorflow as tf
 w, saved = tf.Variable([1.0], name="w"), []

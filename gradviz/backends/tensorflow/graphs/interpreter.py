@@ -28,12 +28,13 @@ _SPENT = [None]  # in place of outputs that no op needs any more
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 _BRANCHES = {"If", "StatelessIf", "Case", "StatelessCase"}
 _LOOPS = {"While", "StatelessWhile"}
+_DATASET_LOOPS = {"ScanDataset", "ReduceDataset"}  # what AutoGraph makes of a `for` over a dataset
 _COPIES = {"Identity", "IdentityN", "LoopCond", "NextIteration", "RefIdentity"}
 
 
 def inner_graphs(op: Any) -> list[Any]:
     """List the graphs that an op calls, in the order in which it chooses among them."""
-    if op.type in _CALLS:
+    if op.type in _CALLS | _DATASET_LOOPS:
         named = [(op.get_attr("f").name, "_called_graph")]
     elif op.type in _LOOPS:
         named = [(op.get_attr(part).name, f"_{part}_graph") for part in ("cond", "body")]
@@ -44,6 +45,10 @@ def inner_graphs(op: Any) -> list[Any]:
     else:
         return []
     return [internals.called_graph(op, name, attribute) for name, attribute in named]
+
+
+def is_loop(op: Any) -> bool:
+    return op.type in _LOOPS | _DATASET_LOOPS
 
 
 def all_ops(graph: Any) -> Iterator[Any]:

@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradviz.backends.tensorflow import internals
+from gradviz.backends.tensorflow.graphs.interpreter import all_ops, inner_graphs
 from gradviz.backends.tensorflow.vocabulary import kind_of
 
 _DERIVATIVE_SCOPE = re.compile(r"(^|/)(gradient_tape|gradients(_\d+)?)/")
@@ -20,6 +22,16 @@ def is_named_as_derivative(op: Any) -> bool:
     A branch's inputs do not count, which are named after the tensors that it takes.
     """
     return op.type != "Placeholder" and bool(_DERIVATIVE_SCOPE.search(op.name))
+
+
+def is_derivative(op: Any) -> bool:
+    return is_named_as_derivative(op) or internals.is_of_a_pass(op)
+
+
+def holds_a_pass(op: Any) -> bool:
+    """Say whether a call, a branch or a loop takes a pass of its own, and is not just the derivative of another."""
+    inner = (each for graph in inner_graphs(op) for each in all_ops(graph))
+    return any(map(is_named_as_derivative, inner)) and not is_derivative(op)
 
 
 def writes_a_variable(op: Any) -> bool:

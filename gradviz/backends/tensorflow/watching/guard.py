@@ -213,7 +213,8 @@ class TensorFlowGuard:
             reading.untested = _LOSS_UNSEEN
         tally = tally_now(losses, scale, [])
         is_spoilt = not all(math.isfinite(value) for _, value in values_of(sums))
-        tally = replace(tally, bad_loss=tally.bad_loss or is_spoilt, bad_gradient=scale is not None)
+        bad_loss = tally.bad_loss or is_spoilt
+        tally = replace(tally, bad_loss=bad_loss, bad_gradient=scale is not None, runs=untapped.most_runs)
         self._passes.note_untapped(tally, call.weights)
         self._updates.note_written(call.written)
         if reading.bad_weight or reading.bad_loss:

@@ -10,11 +10,15 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from gradviz.backends.tensorflow import internals
-from gradviz.backends.tensorflow.graphs.interpreter import all_ops, inner_graphs
 from gradviz.backends.tensorflow.log_types import TfTensor
 from gradviz.backends.tensorflow.vocabulary import kind_of
-from gradviz.backends.tensorflow.watching.ancestry import ancestors, is_named_as_derivative, smooth_sources
+from gradviz.backends.tensorflow.watching.ancestry import (
+    ancestors,
+    holds_a_pass,
+    is_derivative,
+    is_named_as_derivative,
+    smooth_sources,
+)
 from gradviz.trace.roles import Role
 
 # A pass that goes through one of these reads its last operand or its result.
@@ -40,10 +44,10 @@ def loss_exits(graph: Any, weights: set[Any]) -> list[LossExit]:
     `weights` are the ops that give the handles of trainable variables.
     """
     ops = graph.get_operations()
-    if any(map(_holds_a_pass, ops)):
+    if any(map(holds_a_pass, ops)):  # its loss cannot be told from outside
         return []
     last = max((at for at, op in enumerate(ops) if is_named_as_derivative(op)), default=-1)
-    derivatives = set(filter(_is_derivative, ops[: last + 1]))
+    derivatives = set(filter(is_derivative, ops[: last + 1]))
     from_weights = set(weights)
     for op in ops:
         if not from_weights.isdisjoint(smooth_sources(op)):
@@ -68,10 +72,6 @@ def loss_exits(graph: Any, weights: set[Any]) -> list[LossExit]:
     return [] if read else found
 
 
-def _is_derivative(op: Any) -> bool:
-    return is_named_as_derivative(op) or internals.is_of_a_pass(op)
-
-
 def _was_not_differentiated(op: Any, unread: set[Any]) -> bool:
     """Say whether a pass through this op, whose result is unread, would have had to read an operand that is too."""
     return kind_of(op.type).role in _CURVED and op.inputs[-1].op in unread
@@ -83,12 +83,6 @@ def _accounts_for(sources: set[Any], read: Any, forward: set[Any]) -> bool:
     floats = (user for user in users if any(each.dtype.is_floating for each in user.outputs))
     bending = {user for user in floats if kind_of(user.type).role not in _STRAIGHT}
     return not bending or not bending.isdisjoint(sources)
-
-
-def _holds_a_pass(op: Any) -> bool:
-    """Say whether a call, a branch or a loop takes a pass of its own, whose loss cannot be told from outside."""
-    inner = (each for graph in inner_graphs(op) for each in all_ops(graph))
-    return any(map(is_named_as_derivative, inner)) and not _is_derivative(op)
 
 
 def _exits(graph: Any) -> list[LossExit]:

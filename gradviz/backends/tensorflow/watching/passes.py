@@ -110,6 +110,7 @@ class Passes:
         reading = self._reading
         names.note_asked(self._trained.values())
         passes = [(tap, tally) for tap, tally in self._tallies if tap.is_pass]
+        reading.compiled_updates = sum(tally.runs for _, tally in passes if tally.runs > 1) or 1
         if last_losses := {tap.replica: tally.loss for tap, tally in passes if tally.loss is not None}:
             reading.loss = sum(last_losses.values())
         if reading.is_sampled or reading.bad_loss or reading.bad_gradient or reading.bad_weight or reading.bad_state:

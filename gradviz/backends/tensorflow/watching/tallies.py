@@ -26,6 +26,7 @@ class Tally:
     scale: float | None = None  # of a dynamic loss scaler
     loss: float | None = None  # before that scaling
     norms: Sequence[float] = field(default_factory=list)  # of the gradients, which are still scaled
+    runs: int = 1
 
     @property
     def is_bad(self) -> bool:
@@ -75,7 +76,7 @@ def tally_of_vector(vector: Array, has_loss: bool) -> Tally | None:
     if not runs:
         return None
     bad_loss, bad_gradient, scale, loss, *norms = (each / runs for each in sums)
-    return Tally(bool(bad_loss), bool(bad_gradient), scale or None, loss if has_loss else None, norms)
+    return Tally(bool(bad_loss), bool(bad_gradient), scale or None, loss if has_loss else None, norms, int(runs))
 
 
 def _total(losses: Sequence[TfTensor]) -> Any:

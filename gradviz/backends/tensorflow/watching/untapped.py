@@ -16,14 +16,21 @@ from typing import Any
 import tensorflow as tf
 
 from gradviz.backends.tensorflow import internals, state
-from gradviz.backends.tensorflow.graphs.interpreter import all_ops, inner_graphs
+from gradviz.backends.tensorflow.graphs.interpreter import all_ops, inner_graphs, is_loop
 from gradviz.backends.tensorflow.log_types import TfTensor, TfVariable
 from gradviz.backends.tensorflow.vocabulary import kind_of
-from gradviz.backends.tensorflow.watching.ancestry import ancestors, is_named_as_derivative, writes_a_variable
+from gradviz.backends.tensorflow.watching.ancestry import (
+    ancestors,
+    holds_a_pass,
+    is_named_as_derivative,
+    writes_a_variable,
+)
 from gradviz.backends.tensorflow.watching.calls import GraphCall
 from gradviz.backends.tensorflow.watching.losses import LossExit, loss_exits
 from gradviz.backends.tensorflow.watching.tallies import float_tensors
 from gradviz.backends.tensorflow.watching.undo import values_of
+
+_RUNS_OF_A_LOOP = 1_000  # a replay goes no further, since nothing has counted them
 
 
 @dataclass(slots=True)
@@ -31,6 +38,7 @@ class UntappedPass:
     """What is known of a graph's pass for weights."""
 
     exits: list[LossExit]
+    most_runs: int  # in one call
     weights_at: list[int] = field(default_factory=list)  # among its inputs: those whose gradients `part` gives
     part: Any = None  # the part of the graph that computes them
 
@@ -86,7 +94,8 @@ def _read(call: GraphCall) -> UntappedPass | None:
     if not derivatives or not (call.weights or has_weights_shape):
         return None
     handles = {graph.inputs[at].op for at in weights}
-    found = UntappedPass(loss_exits(graph, handles))
+    is_in_loop = any(is_loop(op) and holds_a_pass(op) for op in all_ops(graph))
+    found = UntappedPass(loss_exits(graph, handles), _RUNS_OF_A_LOOP if is_in_loop else 1)
     nearest = {at: _gradient_into(graph.inputs[at], weight.shape, handles) for at, weight in weights.items()}
     gradients = {at: each for at, each in nearest.items() if each is not None}
     ops = set(ancestors([each.op for each in gradients.values()], with_order=True))
