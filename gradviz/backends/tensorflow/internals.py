@@ -238,6 +238,7 @@ def outside_forward_mode() -> Iterator[None]:
 tensor_id: Callable[[Any], int] = attrgetter("_id")
 dtype_number: Callable[[Any], int] = methodcaller("_datatype_enum")  # far quicker than `dtype`
 element_count: Callable[[Any], int] = methodcaller("_num_elements")
+handle_of: Callable[[Any], Any] = attrgetter("_handle")  # of a variable, past any hook on `handle`
 view_of: Callable[[Any], Array] = methodcaller("_numpy_internal")  # without a copy, in main memory
 
 
@@ -279,11 +280,6 @@ def first_copy(variable: TfVariable) -> Any:
 
 def all_copies(variable: TfVariable) -> list[Any]:
     return _copies_in(distribute_utils.value_container(variable))
-
-
-def handle_of(variable: TfVariable) -> Any:
-    """Get a variable's handle without calling a hook on `handle`."""
-    return variable._handle
 
 
 def read_all(variables: list[TfVariable]) -> list[Any]:

@@ -172,11 +172,11 @@ class TensorFlowGuard:
             self._snapshot.end_set_up()
         if not has_pass and call.weights and (taps or self._updates.is_expected):
             reading.note_update()
-        self._snapshot.keep(call.written)
+        before = self._snapshot.keep(call.written)
         inputs = self._batches.relayed_inputs(call) if has_pass else call.inputs
         run = partial(self._run, original, call, inputs, len(tensor_inputs))
         if untapped is not None:
-            result = self._run_untapped(run, call, untapped)
+            result = self._run_untapped(run, call, untapped, before)
         else:
             result = run()
             self._updates.note_written(call.written if self._trains else [])
@@ -201,10 +201,12 @@ class TensorFlowGuard:
             self._matrices.read_outlets(call)
         return result
 
-    def _run_untapped(self, run: Callable[[], Any], call: GraphCall, untapped: UntappedPass) -> Any:
+    def _run_untapped(
+        self, run: Callable[[], Any], call: GraphCall, untapped: UntappedPass, before: list[tuple[Any, Any]]
+    ) -> Any:
         """Run a graph whose pass has no taps. Its gradients are computed aside, for a sample or a bad step."""
         reading = self._reading
-        before, sums = values_of(call.written), untapped.loss_sums(call)
+        sums = untapped.loss_sums(call)
         if reading.is_sampled:
             self._passes.note_aside(untapped.gradients(call), is_bad_step=False)
         result = run()

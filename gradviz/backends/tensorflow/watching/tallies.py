@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.log_types import TfTensor
 from gradviz.backends.tensorflow.measure import Meter
 from gradviz.trace.stats import Array
 
+_MEASURABLE = (internals.EagerTensor, tf.IndexedSlices)
 _HEAD = 5  # a graph's tally is one vector: this many numbers, and then the norms
 
 
@@ -41,7 +43,7 @@ def tally_now(losses: Sequence[TfTensor], scale: Any, gradients: Sequence[TfTens
     """Measure eager tensors. Of those on an accelerator only the norms are fetched, all together."""
     meter = Meter(fetches_small=False)
     measured = [
-        meter.of_gradient(each if isinstance(each, tf.IndexedSlices) else tf.convert_to_tensor(each))
+        meter.of_gradient(each if type(each) in _MEASURABLE else tf.convert_to_tensor(each))
         for each in (*losses, *gradients)
     ]
     norms = [stats.norm if stats else 0.0 for stats in measured]
@@ -50,7 +52,7 @@ def tally_now(losses: Sequence[TfTensor], scale: Any, gradients: Sequence[TfTens
         bad_loss=not all(map(math.isfinite, of_losses)),
         bad_gradient=not all(map(math.isfinite, of_gradients)),
         scale=None if scale is None else float(scale) or None,
-        loss=float(_total(losses)) if losses else None,
+        loss=sum(float(_mean(loss)) for loss in losses) if losses else None,
         norms=of_gradients,
     )
 
@@ -58,7 +60,8 @@ def tally_now(losses: Sequence[TfTensor], scale: Any, gradients: Sequence[TfTens
 def tally_in_graph(losses: Sequence[TfTensor], scale: Any, gradients: Sequence[TfTensor], with_norms: bool) -> TfTensor:
     """Build the ops that compute a tally as a vector, to which further runs can be added."""
     elements = [_elements(gradient) for gradient in gradients]
-    head = [1.0, _any_bad(map(_elements, losses)), _any_bad(elements), 0.0 if scale is None else scale, _total(losses)]
+    total = sum(tf.cast(_mean(loss), tf.float32) for loss in losses)
+    head = [1.0, _any_bad(map(_elements, losses)), _any_bad(elements), 0.0 if scale is None else scale, total]
     parts = [tf.stack([tf.cast(number, tf.float32) for number in head])]
     if with_norms and elements:
         parts.append(tf.sqrt(2 * tf.stack([tf.cast(tf.nn.l2_loss(each), tf.float32) for each in elements])))
@@ -79,9 +82,10 @@ def tally_of_vector(vector: Array, has_loss: bool) -> Tally | None:
     return Tally(bool(bad_loss), bool(bad_gradient), scale or None, loss if has_loss else None, norms, int(runs))
 
 
-def _total(losses: Sequence[TfTensor]) -> Any:
-    """Give one number for the losses of a pass. One that has a value for each example counts with its mean."""
-    return sum(tf.cast(tf.reduce_mean(_elements(loss)), tf.float32) for loss in losses)
+def _mean(loss: TfTensor) -> TfTensor:
+    """Give one number for a loss, which may have a value for each example."""
+    loss = _elements(loss)
+    return loss if loss.shape.rank == 0 else tf.reduce_mean(loss)
 
 
 def _elements(gradient: TfTensor) -> TfTensor:
