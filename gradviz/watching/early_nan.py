@@ -14,10 +14,28 @@ from typing import Any
 
 import numpy as np
 
+from gradviz.backends.allocators import is_out_of_memory
+from gradviz.record.backend import Guard
+from gradviz.record.readings import Reading, StepCall
 from gradviz.record.rehearsal.objects.kinds import kind_of
 from gradviz.record.source.files import is_top_level
+from gradviz.watching.bad_step import BadStep
 
 _NAN_IN_A_MESSAGE = re.compile(r"\bnans?\b", re.IGNORECASE)
+
+
+def note_early_nan(reading: Reading, call: StepCall, error: BaseException | None, guard: Guard) -> None:
+    """Add such a NaN to a reading that has no fault, given what the step raised.
+
+    Among several workers it is left alone, since the others are waiting in their pass and cannot agree to stop.
+    """
+    if not isinstance(error, Exception) or isinstance(error, BadStep) or is_out_of_memory(error):
+        error = None
+    if (reading.has_pass and error is None) or guard.team() is not None:
+        return
+    reading.bad_loss = not reading.has_pass and call.bad_loss() is not None
+    if error is not None and (_was_raised_beside_nan(error) or (_is_about_nan(error) and not reading.has_pass)):
+        reading.nan_error = error
 
 
 def is_bad_loss(value: Any) -> bool:
@@ -27,12 +45,12 @@ def is_bad_loss(value: Any) -> bool:
     return False
 
 
-def is_about_nan(error: BaseException) -> bool:
+def _is_about_nan(error: BaseException) -> bool:
     """Say whether the exception speaks of a NaN, which is all that compiled code leaves of one."""
     return bool(_NAN_IN_A_MESSAGE.search(str(error)))
 
 
-def was_raised_beside_nan(error: BaseException) -> bool:
+def _was_raised_beside_nan(error: BaseException) -> bool:
     """Say whether a tensor among the variables of the function that raised holds a NaN."""
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     if not frames or is_top_level(frames[-1].f_code):

@@ -23,7 +23,10 @@ from gradviz.record.source.names import names_seen_by
 from gradviz.record.source.running_loops import Loop
 from gradviz.watching.early_nan import is_bad_loss
 
-_NO_SOURCE = "The source of its loop is missing, or was edited after it was loaded: load it anew, and watch again."
+_NO_SOURCE = (
+    "Its loop cannot run by itself, since it awaits, or its source is missing or was edited after it was loaded: "
+    "load it anew, or put the step in a function for gradviz.watch."
+)
 
 
 class Iterations:

@@ -8,24 +8,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gradviz.backends import imported_watching
 from gradviz.backends.allocators import is_out_of_memory
 from gradviz.errors import UsageError
-from gradviz.record.backend import Guard, Team, Watching
+from gradviz.record.backend import Guard, Team
 from gradviz.record.cpython import interrupts
 from gradviz.record.overseer import OVERSEER, unwatched
 from gradviz.record.readings import Abort, Reading, StepCall, StepListener
 from gradviz.record.rehearsal.state import HostRandomness
-from gradviz.record.request import Deferred, evaluated
 from gradviz.record.run import is_checking
 from gradviz.render.history import history_svg
 from gradviz.trace.model import Incident
 from gradviz.trace.privacy import Redactor
 from gradviz.watching.alerts import Alerts
 from gradviz.watching.bad_step import BadStep
-from gradviz.watching.early_nan import is_about_nan, is_bad_loss, was_raised_beside_nan
+from gradviz.watching.early_nan import is_bad_loss, note_early_nan
 from gradviz.watching.faults import Faults
 from gradviz.watching.feeds import Feeds, Mark
+from gradviz.watching.guards import Guards
 from gradviz.watching.live import LivePlot, show_in_notebook
 from gradviz.watching.replay import note_on_bad_weights, replay
 from gradviz.watching.samples import Samples
@@ -50,7 +49,7 @@ class _Running:
     is_other_code: bool
     randomness: HostRandomness = field(default_factory=HostRandomness)
     guarded: ExitStack = field(default_factory=ExitStack)
-    readings: dict[Watching, Reading] = field(default_factory=dict)
+    readings: dict[Guard, Reading] = field(default_factory=dict)
     feeds: Mark = field(init=False)
     bad: _Bad | None = None
 
@@ -78,16 +77,13 @@ class Steps:
         self.samples = samples = Samples()
         self.plot = LivePlot(lambda: history_svg(samples.history()))  # it may outlive the guards, and their models
         self._wrt = wrt
-        # The code may yet have to build what a deferred `wrt` names, so the guards get it after the first step.
-        self._is_wrt_due = isinstance(wrt, Deferred)
         self._every = every
         self._path = path
         self._gradients_wait = False  # no update was seen since the last pass
         self._last_number = 0  # of the step before
         self._numbers_repeat = False  # a trainer gives one number to all calls that lead to an update
         self._running: _Running | None = None
-        self._guards: dict[Watching, Guard] = {}
-        self._in_use: set[Watching] = set()  # the frameworks that have taken a gradient
+        self._guards = Guards(wrt, self._names)
         self._feeds = Feeds()
         self._faults = Faults()
         self._alerts = Alerts(self.samples)
@@ -124,20 +120,17 @@ class Steps:
         """
         self._running = running = _Running(call, listener, is_other_code)
         running.feeds = self._feeds.mark(call, running.guarded)
-        running.guarded.callback(self._excuse_lack_of_memory, running.readings)
+        running.guarded.callback(_excuse_lack_of_memory, running.readings)
         self.guard_new_frameworks()
 
     def guard_new_frameworks(self) -> None:
         """Give the running step the guard of each framework that it may train in, if it has none yet."""
         if (running := self._running) is None:
             return
-        is_known = self._in_use and not running.is_other_code
-        for watching in [each for each in self._guards if each in self._in_use] if is_known else imported_watching():
-            if watching not in self._guards:
-                self._guards[watching] = watching.make_guard(None if self._is_wrt_due else self._wrt, self._names)
-            if watching not in running.readings:
-                reading = running.readings[watching] = Reading(self._is_sample_due(), running.listener, self.count)
-                running.guarded.enter_context(self._guards[watching].around(running.call, reading))
+        for guard in self._guards.for_step(running.is_other_code):
+            if guard not in running.readings:
+                reading = running.readings[guard] = Reading(self._is_sample_due(), running.listener, self.count)
+                running.guarded.enter_context(guard.around(running.call, reading))
 
     def correct_count(self, number: int) -> None:
         """Give the next step this number, since it has turned out that more or fewer have run than were counted."""
@@ -161,8 +154,10 @@ class Steps:
         with ExitStack() as unless_bad:
             unless_bad.callback(self.let_go)
             running.take_down_guards(error)
-            self._look_for_early_nan(running, error)
-            is_other_error = isinstance(error, Exception) and not any(map(self._faults.of, running.readings.values()))
+            if not running.is_other_code and not self._has_fault(running):
+                for guard in self._guards.in_use(running.readings)[:1]:
+                    note_early_nan(running.readings[guard], running.call, error, guard)
+            is_other_error = isinstance(error, Exception) and not self._has_fault(running)
             if not is_other_error and not isinstance(error, UsageError):
                 self._judge(running)
             if running.bad is None:
@@ -199,39 +194,26 @@ class Steps:
         running, self._running = self._running, None
         if running is not None:
             running.take_down_guards()
-            for watching in running.readings:
-                self._guards[watching].accept()
+            for guard in running.readings:
+                guard.accept()
 
     def _is_sample_due(self) -> bool:
         """Say whether the count has reached a multiple of `every`. A trainer's count may leap over it."""
         return self.count % self._every == 0 or self.count // self._every != self._last_number // self._every
 
-    def _look_for_early_nan(self, running: _Running, error: BaseException | None) -> None:
-        """Add to the reading a NaN that ended the step before a guard could see it.
-
-        Among several workers that is left alone, since the others are waiting in their pass and cannot agree to stop.
-        """
-        watching = next((each for each in running.readings if each in self._in_use), None)
-        if watching is None or running.is_other_code or any(map(self._faults.of, running.readings.values())):
-            return
-        reading = running.readings[watching]
-        has_raised = isinstance(error, Exception) and not isinstance(error, BadStep) and not is_out_of_memory(error)
-        if (reading.has_pass and not has_raised) or self._guards[watching].team() is not None:
-            return
-        reading.bad_loss = not reading.has_pass and running.call.bad_loss() is not None
-        if error and has_raised and (was_raised_beside_nan(error) or (is_about_nan(error) and not reading.has_pass)):
-            reading.nan_error = error
+    def _has_fault(self, running: _Running) -> bool:
+        return any(map(self._faults.of, running.readings.values()))
 
     def _judge(self, running: _Running) -> None:
         """Count the step and add it to the history. If it went bad, on this worker or another, set `running.bad`."""
         step, trained = self.count, self._trained_in(running)
-        self._count(running, [running.readings[watching] for watching in trained])
+        self._count(running, [running.readings[guard] for guard in trained])
         if not trained:
             if running.is_call:
-                self._alerts.note_no_pass(has_seen_one=bool(self._in_use))
+                self._alerts.note_no_pass(has_seen_one=self._guards.has_seen_pass)
             return
-        self._in_use.update(trained)
-        reading, team = running.readings[trained[0]], self._guards[trained[0]].team()
+        self._guards.note_use(trained)
+        reading, team = running.readings[trained[0]], trained[0].team()
         fault = self._faults.of(reading)
         self._faults.count(reading)
         if anyone_is_bad(team, fault is not None):
@@ -239,22 +221,24 @@ class Steps:
                 self.samples.add(step, reading)
                 self.plot.refresh()
             running.bad = _Bad(step, fault, reading, team)
-        elif self._is_wrt_due:
-            self._give_wrt_to_guards()
+        elif self._guards.is_wrt_due:
+            self.let_go()
+            self._guards.give_wrt()
         else:
             if self._is_whole_sample(running, reading):
                 self.samples.add(step, reading)
                 self.plot.note_sample()
             self._alerts.note(step, reading, running.call)
 
-    def _trained_in(self, running: _Running) -> list[Watching]:
-        """List the frameworks in which the step went bad, and then those in which it took a pass or a late update."""
-        readings = running.readings
-        bad = [
-            key for key, each in readings.items() if self._faults.of(each) and (each.has_pass or key in self._in_use)
-        ]
-        active = (key for key, each in readings.items() if each.has_pass or (each.has_update and self._gradients_wait))
-        return [*bad, *(key for key in active if key not in bad)]
+    def _trained_in(self, running: _Running) -> list[Guard]:
+        """List the guards of the frameworks in which the step trained, the one with a fault first."""
+        trained = [guard for guard, reading in running.readings.items() if self._has_trained(reading)]
+        return sorted(trained, key=lambda guard: self._faults.of(running.readings[guard]) is None)
+
+    def _has_trained(self, reading: Reading) -> bool:
+        """Say whether the step took a pass, was kept from it by a NaN, or applied the gradients of earlier steps."""
+        met_nan = reading.bad_loss or reading.nan_error is not None
+        return reading.has_pass or met_nan or (reading.has_update and self._gradients_wait)
 
     def _count(self, running: _Running, trained: list[Reading]) -> None:
         """Count the step. Every call has a number; of a loop's iterations, only those that make an update."""
@@ -273,16 +257,9 @@ class Steps:
         is_whole = not reading.only_accumulates or (running.is_call and not self._numbers_repeat)
         return reading.is_sampled and reading.has_pass and is_whole and not reading.bad_gradient
 
-    def _give_wrt_to_guards(self) -> None:
-        """Make the guards anew, now that `wrt` can be evaluated."""
-        self.let_go()
-        self._is_wrt_due = False
-        wrt = evaluated(self._wrt)
-        self._guards = {watching: watching.make_guard(wrt, self._names) for watching in self._guards}
-
     def _undo(self, running: _Running) -> None:
-        for watching in self._in_use.intersection(running.readings):
-            self._guards[watching].undo(running.call)
+        for guard in self._guards.in_use(running.readings):
+            guard.undo(running.call)
         running.call.go_back()
         running.randomness.restore()
 
@@ -312,12 +289,12 @@ class Steps:
                 bad_step.add_note(Redactor()(f"The report could not be saved: {error}"))
         show_in_notebook(bad_step)
 
-    def _excuse_lack_of_memory(self, readings: dict[Watching, Reading]) -> None:
-        """Leave a backward pass that ran out of memory to the code, which may catch that and try a smaller batch.
 
-        Among several workers it stays a bad step, since they must all stop together.
-        """
-        for watching, reading in readings.items():
-            error = reading.backward_error
-            if error is not None and is_out_of_memory(error) and self._guards[watching].team() is None:
-                reading.backward_error = None
+def _excuse_lack_of_memory(readings: dict[Guard, Reading]) -> None:
+    """Leave a backward pass that ran out of memory to the code, which may catch that and try a smaller batch.
+
+    Among several workers it stays a bad step, since they must all stop together.
+    """
+    for guard, reading in readings.items():
+        if reading.backward_error is not None and is_out_of_memory(reading.backward_error) and guard.team() is None:
+            reading.backward_error = None
