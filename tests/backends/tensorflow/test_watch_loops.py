@@ -64,6 +64,35 @@ def test_samples_hold_the_loss_and_each_layers_change_and_type():
     assert [changes[0] for changes in history.changes.values()] == pytest.approx([0.01 / 0.25] * 2, rel=0.01)
 
 
+SUMMED = """
+import keras, tensorflow as tf
+w, total, optimizer = tf.Variable(1.0, name="w"), tf.Variable(0.0), keras.optimizers.SGD(1.0)
+
+{decorator}
+def add(x):
+    with tf.GradientTape() as tape:
+        loss = w * tf.sqrt(x)
+    total.assign_add(tape.gradient(loss, w))
+
+{decorator}
+def apply():
+    optimizer.apply([total.read_value()], [w])
+    total.assign(0.0)
+
+for i, x in enumerate([1.0] * 7 + [-1.0]):
+    add(tf.constant(x))
+    if i % 2:
+        apply()
+"""
+
+
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_adding_gradients_to_a_variable_is_no_update(mode):
+    out = run_watched(SUMMED.format(decorator=DECORATORS[mode]))
+    assert out.bad_step.step == 3 and "tf.sqrt(x)" in out.culprit
+    assert (float(out.names["w"]), float(out.names["total"])) == (-5, 1)
+
+
 EPOCH = """
 import numpy as np, tensorflow as tf
 w, rows = tf.Variable(1.0, name="w"), np.ones((8, 4), np.float32)

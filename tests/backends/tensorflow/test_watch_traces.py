@@ -65,6 +65,7 @@ def test_seeded_ops_go_on_through_a_smaller_last_batch_and_from_fit_to_fit(libra
         def __init__(self):
             super().__init__()
             self.dense = library.layers.Dense(1)
+            self.built = True  # Keras 3.8 cannot build a model from inputs with a None
 
         def call(self, inputs):
             return self.dense(tf.nn.dropout(inputs["x"], 0.3))

@@ -170,7 +170,7 @@ class TensorFlowGuard:
         has_pass = untapped is not None or any(tap.is_pass for tap in taps)
         if has_pass or taps:
             self._snapshot.end_set_up()
-        if not has_pass and call.weights and (taps or self._updates.is_expected):
+        if not has_pass and (taps or self._updates.is_expected) and self._updates.is_update(call.weights):
             reading.note_update()
         before = self._snapshot.keep(call.written)
         inputs = self._batches.relayed_inputs(call) if has_pass else call.inputs

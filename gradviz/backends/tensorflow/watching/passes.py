@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from gradviz.backends.tensorflow.watching.calls import GraphCall
 from gradviz.backends.tensorflow.watching.naming import VariableNames
 from gradviz.backends.tensorflow.watching.outlets import read_outlet, write_outlet
 from gradviz.backends.tensorflow.watching.tallies import Tally, empty_vector, tally_now, tally_of_vector
+from gradviz.backends.tensorflow.watching.undo import key_of
 from gradviz.record.readings import Reading
 
 _SMALL_NORM = 200  # its square fits half precision
@@ -38,14 +39,14 @@ class Passes:
     def __init__(self) -> None:
         self._reading = Reading(False)
         self._tallies: list[tuple[GradientTap, Tally]] = []
-        self._trained: dict[int, TfVariable] = {}
+        self._trained: dict[int, TfVariable] = {}  # by key
         self._has_new_pass = False
         self.strategy: Any = None  # of the last pass
 
     @property
-    def trained(self) -> list[TfVariable]:
-        """The variables that have had a gradient in this step."""
-        return list(self._trained.values())
+    def trained(self) -> Mapping[int, TfVariable]:
+        """The variables that have had a gradient in this step, by `key_of`."""
+        return self._trained
 
     def begin_step(self, reading: Reading) -> None:
         self._reading = reading
@@ -117,7 +118,7 @@ class Passes:
             reading.norms = _norms(passes, names)
 
     def _note_trained(self, variables: Sequence[TfVariable]) -> None:
-        self._trained.update({id(variable): variable for variable in variables})
+        self._trained.update({key_of(variable): variable for variable in variables})
 
 
 def _norms(passes: Sequence[tuple[GradientTap, Tally]], names: VariableNames) -> dict[str, float | None]:

@@ -27,7 +27,7 @@ class Snapshot:
         """Hook one step. It will probably use the variables of the last, and one op for all is far quicker."""
         self._newest = internals.next_tensor_id()
         likely = [variable for each in self._used.values() if (variable := each()) is not None]
-        self._read_ahead = {_key(variable): value for variable, value in values_of(likely)}
+        self._read_ahead = {key_of(variable): value for variable, value in values_of(likely)}
         self._used = used = {}
         owner, name = internals.VARIABLE_HANDLE
         hooked = patches.guard(getattr(owner, name).fget, self._handle)
@@ -46,12 +46,12 @@ class Snapshot:
 
     def before(self, variable: TfVariable) -> TfTensor | None:
         """Give a variable's value from before the step. None if nothing can have written it since."""
-        return self._saved.get(_key(variable), (None, None))[1]
+        return self._saved.get(key_of(variable), (None, None))[1]
 
     def keep(self, variables: Iterable[TfVariable]) -> list[tuple[TfVariable, TfTensor]]:
         """Save the variables that a graph is about to write, and give their values of now."""
         pairs = values_of(variables)
-        self._saved.update({key: pair for pair in pairs if self._is_wanted(key := _key(pair[0]))})
+        self._saved.update({key: pair for pair in pairs if self._is_wanted(key := key_of(pair[0]))})
         return pairs
 
     def restore(self) -> None:
@@ -95,5 +95,6 @@ def values_of(variables: Iterable[TfVariable]) -> list[tuple[TfVariable, TfTenso
     ]
 
 
-def _key(variable: TfVariable) -> int:
+def key_of(variable: TfVariable) -> int:
+    """Identify a variable by its handle, which the objects that stand for it share."""
     return internals.tensor_id(internals.handle_of(variable))

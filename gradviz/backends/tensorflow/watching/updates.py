@@ -17,7 +17,7 @@ from gradviz.backends.tensorflow.log_types import TfTensor, TfVariable
 from gradviz.backends.tensorflow.measure import Meter, array_of, distances
 from gradviz.backends.tensorflow.watching.naming import VariableNames
 from gradviz.backends.tensorflow.watching.passes import Passes
-from gradviz.backends.tensorflow.watching.undo import Snapshot, values_of
+from gradviz.backends.tensorflow.watching.undo import Snapshot, key_of, values_of
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.readings import Reading
 
@@ -39,12 +39,18 @@ class Updates:
         self._has_updated = False  # in this step
         self._has_ever_updated = False
         self._gradients_wait = False  # an earlier step has left them for an update
+        self._waiting: set[int] = set()  # the keys of their variables
         self._depth = 0
 
     @property
     def is_expected(self) -> bool:
         """Whether there are gradients to apply, so that a write to a weight is an update and no set-up."""
         return self._reading.has_pass or self._gradients_wait
+
+    def is_update(self, written: Sequence[TfVariable]) -> bool:
+        """Say whether a write moves a weight that has a gradient. A variable that sums gradients is trainable too."""
+        trained, keys = self._passes.trained, (key_of(variable) for variable in written if variable.trainable)
+        return any(key in trained or key in self._waiting or not (trained or self._waiting) for key in keys)
 
     def install(self, patches: Patches, reading: Reading) -> None:
         self._reading, self._has_updated = reading, False
@@ -66,7 +72,8 @@ class Updates:
         """Look at what an update has just written: weights, and the optimizer's state, which has their shapes."""
         if not (tested := [variable for variable in variables if variable.trainable]):
             return
-        self._has_updated = self._has_ever_updated = True
+        if self.is_update(tested):
+            self._has_updated = self._has_ever_updated = True
         if not self._passes.are_small():  # else the state cannot overflow
             shapes = set(map(internals.declared_shape, tested))
             tested = [variable for variable in variables if internals.declared_shape(variable) in shapes]
@@ -91,8 +98,9 @@ class Updates:
 
     def fill_in(self) -> None:
         """Finish the reading of a step that trains."""
-        reading, trained = self._reading, self._passes.trained
+        reading, trained = self._reading, self._passes.trained.values()
         self._gradients_wait = not self._has_updated
+        self._waiting = self._waiting.union(self._passes.trained) if self._gradients_wait else set()
         if not self._has_updated:  # an update by raw ops passes no hook
             reading.bad_weight |= bool(self._spoiled([v for v in trained if self._snapshot.before(v) is not None]))
         reading.bad_weight &= not (reading.bad_loss or (reading.bad_gradient and reading.loss_scale is None))
@@ -120,7 +128,7 @@ class Updates:
         """Take a write to a weight after a pass for an update, as in a hand-written optimizer."""
         if self._depth or not (self.is_expected and variable.trainable and tf.executing_eagerly()):
             return original(variable, *args, **kwargs)
-        if not self._has_updated:
+        if not self._has_updated and self.is_update([variable]):
             self._reading.note_update()
         result = self._as_one_update(partial(original, variable, *args, **kwargs))
         self.note_written([variable])
