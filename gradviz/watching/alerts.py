@@ -15,6 +15,7 @@ from gradviz.trace.stats import SINGULAR_ERROR, epsilon_of
 from gradviz.watching.samples import Sample, Samples
 from gradviz.watching.trends.idleness import IDLE_SAMPLES, Idle, Idleness
 from gradviz.watching.trends.leaps import Leap, Leaps
+from gradviz.watching.trends.restarts import Restarts
 from gradviz.watching.trends.standstills import Standstills
 from gradviz.watching.warning import warn
 
@@ -41,7 +42,10 @@ class Alerts:
         self._samples = samples
         self._last_step = -1
         self._last_sample: Sample | None = None
-        self._loops: dict[object, _Loop] = defaultdict(_Loop)  # by the step's code
+        self._steps_seen = 0
+        self._loop_numbers: dict[object, int] = {}  # by the step's code
+        self._loops: dict[int, _Loop] = defaultdict(_Loop)
+        self._restarts: dict[int, Restarts] = defaultdict(Restarts)
         self._idleness = Idleness()
         self._best_conditions: dict[str, float] = {}
         self._warned: set[tuple[str, str]] = set()
@@ -51,23 +55,24 @@ class Alerts:
         """Take a good step, after its sample was kept. Of several batches with one number, the first loss counts."""
         if reading.untested and self._new("untested", [reading.untested]):
             warn(reading.untested)
-        if step < self._last_step:  # a trainer has begun another run, perhaps of another model
-            self._loops.clear()
-            self._best_conditions.clear()
-            self._idleness = Idleness()
+        which = self._number_of_loop(call)
+        if step < self._last_step or (reading.is_sampled and self._restarts[which].note(call.names())):
+            self._begin_another_run()
         self._note_matrices(step, reading)
         if reading.bad_gradient or not reading.has_pass:  # a loss scaler skips it, or it only updates
             return
         is_new, self._last_step = step != self._last_step, step
-        code = getattr(without_partials(call.function), "__code__", None)
-        loop = self._loops[code]
+        loop = self._loops[which]
         sample = self._samples.last_before(step + 1)
         if reading.norms and sample and sample.step == step and sample is not self._last_sample:
             self._last_sample = sample
-            self._warn_of_idleness(step, self._idleness.note(step, reading, code))
+            self._warn_of_idleness(step, self._idleness.note(step, reading, which))
             self._warn_of_standstill(step, loop.standstills.note(sample))
         if is_new and reading.loss is not None and (leap := loop.leaps.note(step, reading.loss)):
-            self._warn_of_leap(step, leap)
+            if self._restarts[which].note(call.names()):  # since the last sample
+                self._begin_another_run()
+            else:
+                self._warn_of_leap(step, leap)
 
     def note_no_pass(self, has_seen_one: bool) -> None:
         """Count a call that took no gradient, and warn if the first several all took none."""
@@ -77,6 +82,18 @@ class Alerts:
                 f"The watched function has taken no gradient that gradviz can see in {_STEPS_WITHOUT_PASS} calls, so "
                 "nothing is being watched: pass the function that computes the loss and differentiates it."
             )
+
+    def _number_of_loop(self, call: StepCall) -> int:
+        """Count a step, and tell its loop by its code. The first may be the whole program, and joins the second."""
+        self._steps_seen += 1
+        code = getattr(without_partials(call.function), "__code__", None)
+        return self._loop_numbers.setdefault(code, len(self._loop_numbers) if self._steps_seen > 2 else 0)
+
+    def _begin_another_run(self) -> None:
+        """Forget the trends, since a trainer counts from 0 again or the loop has a new optimizer."""
+        self._loops.clear()
+        self._best_conditions.clear()
+        self._idleness = Idleness()
 
     def _note_matrices(self, step: int, reading: Reading) -> None:
         """Warn of a matrix that is drifting toward singular."""

@@ -75,6 +75,8 @@ HEALTHY = {
     + loop("optimizer = Adam(model[4].parameters(), 0.001)", loss="50 + F.cross_entropy(model(x), y)", steps=350),
     "another loop that leaves a layer out": loop(steps=100)
     + loop(loss="F.mse_loss(model[:3](x), x[:, :32])", steps=400),
+    "a sweep that makes a new model": "for rate in (0.05, 1e-5):\n"
+    + indent(loop("model = nn.Linear(64, 10)\noptimizer = Adam(model.parameters(), rate)", steps=210), "    "),
     "a GAN": loop(
         """
         maker = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 64), nn.Sigmoid())
@@ -117,6 +119,14 @@ FAULTY = {
         loop(before="if step == 60: model[2].bias.data -= 100", steps=400),
         r"By step 100, `0` \(Linear\) and `2` \(Linear\) had died",
     ),
+    "a layer dies before the second sample": (
+        loop(before="if step == 3: model[2].bias.data -= 100", steps=260),
+        r"By step 50, `0` \(Linear\) and `2` \(Linear\) had died",
+    ),
+    "the rate is set to zero early": (
+        loop(before="if step == 100: set_rate(0.0)", steps=260),
+        "By step 100, .* had stopped moving",
+    ),
     "a branch is multiplied by zero": (
         loop("extra = nn.Linear(64, 10)", loss="F.cross_entropy(model(x) + 0 * extra(x), y)", steps=260),
         r"`extra.weight` and `extra.bias` had only zero gradients",
@@ -134,8 +144,10 @@ FOR_EVERY_COMMIT = {
     "another loss in the same loop",
     "another loop that leaves a layer out",
     "a GAN",
+    "a sweep that makes a new model",
     "a critic, whose last bias cancels",
     "the labels are shuffled",
+    "a layer dies before the second sample",
     "one group's rate is set to zero",
     "a layer is pushed below its ReLU",
 }
