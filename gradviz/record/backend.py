@@ -140,6 +140,10 @@ class Answers(ABC):
         """Say whether a step belongs to an optimizer that only computes an update, which the code must apply."""
         return False
 
+    def is_thrown_away(self, new_weight: Value, record: PassRecord) -> bool:
+        """Say whether the source shows that nothing after the code could get at a pass's new weight."""
+        return False
+
     def release_graph(self, records: Sequence[PassRecord]) -> None:  # noqa: B027
         """Let go of the code's own autograd graph, after taking gradviz's pass on it. Called outside `reading`."""
 

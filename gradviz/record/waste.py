@@ -17,7 +17,10 @@ _USES = frozenset({Role.EXIT, Role.ASSIGN, Role.HOST_CALL, Role.EXCHANGE})
 
 
 def note_waste(answers: Answers, records: Sequence[PassRecord]) -> None:
-    """Note what the first round of each loop has wasted. The last one's results may be meant for code that follows."""
+    """Note what the first round of each loop has wasted.
+
+    The results of a last or only round may be meant for code that follows, unless the source says otherwise.
+    """
     log = answers.log
     updated = {holder for update in log.updates for holder in update.holders if holder.is_variable}
     rounds: dict[object, list[PassRecord]] = {}
@@ -25,11 +28,12 @@ def note_waste(answers: Answers, records: Sequence[PassRecord]) -> None:
         if record.by_user and record.sources and updated.isdisjoint(record.sources):
             rounds.setdefault(record.stack.frames, []).append(record)
     for record, *later in rounds.values():
-        if not later or log.tensor_of is None:
+        if log.tensor_of is None:
             continue
         if new_weights := _new_weights(log, record):
-            record.dropped = [] if _is_used(answers, record, new_weights) else new_weights
-        elif not log.updates and answers.run.loops.has_idle_optimizer:
+            if later or answers.is_thrown_away(new_weights[0], record):
+                record.dropped = [] if _is_used(answers, record, new_weights) else new_weights
+        elif later and not log.updates and answers.run.loops.has_idle_optimizer:
             record.is_wasted = not _is_read(answers, record)
 
 
