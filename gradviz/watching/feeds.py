@@ -174,7 +174,14 @@ def _variables_in(reached: Sequence[Reached], roots: Sequence[object]) -> Iterat
             table = thing if cls is dict else attributes_of(thing)
             # A library's flags follow state that is not wound back, so only those count that the step's code names.
             is_open = cls in (dict, SimpleNamespace) or is_users_class(cls)
-            yield from (_item(table, key) for key in list(islice(table, LONG)) if is_open or key in named)
+            own = set(islice(table, LONG)) - _set_by_libraries(cls) if is_open else set()
+            yield from (_item(table, key) for key in list(islice(table, LONG)) if key in own or key in named)
+
+
+def _set_by_libraries(cls: type) -> set[str]:
+    """Name what the libraries' classes among its bases may set up for themselves, such as a Keras layer's `built`."""
+    starts = (vars(base).get("__init__") for base in cls.__mro__ if not is_users_class(base))
+    return {name for start in starts if type(start) is FunctionType for name in start.__code__.co_names}
 
 
 def _with_items(variables: Iterable[Reference], in_reach: set[int]) -> Iterator[Reference]:

@@ -116,3 +116,28 @@ def test_an_update_by_hand_after_several_passes_is_one_step(mode):
     out = run_watched(BY_HAND.format(decorator=DECORATORS[mode]))
     assert out.bad_step.step == 3 and "tf.norm(total)" in out.culprit
     assert out.names["saved"] == [0, -1, -2] and out.names["w"].numpy().tolist() == [-2]
+
+
+UNBUILT = """
+import keras, tensorflow as tf
+
+class Root(keras.layers.Layer):
+    def build(self, shape):
+        self.gain = self.add_weight(shape=(), initializer="ones")
+
+    def call(self, x):
+        return keras.ops.sqrt(x * self.gain)
+
+model, optimizer = keras.Sequential([Root()]), keras.optimizers.SGD()
+
+@tf.function
+def step(x):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(model(x))
+    optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+"""
+
+
+def test_a_bad_step_that_builds_the_model_is_replayed_on_the_built_one():
+    out = run_watched("for x in [-1.0, 1.0]:\n    step(tf.constant([[x]]))", run_plain(UNBUILT))
+    assert "keras.ops.sqrt" in out.culprit and out.names["model"].get_weights() == [1]
