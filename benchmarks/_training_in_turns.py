@@ -145,10 +145,22 @@ def keras_fit(turns):
         model.fit(*token_rows(), BATCH, callbacks=[in_turns], verbose=0)
 
 
-def tensorflow_loop(turns, is_compiled=True):
+def keras_resnet():
+    """ResNet50 has many weights for its work, so keeping them costs most. It comes with its batches."""
+    import keras
+
+    keras.utils.set_random_seed(0)
+    model = keras.applications.ResNet50(weights=None, input_shape=(128, 128, 3), classes=10)
+    model.compile(keras.optimizers.Adam(1e-5), keras.losses.SparseCategoricalCrossentropy())
+    images = np.random.default_rng(0).random((BATCH, 128, 128, 3), np.float32)
+    return model, [(images, np.arange(BATCH) % 10)] * STEPS
+
+
+def tensorflow_loop(turns, workload=lambda: (keras_transformer(), token_batches()), is_compiled=True):
+    """Under --watched the first step runs plainly, so that the watcher meets a function that was traced before."""
     import tensorflow as tf
 
-    model = keras_transformer()
+    model, batches = workload()
 
     def train_step(x, y):
         with tf.GradientTape() as tape:
@@ -157,8 +169,10 @@ def tensorflow_loop(turns, is_compiled=True):
         return loss
 
     step = tf.function(train_step) if is_compiled else train_step
-    for x, y in token_batches():
+    later_step = watched(step, step)
+    for x, y in batches:
         float(step(x, y))
+        step = later_step
         turns.end_step()
 
 
@@ -216,6 +230,7 @@ FORMS = {
     "transformers": transformers_train,
     "keras": keras_fit,
     "tensorflow": tensorflow_loop,
+    "resnet": partial(tensorflow_loop, workload=keras_resnet),
     "eager": partial(tensorflow_loop, is_compiled=False),
     "jax": jax_loop,
     "paddle": paddle_loop,

@@ -36,6 +36,8 @@ CASES = {
     "lightning": Case("lightning", 4, after=FROM_PYTHON),
     "transformers": Case("transformers", 4, after=FROM_PYTHON),
     "tensorflow": Case("tensorflow", 4, UNDER_CLI),
+    "tensorflow-traced": Case("tensorflow", 4, after=FROM_PYTHON),
+    "tensorflow-resnet": Case("resnet", 4, UNDER_CLI),
     "tensorflow-eager": Case("eager", 1, UNDER_CLI),
     "jax": Case("jax", 4, UNDER_CLI),
     "paddle": Case("paddle", 2, UNDER_CLI),
