@@ -14,6 +14,7 @@ class Overseer:
 
     paused: Callable[[], AbstractContextManager[None]]  # takes down that one's guards for the length of a block
     steps: int = 0  # of all watchers
+    skipped: int = 0  # iterations and calls that took no gradient
     first_bad_step: Exception | None = None  # kept in case the code catches it
 
 

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from gradviz.backends.allocators import is_out_of_memory
-from gradviz.record.backend import Guard
 from gradviz.record.readings import Reading, StepCall
 from gradviz.record.rehearsal.objects.kinds import kind_of
 from gradviz.record.source.files import is_top_level
@@ -24,17 +23,15 @@ from gradviz.watching.bad_step import BadStep
 _NAN_IN_A_MESSAGE = re.compile(r"\bnans?\b", re.IGNORECASE)
 
 
-def note_early_nan(reading: Reading, call: StepCall, error: BaseException | None, guard: Guard) -> None:
+def note_early_nan(reading: Reading, call: StepCall, error: BaseException | None, has_trained: bool) -> None:
     """Add such a NaN to a reading that has no fault, given what the step raised.
 
-    Among several workers it is left alone, since the others are waiting in their pass and cannot agree to stop.
+    Until the code `has_trained`, an exception's words do not count, since they may be about its set-up.
     """
-    if not isinstance(error, Exception) or isinstance(error, BadStep) or is_out_of_memory(error):
-        error = None
-    if (reading.has_pass and error is None) or guard.team() is not None:
-        return
     reading.bad_loss = not reading.has_pass and call.bad_loss() is not None
-    if error is not None and (_was_raised_beside_nan(error) or (_is_about_nan(error) and not reading.has_pass)):
+    if not isinstance(error, Exception) or isinstance(error, BadStep) or is_out_of_memory(error):
+        return
+    if _was_raised_beside_nan(error) or (has_trained and not reading.has_pass and _is_about_nan(error)):
         reading.nan_error = error
 
 

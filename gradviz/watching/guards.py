@@ -33,10 +33,10 @@ class Guards:
                 self._made[watching] = watching.make_guard(wrt, self._names)
         return [self._made[watching] for watching in frameworks]
 
-    def in_use(self, among: Iterable[Guard]) -> list[Guard]:
-        """Pick the guards whose framework has taken a gradient."""
+    def concerned(self, among: Iterable[Guard]) -> list[Guard]:
+        """Pick the guards whose framework has taken a gradient. Until one has, it may be any."""
         used = [self._made.get(watching) for watching in self._in_use]
-        return [guard for guard in among if guard in used]
+        return [guard for guard in among if guard in used or not used]
 
     def note_use(self, guards: list[Guard]) -> None:
         self._in_use |= dict.fromkeys(watching for watching, guard in self._made.items() if guard in guards)

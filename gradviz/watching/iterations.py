@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
 from traceback import walk_tb
-from types import CellType, FrameType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any, NoReturn
 
 from gradviz.errors import WrongStateError
@@ -77,8 +77,15 @@ class Iterations:
 
     def _bad_loss(self) -> object:
         """Find a NaN or Inf among the numbers that the line of the pass names."""
-        variables = self.frame.f_globals if self._is_global else read_variables(self.frame, self._temporaries)
-        return next(filter(is_bad_loss, map(variables.get, sorted(self._at_pass))), None)
+        variables = {} if self._is_global else read_variables(self.frame, self._temporaries)
+        return next(filter(is_bad_loss, self._values_at_pass(variables)), None)
+
+    def _values_at_pass(self, variables: dict[str, object]) -> Iterator[object]:
+        for lookup in self._at_pass:
+            try:
+                yield eval(lookup, self.frame.f_globals, variables)
+            except Exception:  # it is not bound yet
+                yield None
 
     def _names(self, outer_names: Callable[[], dict[str, object]]) -> dict[str, object]:
         outer = {} if is_user_file(self.loop.code.co_filename) else outer_names()
@@ -131,8 +138,7 @@ class Iterations:
         return self._new_bad_loss(stale)
 
     def _at_pass_in_replay(self) -> list[object]:
-        cells, names = self._cells, self.frame.f_globals
-        return [contents_of(cells[name]) if name in cells else names.get(name) for name in sorted(self._at_pass)]
+        return list(self._values_at_pass({name: contents_of(cell) for name, cell in self._cells.items()}))
 
     def _new_bad_loss(self, stale: list[object]) -> object:
         made = (value for value, old in zip(self._at_pass_in_replay(), stale, strict=True) if value is not old)
@@ -144,11 +150,12 @@ def cannot_repeat(why: str) -> NoReturn:
 
 
 @lru_cache(maxsize=256)
-def _names_in(loop: Loop, pass_line: int) -> tuple[set[str], set[str], set[str]]:
-    """Name the loop's temporaries, the variables that hold its batch, and those in the statement of its pass."""
+def _names_in(loop: Loop, pass_line: int) -> tuple[set[str], set[str], list[CodeType]]:
+    """Name the loop's temporaries, the variables that hold its batch, and what the line of its pass looks up."""
     if loop.syntax is None:
-        return set(), set(), set()
-    return loop.syntax.temporaries(pass_line), loop.syntax.targets, loop.syntax.names_at(pass_line)
+        return set(), set(), []
+    lookups = [compile(text, "<lookup>", "eval") for text in loop.syntax.lookups_at(pass_line)]
+    return loop.syntax.temporaries(pass_line), loop.syntax.targets, lookups
 
 
 def _names_in_sight(frame: FrameType) -> dict[str, object]:

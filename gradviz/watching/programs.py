@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from gradviz.diagnose.advice.words import plural
 from gradviz.errors import UsageError, WrongStateError
 from gradviz.record.overseer import OVERSEER, Overseer, unwatched
 from gradviz.record.readings import StepCall
@@ -21,6 +22,7 @@ class Watched:
 
     value: object
     steps: int
+    skipped: int
 
     @property
     def summary(self) -> str:
@@ -30,7 +32,10 @@ class Watched:
                 "Nothing was watched, since the code took no gradient for weights in this thread: "
                 "use --watch on the code that trains."
             )
-        return "The one step did not go bad." if self.steps == 1 else f"None of {self.steps:,} steps went bad."
+        verdict = "The one step did not go bad." if self.steps == 1 else f"None of {self.steps:,} steps went bad."
+        if not self.skipped:
+            return verdict
+        return f"{verdict} Not counted: {plural(self.skipped, 'iteration')} that took no gradient."
 
 
 def watch_program(whole: StepCall, wrt: object = None) -> Watched:
@@ -48,4 +53,4 @@ def watch_program(whole: StepCall, wrt: object = None) -> Watched:
             raise
     if overseer.first_bad_step is not None:
         raise overseer.first_bad_step
-    return Watched(value, overseer.steps)
+    return Watched(value, overseer.steps, overseer.skipped)

@@ -17,6 +17,7 @@ from gradviz.diagnose.results import NONFINITE_KINDS, Finding, Kind, Severity
 from gradviz.errors import UsageError
 from gradviz.record.compiled import NOT_COMPILED
 from gradviz.record.readings import Reading, StepCall
+from gradviz.record.rehearsal.loops import RAISE_STEPS
 from gradviz.record.request import Options, Target
 from gradviz.record.run import Run
 from gradviz.record.source.files import nearest_user_frame
@@ -54,6 +55,7 @@ def replay(call: StepCall, wrt: object, incident: Incident, reading: Reading, is
         trace.incident = replace(incident, is_repeated=False)
         return Report(trace, diagnose(trace, Policy()))
     trace = report._trace
+    trace.unchecked = [each for each in trace.unchecked if not each.endswith(RAISE_STEPS)]  # it ran the whole step
     if _raises_after_the_fault(report, reading):
         trace.failure = None
         _diagnose_again(report)

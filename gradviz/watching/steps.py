@@ -154,9 +154,7 @@ class Steps:
         with ExitStack() as unless_bad:
             unless_bad.callback(self.let_go)
             running.take_down_guards(error)
-            if not running.is_other_code and not self._has_fault(running):
-                for guard in self._guards.in_use(running.readings)[:1]:
-                    note_early_nan(running.readings[guard], running.call, error, guard)
+            self._look_for_early_nan(running, error)
             is_other_error = isinstance(error, Exception) and not self._has_fault(running)
             if not is_other_error and not isinstance(error, UsageError):
                 self._judge(running)
@@ -204,6 +202,15 @@ class Steps:
     def _has_fault(self, running: _Running) -> bool:
         return any(map(self._faults.of, running.readings.values()))
 
+    def _look_for_early_nan(self, running: _Running, error: BaseException | None) -> None:
+        """Leave out the code between loops, and steps of several workers, of which the others wait in their pass."""
+        has_trained = self._guards.has_seen_pass
+        guard = next(iter(self._guards.concerned(running.readings)), None)
+        if guard is None or (running.is_other_code and has_trained) or self._has_fault(running):
+            return
+        if (error is not None or not running.readings[guard].has_pass) and guard.team() is None:
+            note_early_nan(running.readings[guard], running.call, error, has_trained)
+
     def _judge(self, running: _Running) -> None:
         """Count the step and add it to the history. If it went bad, on this worker or another, set `running.bad`."""
         step, trained = self.count, self._trained_in(running)
@@ -212,7 +219,7 @@ class Steps:
             if running.is_call:
                 self._alerts.note_no_pass(has_seen_one=self._guards.has_seen_pass)
             return
-        self._guards.note_use(trained)
+        self._guards.note_use([guard for guard in trained if running.readings[guard].has_pass])
         reading, team = running.readings[trained[0]], trained[0].team()
         fault = self._faults.of(reading)
         self._faults.count(reading)
@@ -251,6 +258,7 @@ class Steps:
             self._gradients_wait = any(reading.only_accumulates or not reading.has_update for reading in trained)
         if overseer := OVERSEER.get():
             overseer.steps += makes_update
+            overseer.skipped += not trained and not running.is_other_code
 
     def _is_whole_sample(self, running: _Running, reading: Reading) -> bool:
         """Say whether the step was sampled, and has finite gradients that no later step of its number adds to."""
@@ -258,7 +266,7 @@ class Steps:
         return reading.is_sampled and reading.has_pass and is_whole and not reading.bad_gradient
 
     def _undo(self, running: _Running) -> None:
-        for guard in self._guards.in_use(running.readings):
+        for guard in self._guards.concerned(running.readings):
             guard.undo(running.call)
         running.call.go_back()
         running.randomness.restore()

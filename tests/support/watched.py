@@ -17,6 +17,7 @@ _NUMBERS = itertools.count()
 class Outcome:
     names: dict
     steps: int | None = None  # how many were watched, if none went bad
+    summary: str = ""
     bad_step: gradviz.BadStep | None = None
 
     @property
@@ -44,6 +45,7 @@ def run_watched(source, names=None, wrt=None):
     names = {"__name__": "__main__"} if names is None else names
     program = Program(names, _compiled(source))
     try:
-        return Outcome(names, watch_program(program.for_real, wrt and program.defer(wrt, "--wrt")).steps)
+        watched = watch_program(program.for_real, wrt and program.defer(wrt, "--wrt"))
+        return Outcome(names, watched.steps, watched.summary)
     except gradviz.BadStep as bad_step:
         return Outcome(names, bad_step=bad_step)

@@ -20,10 +20,8 @@ data[{POISONED}, 3, 1] = -1
 """
 BODY = """\
 out = model(torch.sqrt(x))  # culprit
-{}
-optimizer.zero_grad()
-loss.backward()
-optimizer.step()
+{0}
+optimizer.zero_grad(); {1}.backward(); optimizer.step()
 """
 SQUARES = "loss = F.mse_loss(out, y)\n"
 ENDINGS = {
@@ -31,9 +29,14 @@ ENDINGS = {
     "continue": SQUARES + "if not math.isfinite(loss.item()): continue",
     "exit": SQUARES + "if not math.isfinite(loss.item()): sys.exit(1)",
     "raise": SQUARES + "if not loss < 100: raise RuntimeError('diverged')",
+    "item": "results = {'loss': F.mse_loss(out, y)}\nif results['loss'].isnan(): continue",
     "cross entropy": "loss = F.binary_cross_entropy(out.sigmoid(), y)",
     "distribution": "loss = -torch.distributions.Normal(out, 1.0).log_prob(y).mean()",
 }
+
+
+def body_with(ending):
+    return BODY.format(ending, "loss" if ending.startswith("loss") else "results['loss']")
 
 
 def loop(body, stop=20, is_in_function=False):
@@ -42,7 +45,7 @@ def loop(body, stop=20, is_in_function=False):
 
 
 def assert_is_as_before_the_bad_step(names):
-    plain = run_plain(SET_UP + loop(BODY.format(names["ending"]), stop=POISONED))
+    plain = run_plain(SET_UP + loop(body_with(names["ending"]), stop=POISONED))
     torch.testing.assert_close(names["model"].state_dict(), plain["model"].state_dict(), rtol=0, atol=0)
 
 
@@ -50,7 +53,7 @@ def assert_is_as_before_the_bad_step(names):
 @pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
 def test_the_step_is_named_and_undone(ending, is_in_function):
     names = run_plain(SET_UP) | {"ending": ending}
-    watched = run_watched(loop(BODY.format(ending), is_in_function=is_in_function), names)
+    watched = run_watched(loop(body_with(ending), is_in_function=is_in_function), names)
     assert (watched.bad_step.step, watched.culprit.endswith("# culprit")) == (POISONED, True)
     assert "row 3 is bad" in watched.bad_step.report.findings[0].message
     assert_is_as_before_the_bad_step(names)
@@ -58,7 +61,7 @@ def test_the_step_is_named_and_undone(ending, is_in_function):
 
 @pytest.mark.parametrize("ending", [SQUARES + "if loss.isnan(): return loss", ENDINGS["cross entropy"]])
 def test_a_step_function_that_returns_or_raises_at_the_nan(ending):
-    names = run_plain(SET_UP + "def step(x):\n" + textwrap.indent(BODY.format(ending), "    "))
+    names = run_plain(SET_UP + "def step(x):\n" + textwrap.indent(body_with(ending), "    "))
     watcher = gradviz.watch(names["step"])
     with pytest.raises(gradviz.BadStep) as caught:
         for x in names["data"]:
@@ -88,7 +91,7 @@ for x in data:
 
 
 def test_skipped_iterations_and_other_exceptions_are_no_bad_steps():
-    body = "score = torch.tensor(math.nan)\nif next(turns) % 2: continue\n" + BODY.format(SQUARES)
+    body = "score = torch.tensor(math.nan)\nif next(turns) % 2: continue\n" + body_with(SQUARES)
     names = run_plain(SET_UP + "turns = iter(range(10))")
     with pytest.raises(StopIteration):
         run_watched(loop(body), names)
@@ -96,13 +99,32 @@ def test_skipped_iterations_and_other_exceptions_are_no_bad_steps():
 
 
 def test_a_line_that_the_stopped_step_never_reached_is_not_blamed():
-    body = BODY.format(SQUARES) + "assert model[0].weight.sum() < 100\n"
+    body = body_with(SQUARES) + "assert model[0].weight.sum() < 100\n"
     watched = run_watched(loop(body), run_plain(SET_UP))
     assert [finding.kind for finding in watched.bad_step.report.findings] == ["nonfinite_forward"]
 
 
 def test_a_bad_first_step_says_that_the_code_before_its_loop_was_undone():
     names = run_plain(SET_UP + "data[0] = -1\nfirst = model[0].bias.clone()")
-    watched = run_watched("torch.nn.init.zeros_(model[0].bias)\n" + loop(BODY.format(SQUARES)), names)
+    watched = run_watched("torch.nn.init.zeros_(model[0].bias)\n" + loop(body_with(SQUARES)), names)
     assert "before its loop" in watched.bad_step.__notes__[0]
     assert torch.equal(names["model"][0].bias, names["first"])
+
+
+def test_an_op_that_refuses_a_nan_in_the_first_step():
+    names = run_plain(SET_UP + "data[0] = -1")
+    watched = run_watched(loop(body_with(ENDINGS["cross entropy"])), names)
+    assert (watched.bad_step.step, watched.culprit.endswith("# culprit")) == (0, True)
+    assert names["model"][1].running_mean.tolist() == [0] * 4
+    assert not any("--watch" in sentence for sentence in watched.bad_step.report.unchecked)
+
+
+def test_an_exception_of_the_set_up_passes_through_whatever_it_says():
+    with pytest.raises(ValueError, match="Input contains NaN"):
+        run_watched("raise ValueError('Input contains NaN')", run_plain(SET_UP))
+
+
+def test_a_pass_that_is_skipped_out_of_sight_is_mentioned():
+    step = "def step(x):\n" + textwrap.indent(body_with(SQUARES + "if loss.isnan(): return"), "    ")
+    summary = run_watched(loop("step(x)\n"), run_plain(SET_UP + step)).summary
+    assert summary == "None of 19 steps went bad. Not counted: 1 iteration that took no gradient."

@@ -26,7 +26,7 @@ from gradviz.trace.source import short_place
 INNER_FACTOR = 5
 # Of backward passes at one place with no update between them. Gradients are seldom accumulated over more than 256.
 MOST_PASSES_WITHOUT_UPDATE = 512
-_RAISE_STEPS = (
+RAISE_STEPS = (
     "and the code after it did not run. A fault that comes later needs more `steps`, "
     "or `--watch` (in Python, `gradviz.watch`), which trains on until a loss or a gradient is NaN or Inf."
 )
@@ -85,9 +85,7 @@ class LoopLimit:
         if is_finished or (place is not self._last_updated and place.visits >= self._most_visits(place)):
             self._stop(place, position, _depth_of_loop(position))
         if place.passes_without_update >= max(MOST_PASSES_WITHOUT_UPDATE, self._steps):
-            self._halt(
-                f"A loop was stopped after {place.passes_without_update:,} passes with no update, {_RAISE_STEPS}"
-            )
+            self._halt(f"A loop was stopped after {place.passes_without_update:,} passes with no update, {RAISE_STEPS}")
         if place.passes == 1 and self._last_updated is None:
             self.has_idle_optimizer |= has_optimizer([frame for frame, _ in position])
         place.passes += 1
@@ -158,10 +156,10 @@ class LoopLimit:
     def _stop(self, place: _Place, position: Position, depth: int) -> NoReturn:
         self._calls.close()
         if place.in_a_row >= INNER_FACTOR * self._steps:
-            self._halt(f"An inner training loop was stopped after {place.in_a_row} updates, {_RAISE_STEPS}")
+            self._halt(f"An inner training loop was stopped after {place.in_a_row} updates, {RAISE_STEPS}")
         if entry := _library_entry(position[: depth + 1]):
             batches = f"{place.passes} batch{'es' * (place.passes != 1)}"
-            self._halt(f"`{entry}` was stopped after {batches}, {_RAISE_STEPS}")
+            self._halt(f"`{entry}` was stopped after {batches}, {RAISE_STEPS}")
         own = [each for each in position[: depth + 1] if is_user_file(each[0].f_code.co_filename)]
         frame, offset = (own or position)[-1]
         code = frame.f_code
@@ -170,7 +168,7 @@ class LoopLimit:
         where = short_place(self._stacks.source_at(code.co_filename, line, code.co_name))
         count = place.visits if place.visits > 1 else place.in_a_row
         self._halt(
-            f"The training loop at {where} was stopped after {count} iteration{'s' * (count != 1)}, {_RAISE_STEPS}"
+            f"The training loop at {where} was stopped after {count} iteration{'s' * (count != 1)}, {RAISE_STEPS}"
         )
 
 
