@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from traceback import walk_stack
@@ -30,7 +30,7 @@ from jax._src import (
     source_info_util,
     tree_util,
 )
-from jax._src.interpreters import ad, batching
+from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.lax.control_flow import conditionals, loops
 
 from gradviz.paths import is_own_file
@@ -69,6 +69,7 @@ _context = core.trace_ctx
 _sources = source_info_util._source_info_context
 _NamedScope = source_info_util.Scope
 _Transform = source_info_util.Transform
+_prune = partial_eval.dce_jaxpr
 _jaxprs_in = core.jaxprs_in_params
 _PLUMBING = tuple(
     f"jax/_src/{name}.py"
@@ -412,6 +413,11 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 def bodies_of(equation: Any) -> Iterator[Any]:
     """Yield the jaxprs that an equation calls, branches to or loops over."""
     yield from _jaxprs_in(equation.params)
+
+
+def arguments_behind(jaxpr: Any, results: Collection[int]) -> list[bool]:
+    """Say for each argument of a jaxpr whether the results at these positions are computed from it."""
+    return list(_prune(jaxpr, [position in results for position in range(len(jaxpr.outvars))])[1])
 
 
 def has_effects_beyond_debugging(jaxpr: Any) -> bool:

@@ -129,7 +129,7 @@ def test_a_healthy_run_is_the_same_compiled_once_and_sampled():
     watcher = gradviz.watch(step, every=5)
     jax.tree.map(np.testing.assert_array_equal, trained(watcher, batches(12)), plain)
     trained(step, batches(2))
-    assert (len(traces), len(calls)) == (2, 26)
+    assert (len(traces), len(calls)) == (3, 26)  # the function, its copy and its twin
     gradients = [jax.grad(loss)(trained(step, batches(at))[0], batches(at + 1)[at]) for at in (0, 5, 10)]
     assert watcher.history == {
         layer: ([0, 5, 10], pytest.approx([float(optax.tree.norm(each[layer])) for each in gradients], rel=1e-4))
@@ -517,3 +517,20 @@ def test_a_reference_that_is_no_argument_is_put_back_and_a_callback_runs_once(co
     with pytest.raises(gradviz.BadStep):
         watcher(data[2])
     assert count[...] == 2 and np.isfinite(w[...]).all()
+
+
+def test_an_overflow_in_the_optimizers_state_is_a_bad_step_and_one_in_a_metric_is_not():
+    @jax.jit
+    def step(w, moments, total, x):
+        value, gradient = jax.value_and_grad(lambda w: jnp.sum(w * x))(w)
+        updates, moments = ADAM.update(gradient, moments)
+        return (w + updates, moments, total + 1 / x), value
+
+    watcher, w = gradviz.watch(step), jnp.ones(3)
+    state, _ = watcher(w, ADAM.init(w), jnp.zeros(3), jnp.arange(3.0))
+    assert np.isinf(state[2]).any()
+    (w, moments, _), _ = step(*state, huge := jnp.full(3, 1e30))
+    assert np.isfinite(w).all() and np.isinf(moments[0].nu).all()
+    with pytest.raises(gradviz.BadStep, match="the optimizer's state NaN or Inf") as caught:
+        watcher(*state, huge)
+    assert caught.value.step == 1

@@ -5,30 +5,38 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from itertools import count
 from threading import get_ident
+from typing import NamedTuple
 
 import jax
 
 _CONTEXT = jax.make_user_context()
-_IN_PLACE, _BESIDE = range(2)
 _PROBES = count()
 
 
-def tapping() -> AbstractContextManager[object]:
-    """Give the context in which hooks act. All watchers of a thread share it, so a new one compiles nothing anew."""
-    return _CONTEXT((get_ident(), _IN_PLACE))  # type: ignore[no-any-return]
+class _Tapping(NamedTuple):
+    thread: int
+    is_copy: bool
+    reads_only_losses: bool
+
+
+def tapping(is_copy: bool = False, reads_only_losses: bool = False) -> AbstractContextManager[object]:
+    """Give a context in which hooks act. All watchers of a thread share it, so a new one compiles nothing anew.
+
+    `is_copy` is for a function that runs beside the user's call, and not in its place.
+    """
+    return _CONTEXT(_Tapping(get_ident(), is_copy, reads_only_losses))  # type: ignore[no-any-return]
 
 
 def is_tapping() -> bool:
-    return isinstance(_CONTEXT.value, tuple)
+    return isinstance(_CONTEXT.value, _Tapping)
 
 
-def copying() -> AbstractContextManager[object]:
-    """Give the context of a copy that runs beside the user's call. Hooks act there too."""
-    return _CONTEXT((get_ident(), _BESIDE))  # type: ignore[no-any-return]
+def is_tapping_everything() -> bool:
+    return is_tapping() and not _CONTEXT.value.reads_only_losses
 
 
 def is_copying() -> bool:
-    return bool(_CONTEXT.value == (get_ident(), _BESIDE))
+    return is_tapping() and bool(_CONTEXT.value.is_copy)
 
 
 def as_unwatched() -> AbstractContextManager[object]:

@@ -31,6 +31,8 @@ from gradviz.record.readings import Reading, StepCall
 
 
 class JaxGuard:
+    """Lives as long as its watcher. Arrays never change, so undoing a step means binding the old ones again."""
+
     def __init__(self, wrt: object, names: Callable[[], Mapping[str, object]]) -> None:
         shapes = {path: shape_of(leaf) for path, leaf in parameter_leaves(wrt)}
         self._naming = GradientNames(shapes)
@@ -81,6 +83,7 @@ class JaxGuard:
         """Give no team: processes that share a computation all get its results, and so the same reading."""
 
     def _jit(self, trace: Any, function: Any, options: Any, args: Any, kwargs: Any) -> Any:
+        """Take over a call of the user's jitted function. Any other goes on to JAX's `trace`."""
         module = getattr(function, "__module__", None) or ""
         if not contexts.is_tapping() or module.startswith(__package__):  # a tapped function itself, or the measuring
             return trace(function, options, args, kwargs)
@@ -96,6 +99,7 @@ class JaxGuard:
         return internals.Returned(result), []
 
     def _library_jit(self, trace: Any, function: Any, options: Any, args: Any, kwargs: Any) -> Any:
+        """Show the taps a call of one of JAX's own functions, but not the calls that it makes in turn."""
         if not self._in_library:
             self._taps.library_call(function, args)
         was_inside, self._in_library = self._in_library, True
@@ -131,9 +135,8 @@ class JaxGuard:
         self._evidence.read()
         reading = self._evidence.reading
         is_decided = has_updated or (self._knows_the_step and not self._may_skip)
-        if is_decided and (
-            reading.bad_weight or reading.bad_loss or (reading.bad_gradient and reading.loss_scale is None)
-        ):
+        is_spoilt = reading.bad_weight or reading.bad_state
+        if is_decided and (is_spoilt or reading.bad_loss or (reading.bad_gradient and reading.loss_scale is None)):
             reading.abort()
 
 

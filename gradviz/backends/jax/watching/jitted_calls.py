@@ -1,14 +1,16 @@
 """Watching a call of a jitted function without changing a bit of its results.
 
 Any tap changes how XLA fuses ops, and so how they round. The call therefore runs the user's own trace, and is judged by
-its results. A tapped copy runs beside it the first time, on sampled steps, when the results are suspect, and
-whenever they lack the loss.
+its results. A tapped copy runs beside it the first time, on sampled steps, and when the results are suspect.
+
+If the results lack the loss, a twin that returns it too runs in place of the function, once its compiled kernels are
+known to be the function's own. Failing that, a copy that computes the loss alone runs beside each call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
@@ -23,10 +25,11 @@ from gradviz.backends.jax.trees import leaves_by_path
 from gradviz.backends.jax.watching import contexts
 from gradviz.backends.jax.watching.labels import Accumulates, Places
 from gradviz.backends.jax.watching.outlet import below
-from gradviz.backends.jax.watching.programs import Program, compute_the_same, program_of
+from gradviz.backends.jax.watching.programs import Program, compute_the_same, constants_of, program_of, round_alike
 from gradviz.backends.jax.watching.readings import Evidence
+from gradviz.backends.jax.watching.successors import Pair, optimizer_state
 from gradviz.backends.jax.watching.tapped_functions import JitCall, TappedFunctions
-from gradviz.backends.jax.watching.weights import Update, Weights
+from gradviz.backends.jax.watching.weights import Update, Weights, is_any_spoilt
 from gradviz.record.rehearsal.state import HostRandomness
 
 tree = jax.tree_util
@@ -39,9 +42,16 @@ class _Ran:
     call: JitCall
     tapped: TappedFunctions
     program: Program
+    jaxpr: Any
     inputs: Sequence[Any]
     result: Any
     outputs: Sequence[Any]
+    was_twin: bool
+
+    def arrays(self, pairs: Sequence[Pair]) -> list[Update]:
+        """Give the arrays at these positions, before and after the call. Under `vmap` or `jvp` there are none."""
+        both = ((self.inputs[old], self.outputs[new]) for old, new in pairs)
+        return [(old, new) for old, new in both if not isinstance(new, internals.Tracer)]
 
 
 class JittedCalls:
@@ -63,10 +73,13 @@ class JittedCalls:
         """Make a call from code that is not being staged. Gives its result, and the weights that it has updated."""
         program = None
         with suppress(Exception):
-            program, inputs = self._stage(call)
+            program, jaxpr, inputs = self._stage(call)
         if program is None:  # the taps tell whether it is the backward pass that raises
             return tapped.call(call, is_differentiated)[0], []
-        if program.has_effects and program.takes_gradient:
+        is_twin = not (is_differentiated or evidence.reading.is_sampled) and _has_twin(call, tapped, program, inputs)
+        if is_twin:
+            result = tapped.twin(call, program)
+        elif program.has_effects and program.takes_gradient:
             result, program.passes = tapped.call(call, (is_differentiated, program))
         else:
             with contexts.as_unwatched():
@@ -75,10 +88,11 @@ class JittedCalls:
             if program.has_matrices and evidence.reading.is_sampled and not program.has_effects:
                 tapped.beside(call, (True, program))
             return result, []
-        return result, self._judge(_Ran(call, tapped, program, inputs, result, tree.tree_leaves(result)), evidence)
+        ran = _Ran(call, tapped, program, jaxpr, inputs, result, tree.tree_leaves(result), is_twin)
+        return result, self._judge(ran, evidence)
 
-    def _stage(self, call: JitCall) -> tuple[Program, Sequence[Any]]:
-        """Find the user's own trace of the call. If the code has been fixed since a bad step, make it anew.
+    def _stage(self, call: JitCall) -> tuple[Program, Any, Sequence[Any]]:
+        """Find the user's own jaxpr for the call, and its inputs. If the code has been fixed since a bad step, trace anew.
 
         Also keep what it will overwrite in references.
         """
@@ -94,23 +108,27 @@ class JittedCalls:
                 return self._stage(call)
         self._programs.add(program)
         if program.has_effects:
-            for each in (*inputs, *staged.consts, *internals.nested_constants(staged.jaxpr)):
+            for each in (*inputs, *constants_of(staged)):
                 if isinstance(each, jax.Ref):
                     self._before_writing(each)
-        return program, inputs
+        return program, staged.jaxpr, inputs
 
     def _judge(self, ran: _Ran, evidence: Evidence) -> list[Update]:
         """Bring the reading up to date with a call, and give the weights that it has updated."""
         program, reading = ran.program, evidence.reading
-        if not (program.takes_gradient or program.has_matrices or self._updates(ran)):
+        if not (program.takes_gradient or program.has_matrices or ran.arrays(self._updated(ran))):
             return []
-        hides_loss = any(places.loss is None for places in program.passes or ())  # which can be NaN all by itself
-        is_due = hides_loss or reading.is_sampled or reading.bad_gradient
+        if program.hides_loss and not (ran.was_twin or reading.is_sampled or program.has_effects):
+            with _same_draws():
+                ran.tapped.beside(ran.call, (False, program), reads_only_losses=True)
+        evidence.read()
+        is_due = reading.is_sampled or reading.bad_gradient or reading.bad_loss
         has_copied = program.passes is None or (program.is_tapped and is_due)
         if has_copied:
             self._run_copy(ran, evidence)
         self._note_passes(ran, evidence)
-        updates = self._updates(ran)
+        updated = self._updated(ran)
+        updates = ran.arrays(updated)
         if not (program.passes or updates):
             return []
         nonfinite, has_skipped = self._glance(ran, updates)
@@ -119,8 +137,11 @@ class JittedCalls:
             self._run_copy(ran, evidence)
         if updates and (is_suspect or reading.is_sampled):
             self._weights.judge(updates, reading)
-        if is_suspect and not (reading.bad_loss or reading.bad_gradient or reading.bad_weight):
-            program.excused |= nonfinite.difference(position for _, position in self._updated(ran))
+        if not (nonfinite <= program.excused or reading.bad_loss or reading.bad_gradient or reading.bad_weight):
+            state = optimizer_state(ran.jaxpr, updated)
+            reading.bad_state |= is_any_spoilt(ran.arrays(state))
+            if not reading.bad_state:
+                program.excused |= nonfinite.difference(new for _, new in updated)
         return updates
 
     def _run_copy(self, ran: _Ran, evidence: Evidence) -> None:
@@ -129,9 +150,9 @@ class JittedCalls:
         if program.has_effects:
             return
         evidence.read()
-        count, randomness = evidence.chances_to_skip, HostRandomness()
-        passes, program.is_tapped = ran.tapped.beside(ran.call, (False, program))
-        randomness.restore()  # code may draw numbers while it is traced
+        count = evidence.chances_to_skip
+        with _same_draws():
+            passes, program.is_tapped = ran.tapped.beside(ran.call, (False, program))
         if program.passes is None:
             program.passes = tuple(_completed(places, ran) for places in passes)
             paths = (path for path, _ in leaves_by_path(ran.result))
@@ -147,14 +168,9 @@ class JittedCalls:
             ran.tapped.outlet.send(Accumulates(), ran.outputs[position])
         evidence.read()
 
-    def _updated(self, ran: _Ran) -> list[tuple[int, int]]:
+    def _updated(self, ran: _Ran) -> list[Pair]:
         """Give the position of each weight among the inputs, with that of its new version among the outputs."""
         return [(old, new) for old, new in ran.program.successors if ran.inputs[old] in self._weights]
-
-    def _updates(self, ran: _Ran) -> list[Update]:
-        """Give each weight before and after the call."""
-        pairs = ((ran.inputs[old], ran.outputs[new]) for old, new in self._updated(ran))
-        return [(old, new) for old, new in pairs if not isinstance(new, internals.Tracer)]
 
     def _glance(self, ran: _Ran, updates: Sequence[Update]) -> tuple[set[int], bool]:
         """Find the results that have NaN or Inf, and whether an update that was due has been skipped."""
@@ -165,6 +181,30 @@ class JittedCalls:
         with internals.unrecorded():
             are_bad, has_moved = jax.device_get(_compiled_flags(list(floats.values()), updates if is_due else []))
         return {at for at, is_bad in zip(floats, are_bad, strict=True) if is_bad}, not has_moved.all()
+
+
+def _has_twin(call: JitCall, tapped: TappedFunctions, program: Program, inputs: Sequence[Any]) -> bool:
+    """Say whether the call needs a twin to show its loss, and has one that changes no bit of its results."""
+    if not program.hides_loss or program.has_effects or internals.current_trace() is not internals.EVAL_TRACE:
+        return False
+    shardings = tuple(getattr(each, "sharding", None) for each in inputs)
+    if shardings not in program.twins:
+        with _same_draws():
+            twin = tapped.trace_twin(call, program)
+        with contexts.as_unwatched():
+            own = internals.jit_without_donation(call.function, call.options).trace(*call.args, **call.kwargs)
+        program.twins[shardings] = round_alike(twin, own)
+    return program.twins[shardings]
+
+
+@contextmanager
+def _same_draws() -> Iterator[None]:
+    """Wind Python's and NumPy's generators back after a copy, since code may draw numbers while it is traced."""
+    randomness = HostRandomness()
+    try:
+        yield
+    finally:
+        randomness.restore()
 
 
 def _flags(arrays: Sequence[jax.Array], updates: Sequence[Update]) -> tuple[jax.Array, jax.Array]:

@@ -68,6 +68,7 @@ class Evidence:
 
 
 def _fill_in(reading: Reading, sent: Sequence[Sent], naming: GradientNames) -> None:
+    """Work out the reading anew from all that the step has sent, since a later label can excuse an earlier one."""
     passes = [(label, np.array(array)) for label, array in sent if isinstance(label, Norms)]
     passes = [(label, rows.reshape(-1, rows.shape[-1])) for label, rows in passes]
     for scale in (np.min(np.asarray(array)) for label, array in sent if isinstance(label, Scale)):
@@ -89,7 +90,7 @@ def _fill_in(reading: Reading, sent: Sequence[Sent], naming: GradientNames) -> N
             reading.loss_scale = 1.0
         if all(rows[:, SCALE].all() for _, rows in bad):
             reading.loss_scale = min(float(rows[:, SCALE].min()) for _, rows in bad)
-    reading.norms = _norms(passes, naming)
+    reading.norms = _norms([(label, rows) for label, rows in passes if rows.shape[1] > NORMS], naming)
 
 
 def _unscaled(rows: Array) -> Array:

@@ -23,18 +23,28 @@ class _Version(NamedTuple):
 
 _Versions = frozenset[_Version]
 _NONE: _Versions = frozenset()
+Pair = tuple[int, int]  # the position of an argument, and that of a result of its shape
 
 
-def successors(jaxpr: Any) -> list[tuple[int, int]]:
-    """List the pairs of an argument's position and that of a result of its shape which is a new version of it."""
+def successors(jaxpr: Any, may_decay: bool = False) -> list[Pair]:
+    """Pair each argument with the results that are new versions of it. A moving average needs `may_decay`."""
     results = _through(jaxpr, [frozenset({_Version(position)}) for position in range(len(jaxpr.invars))])
     return [
         (version.argument, position)
         for position, versions in enumerate(results)
         for version in sorted(versions)
-        if version.has_moved and not version.is_scaled
+        if version.has_moved and (may_decay or not version.is_scaled)
         if _shape(jaxpr.invars[version.argument]) == _shape(jaxpr.outvars[position])
     ]
+
+
+def optimizer_state(jaxpr: Any, updates: Sequence[Pair]) -> list[Pair]:
+    """Find the sums and moving averages that have a weight's shape, and from which the new weights are computed."""
+    weights, new_weights = ({pair[side] for pair in updates} for side in range(2))
+    shapes = {_shape(jaxpr.invars[position]) for position in weights}
+    is_read = internals.arguments_behind(jaxpr, new_weights)
+    pairs = [(old, new) for old, new in successors(jaxpr, may_decay=True) if old not in weights]
+    return [(old, new) for old, new in pairs if is_read[old] and _shape(jaxpr.invars[old]) in shapes]
 
 
 def _through(jaxpr: Any, arguments: Sequence[_Versions]) -> list[_Versions]:
@@ -64,9 +74,9 @@ def _of_equation(equation: Any, operands: list[_Versions]) -> list[_Versions]:
         return [frozenset(each._replace(is_scaled=True) for each in _NONE.union(*whole) if has_scalar)]
     left, right = whole
     if name == "add":
-        moved = {each.argument for each in left | right if not each.is_scaled}
-    else:  # a difference of two versions is the move, and no weight
-        moved = {each.argument for each in left} - {each.argument for each in right if not each.is_scaled}
+        return [frozenset(each._replace(has_moved=True) for each in left | right)]
+    # A difference of two versions is the move, and no weight.
+    moved = {each.argument for each in left} - {each.argument for each in right if not each.is_scaled}
     return [frozenset(_Version(argument, has_moved=True) for argument in moved)]
 
 

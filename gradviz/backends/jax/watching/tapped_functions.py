@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from gradviz.backends.jax import internals
 from gradviz.backends.jax.watching import contexts
 from gradviz.backends.jax.watching.labels import Places
 from gradviz.backends.jax.watching.outlet import Outlet
+from gradviz.backends.jax.watching.tails import with_tail_apart
 
 tree = jax.tree_util
 
@@ -27,6 +29,14 @@ class JitCall(NamedTuple):
 
     def leaves(self) -> list[Any]:
         return list(tree.tree_leaves((self.args, self.kwargs)))
+
+
+class _Form(Enum):
+    """What a copy returns."""
+
+    WHOLE = auto()  # the function's result, and what the taps read
+    ONLY_TAPS = auto()
+    TWIN = auto()  # as `WHOLE`, with the taps' ops kept apart from the function's own
 
 
 @dataclass(slots=True)
@@ -45,39 +55,57 @@ class TappedFunctions:
 
     def call(self, call: JitCall, variant: object) -> tuple[Any, tuple[Places, ...]]:
         """Call the copy in place of the function. Gives its result, and its passes."""
-        result, passes, _ = self._run(call, variant, with_result=True)
+        result, passes, _ = self._run(call, variant, _Form.WHOLE)
         for places in passes:
             self.outlet.note(places.origin(call.leaves(), tree.tree_leaves(result)))
         return result, passes
 
-    def beside(self, call: JitCall, variant: object) -> tuple[tuple[Places, ...], bool]:
+    def beside(
+        self, call: JitCall, variant: object, reads_only_losses: bool = False
+    ) -> tuple[tuple[Places, ...], bool]:
         """Call a copy that computes only what the taps read. Gives its passes, and whether it has any tap."""
-        with contexts.copying():
-            return self._run(call, variant, with_result=False)[1:]
+        with contexts.tapping(is_copy=True, reads_only_losses=reads_only_losses):
+            return self._run(call, variant, _Form.ONLY_TAPS)[1:]
 
-    def _run(self, call: JitCall, variant: object, with_result: bool) -> tuple[Any, tuple[Places, ...], bool]:
-        variants = self._by_function.setdefault(call.function, {})
-        if (variant, with_result) not in variants:
-            variants[variant, with_result] = _Tapped(self._also_returning_taps(call.function, with_result))
-        tapped = variants[variant, with_result]
-        if tapped.options is not call.options:
-            tapped.options = call.options
-            tapped.compiled = internals.jit_with_second_result(tapped.python, call.options, with_result)
-        result, (sent, passes) = tapped.compiled(*call.args, **call.kwargs)
+    def twin(self, call: JitCall, variant: object) -> Any:
+        """Call the twin in place of the function, and give its result. That is a copy which reads only the losses."""
+        with contexts.tapping(reads_only_losses=True):
+            return self._run(call, variant, _Form.TWIN)[0]
+
+    def trace_twin(self, call: JitCall, variant: object) -> Any:
+        """Give the twin as a `jax.stages.Traced`, without running it."""
+        with contexts.tapping(reads_only_losses=True):
+            return self._jitted(call, variant, _Form.TWIN).trace(*call.args, **call.kwargs)
+
+    def _run(self, call: JitCall, variant: object, form: _Form) -> tuple[Any, tuple[Places, ...], bool]:
+        result, (sent, passes) = self._jitted(call, variant, form)(*call.args, **call.kwargs)
         for label, array in sent:
             self.outlet.send(label, array)
         return result, passes, bool(sent or passes)
 
-    def _also_returning_taps(self, function: Any, with_result: bool) -> Callable[..., Any]:
+    def _jitted(self, call: JitCall, variant: object, form: _Form) -> Any:
+        variants = self._by_function.setdefault(call.function, {})
+        if (variant, form) not in variants:
+            variants[variant, form] = _Tapped(self._also_returning_taps(call.function, form))
+        tapped = variants[variant, form]
+        if tapped.options is not call.options:
+            tapped.options = call.options
+            tapped.compiled = internals.jit_with_second_result(tapped.python, call.options, form is not _Form.ONLY_TAPS)
+        return tapped.compiled
+
+    def _also_returning_taps(self, function: Any, form: _Form) -> Callable[..., Any]:
         find = weakref.ref(function)  # the tapped function must not keep its own key alive
 
-        def tapped(*args: Any, **kwargs: Any) -> Any:
+        def collect(args: Any, kwargs: Any) -> tuple[Any, Any]:
             original: Any = find()
             inputs = tree.tree_leaves((args, kwargs))
             with self.outlet.collecting() as (sent, origins):
                 result = original(*args, **kwargs)
             passes = tuple(origin.places(inputs, tree.tree_leaves(result)) for origin in origins)
-            return result if with_result else None, (sent, passes)
+            return None if form is _Form.ONLY_TAPS else result, (sent, passes)
+
+        def tapped(*args: Any, **kwargs: Any) -> Any:
+            return with_tail_apart(lambda: collect(args, kwargs)) if form is _Form.TWIN else collect(args, kwargs)
 
         tapped.__name__ = getattr(function, "__name__", "step")
         return tapped

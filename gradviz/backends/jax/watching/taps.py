@@ -16,7 +16,7 @@ from gradviz.backends.jax.backward.pullbacks import Pullback, is_plain
 from gradviz.backends.jax.measure import carries_gradient, shape_of
 from gradviz.backends.jax.trees import source_leaves
 from gradviz.backends.jax.vocabulary import plain_name, role_of
-from gradviz.backends.jax.watching.contexts import is_copying, is_tapping
+from gradviz.backends.jax.watching.contexts import is_copying, is_tapping, is_tapping_everything
 from gradviz.backends.jax.watching.labels import Accumulates, Applied, Matrix, Norms, Origin, Scale, Sources, Waits
 from gradviz.backends.jax.watching.outlet import Outlet
 from gradviz.record.cpython.imports import once_imported
@@ -27,11 +27,14 @@ from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
 
 tree = jax.tree_util
 # A pass's numbers: whether the loss is bad, the factor of its dynamic scaler or 0, the loss, and each gradient's norm.
+# The norms are left out where only losses are read.
 BAD_LOSS, SCALE, LOSS, NORMS = range(4)
 _LARGEST_SQUARE = 1e28  # so that the sum of a finite gradient's squares is finite
 
 
 class Taps:
+    """The hooks of one step. They send what they read to the outlet, and call `after_pass` after each pass."""
+
     def __init__(self, outlet: Outlet, reading: Reading, after_pass: Callable[[], None]) -> None:
         self._outlet = outlet
         self._reading = reading
@@ -50,14 +53,16 @@ class Taps:
         patches.enter_context(once_imported("keras", partial(self._tap_keras, patches)))
 
     def library_call(self, function: Any, args: Sequence[Any]) -> None:
+        """Send the first argument of one of JAX's functions, if it is a matrix that must not be singular."""
         name = plain_name(getattr(function, "__name__", ""))
-        if role_of(name) in NEEDS_REGULAR_MATRIX and args and carries_gradient(args[0]):
+        if role_of(name) in NEEDS_REGULAR_MATRIX and args and carries_gradient(args[0]) and is_tapping_everything():
             frame = nearest_user_frame(sys._getframe())
             place = (frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)
             self._outlet.send(Matrix(matrix_at(name, *place)), args[0])
 
     def _cond(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1 and is_tapping():
+        """Send the choice of an Optax wrapper that may skip an update, or put it off."""
+        if len(args) > 1 and is_tapping_everything():
             if internals.is_finite_update(args[1]):
                 self._outlet.send(Applied(), args[0])
             elif (accumulates := internals.multi_steps_accumulates(args[1:])) is not None:
@@ -113,7 +118,7 @@ class Taps:
         if not self.is_differentiating and is_tapping():
             losses = [leaf for leaf in tree.tree_leaves(output) if carries_gradient(leaf)]
             leaves = [leaf if carries_gradient(leaf) else 0.0 for leaf in tree.tree_leaves(gradients)]
-            self._outlet.send(label, measure(losses, scale, leaves))
+            self._outlet.send(label, measure(losses, scale, leaves if is_tapping_everything() else []))
             self._after_pass()
         return gradients
 
@@ -136,6 +141,7 @@ def _sources(function: Any, leaves: Sequence[tuple[str, str, Any]]) -> Sources:
 
 
 def _measure(losses: list[jax.Array], scale: Any, gradients: list[jax.Array]) -> jax.Array:
+    """Give a pass's numbers as one array."""
     bad_loss = jnp.zeros((), bool)
     for loss in losses:
         may_overflow = scale is not None and loss.dtype == jnp.float16  # by the scaling alone

@@ -60,6 +60,12 @@ class Weights:
                 reading.changes[name] = min(distance / norm, reading.changes.get(name, np.inf))
 
 
+def is_any_spoilt(updates: Sequence[Update]) -> bool:
+    """Say whether an element that was finite has become NaN or Inf."""
+    with internals.unrecorded():
+        return bool(updates) and bool(np.asarray(_compiled_compare(updates))[:, -1].any())
+
+
 def _compare(updates: Sequence[Update]) -> jax.Array:
     """Give for each weight its norm, the length of its move, and whether an element has become NaN or Inf."""
     rows = []
