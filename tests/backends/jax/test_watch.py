@@ -129,7 +129,7 @@ def test_a_healthy_run_is_the_same_compiled_once_and_sampled():
     watcher = gradviz.watch(step, every=5)
     jax.tree.map(np.testing.assert_array_equal, trained(watcher, batches(12)), plain)
     trained(step, batches(2))
-    assert (len(traces), len(calls)) == (3, 26)  # the function, its copy and its twin
+    assert (len(traces), len(calls)) == (4, 26)  # the function, its copy, and two to get at its loss
     gradients = [jax.grad(loss)(trained(step, batches(at))[0], batches(at + 1)[at]) for at in (0, 5, 10)]
     assert watcher.history == {
         layer: ([0, 5, 10], pytest.approx([float(optax.tree.norm(each[layer])) for each in gradients], rel=1e-4))

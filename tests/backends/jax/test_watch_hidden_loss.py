@@ -1,5 +1,6 @@
 """Watching a jitted step that does not return its loss. The oracle is the same loop without a watcher."""
 
+from contextlib import suppress
 from functools import partial
 
 import jax
@@ -12,7 +13,7 @@ import gradviz
 from gradviz.backends.jax.watching import make_guard
 from gradviz.backends.jax.watching.kernels import begins_like
 from gradviz.backends.jax.watching.tapped_functions import TappedFunctions
-from gradviz.record.readings import Reading, StepCall
+from gradviz.record.readings import Abort, Reading, StepCall
 
 ADAM = optax.adam(0.01)
 X = np.random.default_rng(0).normal(size=(8, 6, 4)).astype("float32")
@@ -65,13 +66,67 @@ def test_a_loss_that_is_nan_by_itself_stops_the_run(function, copies):
     assert "jnp.log(offset)" in caught.value.report.findings[0].source.code
 
 
-def test_the_loss_is_read_at_every_step():
-    guard, jitted, state = make_guard(None, dict), jax.jit(step), trained(step, 0)
-    for x in X[:3]:
-        reading, expected = Reading(is_sampled=False), jax.jit(loss)(state[0], x, 1.0)
-        with guard.around(StepCall(jitted, (state, x)), reading):
-            state = jitted(state, x, 1.0)
-        assert reading.loss == pytest.approx(float(expected), rel=1e-5)
+def with_loss(state, x, offset):
+    value, gradients = jax.value_and_grad(loss)(state[0], x, offset)
+    updates, moments = ADAM.update(gradients, state[1])
+    return (optax.apply_updates(state[0], updates), moments), value
+
+
+def running_total(state, total, x, offset):
+    state, value = with_loss(state, x, offset)
+    return state, total + value * len(x)
+
+
+def stacked(state, total, x, offset):
+    return jax.lax.scan(lambda state, x: with_loss(state, x, offset), state, x[None])
+
+
+def carried(state, total, x, offset):
+    def add(both, _):
+        return (both[0], both[1] + with_loss(state, x, offset)[1]), None
+
+    state, total = jax.lax.scan(add, (state, 0.0), length=2)[0]
+    return state, total / 2
+
+
+def on_devices(state, total, x, offset):
+    def averaged(x):
+        new, value = with_loss(state, x[0], offset)
+        return new, jax.lax.pmean(value, "all")
+
+    mesh = jax.make_mesh((1,), ("all",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(averaged, mesh=mesh, in_specs=jax.P("all"), out_specs=jax.P(), check_vma=False)(x[None])
+
+
+def cleaned(state, total, x, offset):
+    state, value = with_loss(state, x, offset)
+    return state, total + jnp.nan_to_num(value)
+
+
+def only_the_last(state, total, x, offset):
+    def replace(_, offset):
+        return with_loss(state, x, offset)[1], None
+
+    return state, jax.lax.scan(replace, total, jnp.array([offset, 1.0]))[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "is_total"),
+    [(running_total, True), (only_the_last, False)]
+    + [
+        pytest.param(each, each is not cleaned, marks=pytest.mark.slow)
+        for each in (stacked, carried, on_devices, cleaned)
+    ],
+)
+def test_the_loss_is_read_and_tested_at_every_step(function, is_total, copies):
+    guard, jitted, state, total = make_guard(None, dict), jax.jit(function), trained(step, 0), jnp.zeros(())
+    for x, offset in zip(X, (1.0, 1.0, 1.0, -1.0), strict=False):
+        reading, expected = Reading(is_sampled=False), jax.jit(loss)(state[0], x, offset)
+        with suppress(Abort), guard.around(StepCall(jitted, (state, x)), reading):
+            state, total = jitted(state, total, x, offset)
+        assert reading.bad_loss == (offset < 0)
+        assert offset < 0 or reading.loss == pytest.approx(float(expected), rel=1e-5)
+    assert not is_total or {"reads_only_losses": True} not in copies
 
 
 @pytest.mark.parametrize("size", [pytest.param((), marks=pytest.mark.slow), (6, 4)])

@@ -2,15 +2,12 @@
 
 Any tap changes how XLA fuses ops, and so how they round. The call therefore runs the user's own trace, and is judged by
 its results. A tapped copy runs beside it the first time, on sampled steps, and when the results are suspect.
-
-If the results lack the loss, a twin that returns it too runs in place of the function, once its compiled kernels are
-known to be the function's own. Failing that, a copy that computes the loss alone runs beside each call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
@@ -23,14 +20,16 @@ from gradviz.backends.jax import internals
 from gradviz.backends.jax.measure import carries_gradient, shape_of
 from gradviz.backends.jax.trees import leaves_by_path
 from gradviz.backends.jax.watching import contexts
+from gradviz.backends.jax.watching.constants import constants_of
+from gradviz.backends.jax.watching.hidden_losses import HiddenLoss
 from gradviz.backends.jax.watching.labels import Accumulates, Places
 from gradviz.backends.jax.watching.outlet import below
-from gradviz.backends.jax.watching.programs import Program, compute_the_same, constants_of, program_of, round_alike
+from gradviz.backends.jax.watching.programs import Program, compute_the_same, program_of
 from gradviz.backends.jax.watching.readings import Evidence
 from gradviz.backends.jax.watching.successors import Pair, optimizer_state
 from gradviz.backends.jax.watching.tapped_functions import JitCall, TappedFunctions
 from gradviz.backends.jax.watching.weights import Update, Weights, is_any_spoilt
-from gradviz.record.rehearsal.state import HostRandomness
+from gradviz.record.readings import Reading
 
 tree = jax.tree_util
 
@@ -76,9 +75,10 @@ class JittedCalls:
             program, jaxpr, inputs = self._stage(call)
         if program is None:  # the taps tell whether it is the backward pass that raises
             return tapped.call(call, is_differentiated)[0], []
-        is_twin = not (is_differentiated or evidence.reading.is_sampled) and _has_twin(call, tapped, program, inputs)
+        hidden = None if is_differentiated or evidence.reading.is_sampled else program.hidden_loss
+        is_twin = hidden is not None and hidden.has_twin(call, tapped, inputs)
         if is_twin:
-            result = tapped.twin(call, program)
+            result = tapped.twin(call, hidden)
         elif program.has_effects and program.takes_gradient:
             result, program.passes = tapped.call(call, (is_differentiated, program))
         else:
@@ -92,7 +92,7 @@ class JittedCalls:
         return result, self._judge(ran, evidence)
 
     def _stage(self, call: JitCall) -> tuple[Program, Any, Sequence[Any]]:
-        """Find the user's own jaxpr for the call, and its inputs. If the code has been fixed since a bad step, trace anew.
+        """Find the user's own jaxpr for the call, and its inputs. Code that was fixed after a bad step is traced anew.
 
         Also keep what it will overwrite in references.
         """
@@ -118,17 +118,16 @@ class JittedCalls:
         program, reading = ran.program, evidence.reading
         if not (program.takes_gradient or program.has_matrices or ran.arrays(self._updated(ran))):
             return []
-        if program.hides_loss and not (ran.was_twin or reading.is_sampled or program.has_effects):
-            with _same_draws():
-                ran.tapped.beside(ran.call, (False, program), reads_only_losses=True)
+        hidden = program.hidden_loss
+        if hidden is not None and not (hidden.totals or ran.was_twin or reading.is_sampled):
+            ran.tapped.beside(ran.call, hidden, reads_only_losses=True)
         evidence.read()
         is_due = reading.is_sampled or reading.bad_gradient or reading.bad_loss
         has_copied = program.passes is None or (program.is_tapped and is_due)
         if has_copied:
             self._run_copy(ran, evidence)
-        self._note_passes(ran, evidence)
-        updated = self._updated(ran)
-        updates = ran.arrays(updated)
+        self._note_passes(ran, evidence, has_copied)
+        updates = ran.arrays(self._updated(ran))
         if not (program.passes or updates):
             return []
         nonfinite, has_skipped = self._glance(ran, updates)
@@ -138,11 +137,15 @@ class JittedCalls:
         if updates and (is_suspect or reading.is_sampled):
             self._weights.judge(updates, reading)
         if not (nonfinite <= program.excused or reading.bad_loss or reading.bad_gradient or reading.bad_weight):
-            state = optimizer_state(ran.jaxpr, updated)
-            reading.bad_state |= is_any_spoilt(ran.arrays(state))
-            if not reading.bad_state:
-                program.excused |= nonfinite.difference(new for _, new in updated)
+            self._judge_other_results(ran, nonfinite, reading)
         return updates
+
+    def _judge_other_results(self, ran: _Ran, nonfinite: set[int], reading: Reading) -> None:
+        """Judge a NaN or Inf in no loss, gradient or weight: in the optimizer's state it is a fault, else not."""
+        updated = self._updated(ran)
+        reading.bad_state |= is_any_spoilt(ran.arrays(optimizer_state(ran.jaxpr, updated)))
+        if not reading.bad_state:
+            ran.program.excuse(nonfinite.difference(new for _, new in updated))
 
     def _run_copy(self, ran: _Ran, evidence: Evidence) -> None:
         """Run the tapped copy on the same arguments, and learn from it what the program does."""
@@ -151,22 +154,26 @@ class JittedCalls:
             return
         evidence.read()
         count = evidence.chances_to_skip
-        with _same_draws():
-            passes, program.is_tapped = ran.tapped.beside(ran.call, (False, program))
+        passes, program.is_tapped = ran.tapped.beside(ran.call, (False, program))
         if program.passes is None:
             program.passes = tuple(_completed(places, ran) for places in passes)
+            if any(places.loss is None for places in passes):
+                program.hidden_loss = HiddenLoss(ran.call, ran.tapped)
             paths = (path for path, _ in leaves_by_path(ran.result))
             program.mini_steps = [at for at, path in enumerate(paths) if path.endswith(internals.MINI_STEP)]
         evidence.read()
         program.may_skip |= evidence.chances_to_skip > count
 
-    def _note_passes(self, ran: _Ran, evidence: Evidence) -> None:
+    def _note_passes(self, ran: _Ran, evidence: Evidence, has_copied: bool) -> None:
         """Tell what the results show without any tap: the passes with their weights and losses, and an accumulation."""
         for places in ran.program.passes or ():
             ran.tapped.outlet.note(places.origin(ran.call.leaves(), ran.outputs))
         for position in ran.program.mini_steps:
             ran.tapped.outlet.send(Accumulates(), ran.outputs[position])
         evidence.read()
+        hidden, passes, reading = ran.program.hidden_loss, ran.program.passes, evidence.reading
+        if hidden is not None and hidden.totals and passes and not evidence.is_by_inputs(passes[-1].label):
+            reading.loss = hidden.estimate(ran.inputs, ran.outputs, reading.loss if has_copied else None)
 
     def _updated(self, ran: _Ran) -> list[Pair]:
         """Give the position of each weight among the inputs, with that of its new version among the outputs."""
@@ -181,30 +188,6 @@ class JittedCalls:
         with internals.unrecorded():
             are_bad, has_moved = jax.device_get(_compiled_flags(list(floats.values()), updates if is_due else []))
         return {at for at, is_bad in zip(floats, are_bad, strict=True) if is_bad}, not has_moved.all()
-
-
-def _has_twin(call: JitCall, tapped: TappedFunctions, program: Program, inputs: Sequence[Any]) -> bool:
-    """Say whether the call needs a twin to show its loss, and has one that changes no bit of its results."""
-    if not program.hides_loss or program.has_effects or internals.current_trace() is not internals.EVAL_TRACE:
-        return False
-    shardings = tuple(getattr(each, "sharding", None) for each in inputs)
-    if shardings not in program.twins:
-        with _same_draws():
-            twin = tapped.trace_twin(call, program)
-        with contexts.as_unwatched():
-            own = internals.jit_without_donation(call.function, call.options).trace(*call.args, **call.kwargs)
-        program.twins[shardings] = round_alike(twin, own)
-    return program.twins[shardings]
-
-
-@contextmanager
-def _same_draws() -> Iterator[None]:
-    """Wind Python's and NumPy's generators back after a copy, since code may draw numbers while it is traced."""
-    randomness = HostRandomness()
-    try:
-        yield
-    finally:
-        randomness.restore()
 
 
 def _flags(arrays: Sequence[jax.Array], updates: Sequence[Update]) -> tuple[jax.Array, jax.Array]:

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import jax
-import numpy as np
-
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.vocabulary import plain_name, role_of
-from gradviz.backends.jax.watching.kernels import begins_like
+from gradviz.backends.jax.watching.constants import are_equal, constants_of
+from gradviz.backends.jax.watching.hidden_losses import HiddenLoss
 from gradviz.backends.jax.watching.labels import Places
 from gradviz.backends.jax.watching.successors import Pair, successors
 from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
@@ -32,12 +30,12 @@ class Program:
     may_skip: bool = False  # it leaves the weights as they are after a bad gradient
     mini_steps: list[int] = field(default_factory=list)  # the results that count the calls since the last update
     excused: set[int] = field(default_factory=set)  # the results that were NaN or Inf in a healthy call
-    twins: dict[object, bool] = field(default_factory=dict)  # by the inputs' shardings: its twin rounds as it does
+    hidden_loss: HiddenLoss | None = None  # set if a pass's loss is not among the results
 
-    @property
-    def hides_loss(self) -> bool:
-        """Whether a pass's loss is not among the results. A loss can be NaN while all gradients are finite."""
-        return any(places.loss is None for places in self.passes or ())
+    def excuse(self, results: set[int]) -> None:
+        """Stop suspecting these results for being NaN or Inf, as they were in a healthy call. A loss stays suspect."""
+        totals = self.hidden_loss.totals if self.hidden_loss else ()
+        self.excused |= results - {places.loss for places in self.passes or ()} - {total.result for total in totals}
 
 
 _PROGRAMS: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
@@ -63,26 +61,4 @@ def compute_the_same(one: Any, other: Any) -> bool:
     if str(one) != str(other):
         return False
     ours, theirs = constants_of(one), constants_of(other)
-    return len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))
-
-
-def round_alike(twin: Any, own: Any) -> bool:
-    """Say whether a traced twin gives the very bits of the traced function. Both are compiled to find out.
-
-    Code can differ from one trace to the next, as when it draws from NumPy or reads a global that has changed.
-    """
-    constants = constants_of(own.jaxpr)
-    return (
-        jax.tree.structure(twin.out_info[0]) == jax.tree.structure(own.out_info)
-        and all(any(_are_equal(each, known) for known in constants) for each in constants_of(twin.jaxpr))
-        and begins_like(twin.lower().compile(), own.lower().compile())
-    )
-
-
-def constants_of(staged: Any) -> list[Any]:
-    """List what a closed jaxpr and the jitted functions inside it close over."""
-    return [*staged.consts, *internals.nested_constants(staged.jaxpr)]
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    return one is other or (isinstance(one, np.ndarray) and np.array_equal(one, other))
+    return len(ours) == len(theirs) and all(map(are_equal, ours, theirs))

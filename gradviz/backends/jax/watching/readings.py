@@ -35,7 +35,8 @@ class Evidence:
         """Say whether a label of this class has arrived."""
         return any(isinstance(label, kind) for label, _ in self._sent)
 
-    def _is_by_inputs(self, label: Label) -> bool:
+    def is_by_inputs(self, label: Label) -> bool:
+        """Say whether this is a pass by the data, as in an attack, which trains nothing."""
         return isinstance(label, Norms) and self._naming.is_by_inputs(label.sources)
 
     def read(self) -> None:
@@ -43,8 +44,8 @@ class Evidence:
         arrived, origins = self._outlet.take()
         self._naming.meet(origin.label for origin in origins)
         self._naming.meet(label for label, _ in arrived if isinstance(label, Norms))
-        origins = [origin for origin in origins if not self._is_by_inputs(origin.label)]
-        arrived = [(label, array) for label, array in arrived if not self._is_by_inputs(label)]
+        origins = [origin for origin in origins if not self.is_by_inputs(origin.label)]
+        arrived = [(label, array) for label, array in arrived if not self.is_by_inputs(label)]
         for origin in origins:
             self._weights.meet(origin.weights, self._naming.names(origin.label.sources) if origin.weights else [])
             if type(origin.loss) is internals.ConcreteArray and not self._has(Norms):

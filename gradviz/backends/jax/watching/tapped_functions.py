@@ -15,6 +15,7 @@ from gradviz.backends.jax.watching import contexts
 from gradviz.backends.jax.watching.labels import Places
 from gradviz.backends.jax.watching.outlet import Outlet
 from gradviz.backends.jax.watching.tails import with_tail_apart
+from gradviz.record.rehearsal.state import HostRandomness
 
 tree = jax.tree_util
 
@@ -77,6 +78,11 @@ class TappedFunctions:
         with contexts.tapping(reads_only_losses=True):
             return self._jitted(call, variant, _Form.TWIN).trace(*call.args, **call.kwargs)
 
+    def trace_losses(self, call: JitCall, variant: object) -> Any:
+        """Give the function's jaxpr, with a tap on each loss."""
+        with contexts.tapping(is_copy=True, reads_only_losses=True):
+            return self._jitted(call, variant, _Form.WHOLE).trace(*call.args, **call.kwargs).jaxpr.jaxpr
+
     def _run(self, call: JitCall, variant: object, form: _Form) -> tuple[Any, tuple[Places, ...], bool]:
         result, (sent, passes) = self._jitted(call, variant, form)(*call.args, **call.kwargs)
         for label, array in sent:
@@ -98,9 +104,11 @@ class TappedFunctions:
 
         def collect(args: Any, kwargs: Any) -> tuple[Any, Any]:
             original: Any = find()
-            inputs = tree.tree_leaves((args, kwargs))
+            inputs, randomness = tree.tree_leaves((args, kwargs)), HostRandomness()
             with self.outlet.collecting() as (sent, origins):
                 result = original(*args, **kwargs)
+            if contexts.is_copying() or form is _Form.TWIN:
+                randomness.restore()  # code may draw numbers while it is traced
             passes = tuple(origin.places(inputs, tree.tree_leaves(result)) for origin in origins)
             return None if form is _Form.ONLY_TAPS else result, (sent, passes)
 
