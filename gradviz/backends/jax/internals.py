@@ -183,6 +183,10 @@ def allow_set_mesh(patches: Patches, is_outermost: Callable[[], bool]) -> None:
     patches.wrap(*_IS_OUTSIDE_JIT, is_outside_jit)
 
 
+def is_jit_disabled() -> bool:
+    return bool(config.disable_jit.value)
+
+
 def static_arguments(options: Any, count: int) -> set[int | str]:
     """Give the positions and names that a jitted call with `count` positional arguments does not trace."""
     positions = (position % count for position in options.static_argnums if -count <= position < count)

@@ -118,6 +118,39 @@ def test_a_late_bad_batch_leaves_the_very_weights_of_the_step_before(name):
         np.testing.assert_array_equal(ours, theirs)
 
 
+BARE_LOOP = """
+import jax, jax.numpy as jnp, numpy as np, optax
+data = np.random.RandomState(0).rand(30, 8, 4).astype("float32") + 0.1
+data[5, 3, 1] = {number}
+adam = optax.adam(0.01)
+def loss(w, x):
+    return jnp.mean((jnp.sqrt(x * jnp.exp(w)) - 1) ** 2)
+def step(state, x):
+    value, gradient = jax.value_and_grad(loss)(state[0], x)
+    updates, moments = adam.update(gradient, state[1])
+    return (state[0] + updates * np.random.uniform(1, 2), moments), value
+np.random.seed(0)
+state = jnp.ones(4), adam.init(jnp.ones(4))
+for epoch in range(2):
+    state = {loop}
+drawn = np.random.uniform()
+"""
+LOOPS = [
+    "jax.lax.scan(step, state, data)[0]",
+    "jax.lax.fori_loop(0, jnp.array(30), lambda at, state: step(state, jnp.asarray(data)[at])[0], state)",
+]
+
+
+@pytest.mark.parametrize("loop", [LOOPS[0], pytest.param(LOOPS[1], marks=pytest.mark.slow)])
+def test_a_compiled_loop_outside_jit_keeps_its_bits_and_is_replayed_up_to_its_fault(loop):
+    healthy = BARE_LOOP.format(number=1, loop=loop)
+    out, plain = run_watched(healthy), run_plain(healthy)
+    assert (out.steps, out.names["drawn"]) == (2, plain["drawn"])
+    jax.tree.map(np.testing.assert_array_equal, out.names["state"], plain["state"])
+    out = run_watched(BARE_LOOP.format(number=-1, loop=loop))
+    assert out.bad_step.step == 0 and "jnp.sqrt" in out.culprit and "drawn" not in out.names
+
+
 def test_keras_fit():
     script = Path(__file__).with_name("watched_fit.py")
     environment = os.environ | {"KERAS_BACKEND": "jax"}

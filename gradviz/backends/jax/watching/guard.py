@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from threading import get_ident
 from typing import Any
 
@@ -16,6 +16,7 @@ from gradviz.backends.jax.state import FirstValues
 from gradviz.backends.jax.targets import is_of_another_framework, wrt_leaves
 from gradviz.backends.jax.trees import parameter_leaves
 from gradviz.backends.jax.watching import contexts
+from gradviz.backends.jax.watching.bare_loops import LOOPS, BareLoop, as_jitted_call
 from gradviz.backends.jax.watching.bindings import Bindings
 from gradviz.backends.jax.watching.jitted_calls import JittedCalls
 from gradviz.backends.jax.watching.layer_types import layer_types
@@ -61,6 +62,10 @@ class JaxGuard:
                 self._taps.install(patches)
                 self._weights.watch_sums(patches, self._eager_update)
                 internals.intercept_jit(patches, self._jit)
+                for name in LOOPS:
+                    internals.wrap_body(patches, name, partial(self._loop, name))
+                for name in ("cond", "switch"):
+                    internals.wrap_body(patches, name, self._branch)
                 yield
         finally:
             self._evidence.close()
@@ -85,7 +90,8 @@ class JaxGuard:
     def _jit(self, trace: Any, function: Any, options: Any, args: Any, kwargs: Any) -> Any:
         """Take over a call of the user's jitted function. Any other goes on to JAX's `trace`."""
         module = getattr(function, "__module__", None) or ""
-        if not contexts.is_tapping() or module.startswith(__package__):  # a tapped function itself, or the measuring
+        is_own = module.startswith(__package__) and not isinstance(function, BareLoop)  # a copy, or the measuring
+        if is_own or not contexts.is_tapping():
             return trace(function, options, args, kwargs)
         if internals.is_library_function(function) and not internals.donates(options):
             return self._library_jit(trace, function, options, args, kwargs)
@@ -107,6 +113,19 @@ class JaxGuard:
             return trace(function, options, args, kwargs)
         finally:
             self._in_library = was_inside
+
+    def _loop(self, name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Send a loop outside any `jit` the way of a jitted call."""
+        is_bare = contexts.is_tapping() and _is_eager() and not internals.is_jit_disabled()
+        call = as_jitted_call(name, args, kwargs) if is_bare else None
+        return original(*args, **kwargs) if call is None else call()
+
+    def _branch(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Take in a pass that ran under a branch while the code that called it is still on the stack."""
+        result = original(*args, **kwargs)
+        if contexts.is_tapping():
+            self._end_a_bad_step(has_updated=False)
+        return result
 
     def _write_reference(self, original: Any, reference: Any, *rest: Any) -> None:
         if _is_eager():

@@ -17,6 +17,7 @@ import jax
 
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.watching import contexts
+from gradviz.backends.jax.watching.bare_loops import BareLoop
 from gradviz.backends.jax.watching.constants import are_equal, constants_of
 from gradviz.backends.jax.watching.kernels import begins_like
 from gradviz.backends.jax.watching.tapped_functions import JitCall, TappedFunctions
@@ -33,12 +34,12 @@ class HiddenLoss:
 
     def has_twin(self, call: JitCall, tapped: TappedFunctions, inputs: Sequence[Any]) -> bool:
         """Say whether the call needs a twin, and has one that changes no bit. The first answer takes a compilation."""
-        if self.totals or internals.current_trace() is not internals.EVAL_TRACE:
+        if self.totals or isinstance(call.function, BareLoop) or internals.current_trace() is not internals.EVAL_TRACE:
             return False
         shardings = tuple(getattr(each, "sharding", None) for each in inputs)
         if shardings not in self._has_twin:
             with contexts.as_unwatched():
-                own = internals.jit_without_donation(call.function, call.options).trace(*call.args, **call.kwargs)
+                own = call.as_written().trace(*call.args, **call.kwargs)
             self._has_twin[shardings] = _round_alike(tapped.trace_twin(call, self), own)
         return self._has_twin[shardings]
 

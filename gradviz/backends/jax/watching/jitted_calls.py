@@ -83,7 +83,7 @@ class JittedCalls:
             result, program.passes = tapped.call(call, (is_differentiated, program))
         else:
             with contexts.as_unwatched():
-                result = internals.jit_without_donation(call.function, call.options)(*call.args, **call.kwargs)
+                result = call.as_written()(*call.args, **call.kwargs)
         if is_differentiated:
             if program.has_matrices and evidence.reading.is_sampled and not program.has_effects:
                 tapped.beside(call, (True, program))

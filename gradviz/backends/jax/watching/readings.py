@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -75,7 +76,7 @@ def _fill_in(reading: Reading, sent: Sequence[Sent], naming: GradientNames) -> N
     for scale in (np.min(np.asarray(array)) for label, array in sent if isinstance(label, Scale)):
         for _, rows in passes:
             rows[:, SCALE] = scale
-    bad = [(label, rows) for label, rows in passes if rows[:, BAD_LOSS].any() or not np.isfinite(rows[:, NORMS:]).all()]
+    bad = [(label, rows) for label, rows in passes if _is_bad(rows)]
     counts = [np.asarray(array) for label, array in sent if isinstance(label, Accumulates)]
     reading.only_accumulates = bool(counts) and all(map(np.all, counts))
     reading.bad_loss = any(rows[:, BAD_LOSS].any() for _, rows in bad)
@@ -91,7 +92,19 @@ def _fill_in(reading: Reading, sent: Sequence[Sent], naming: GradientNames) -> N
             reading.loss_scale = 1.0
         if all(rows[:, SCALE].all() for _, rows in bad):
             reading.loss_scale = min(float(rows[:, SCALE].min()) for _, rows in bad)
-    reading.norms = _norms([(label, rows) for label, rows in passes if rows.shape[1] > NORMS], naming)
+    whole = [(label, rows) for label, rows in passes if rows.shape[1] > NORMS]
+    reading.norms = _norms(whole, naming)
+    reading.compiled_updates = _rounds_until_bad(whole)
+
+
+def _is_bad(rows: Array) -> bool:
+    return bool(rows[:, BAD_LOSS].any() or not np.isfinite(rows[:, NORMS:]).all())
+
+
+def _rounds_until_bad(passes: Sequence[tuple[Norms, Array]]) -> int:
+    """Count how often the commonest pass has run, up to the first that is bad. A replay must go so far."""
+    count = next((number for number, (_, rows) in enumerate(passes, 1) if _is_bad(rows)), len(passes))
+    return max(Counter(label for label, _ in passes[:count]).values(), default=1)
 
 
 def _unscaled(rows: Array) -> Array:

@@ -12,6 +12,7 @@ import jax
 
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.watching import contexts
+from gradviz.backends.jax.watching.bare_loops import BareLoop
 from gradviz.backends.jax.watching.labels import Places
 from gradviz.backends.jax.watching.outlet import Outlet
 from gradviz.backends.jax.watching.tails import with_tail_apart
@@ -30,6 +31,11 @@ class JitCall(NamedTuple):
 
     def leaves(self) -> list[Any]:
         return list(tree.tree_leaves((self.args, self.kwargs)))
+
+    def as_written(self) -> Any:
+        """Give the function as the code runs it when it is not watched, but without donation."""
+        is_bare = isinstance(self.function, BareLoop)
+        return self.function if is_bare else internals.jit_without_donation(self.function, self.options)
 
 
 class _Form(Enum):
