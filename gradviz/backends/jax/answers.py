@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 import jax
 
-from gradviz.backends.jax import internals
+from gradviz.backends.jax import dead_results, internals
 from gradviz.backends.jax.backward.differentiation import descent
 from gradviz.backends.jax.backward.passes import JaxDifferentiator
 from gradviz.backends.jax.backward.transforms import Transforms
@@ -45,7 +45,7 @@ from gradviz.trace.model import Failure, FailureKind, Toggles, Trace
 from gradviz.trace.roles import Role
 from gradviz.trace.stats import Array, Stats
 
-_UNSEEN = "under remat, linearize, a library's while loop, or a cond or while loop under vmap"
+_UNSEEN = "under remat, linearize, a library's while loop, or a branch or while loop under vmap"
 _OUT_OF_REACH = (
     "Toggles do not reach the derivatives that JAX takes itself, such as an inner `jacrev`: "
     "edit the code to see their effect on those."
@@ -152,6 +152,11 @@ class JaxAnswers(Answers):
 
     def is_optimizer_op(self, step: JaxStep) -> bool:
         return any(frame._function == "update_fn" and "optax" in frame.file for frame in step.stack.library_frames)
+
+    def is_thrown_away(self, new_weight: JaxValue, record: JaxPass) -> bool:
+        if self._first_values or self.run.was_halted:  # an optimizer of NNX or Keras stores the weights itself
+            return False
+        return dead_results.is_thrown_away(new_weight.step.stack, record.stack, self.run.stacks.lines)
 
     def empty_trace(self) -> Trace:
         return Trace(FRAMEWORK, conventions=CONVENTIONS, spelling=SPELLING)

@@ -1,9 +1,12 @@
 """The forms that a wrong update takes in JAX, and the healthy loops that look like them."""
 
+import runpy
+
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from support.cases import alarms
 from support.loops import assert_loop_gives
 
 import gradviz
@@ -82,3 +85,38 @@ def test_the_change_is_that_of_the_weights_and_of_no_other_sum():
 
     [parameter] = gradviz.check(step).parameters.values()
     assert parameter.change == pytest.approx(float(step()[2] / jnp.linalg.norm(start)), rel=1e-4)
+
+
+STEP = """
+import types
+import jax.numpy as jnp, jax, optax
+def store(holder, params, updates):
+    holder.params = optax.apply_updates(params, updates)
+def step(params):
+    updates = jax.grad(lambda p: -0.1 * jnp.sum(jnp.sin(p["w"])))(params)
+    {update}
+    return {result}
+def once(params):
+    step(params)
+"""
+
+
+@pytest.mark.parametrize(
+    ("update", "result", "checked", "is_dropped"),
+    [
+        ("optax.apply_updates(params, updates)", "params", "step", True),
+        ("jax.tree.map(lambda p, u: p + u, params, updates)", "None", "once", True),
+        ("new = optax.apply_updates(params, updates)", "params", "step", True),
+        ("new = optax.apply_updates(params, updates)", "new", "step", False),
+        ("new = optax.apply_updates(params, updates)", "new", "once", False),
+        ("pass", "optax.apply_updates(params, updates)", "once", False),
+        ("store(types.SimpleNamespace(), params, updates)", "None", "step", False),
+        ("[].append(optax.apply_updates(params, updates))", "None", "step", False),
+    ],
+)
+def test_a_single_step_that_throws_its_update_away(update, result, checked, is_dropped, tmp_path):
+    path = tmp_path / "step.py"
+    path.write_text(STEP.format(update=update, result=result))
+    report = gradviz.check(runpy.run_path(str(path))[checked], {"w": jnp.arange(3.0)})
+    assert [(each.kind, each.source.code) for each in alarms(report)] == [("not_optimized", update)] * is_dropped
+    assert ("training moves" in str(report)) is not is_dropped
