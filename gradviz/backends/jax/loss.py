@@ -34,8 +34,9 @@ class ReturnedValue:
         capture = self._capture
         passes = capture.log.passes
         if not passes:
-            shapes = {shape_of(leaf) for _, leaf in leaves}
-            looks_like_weights = returned.live.ndim and shape_of(returned.live) in shapes
+            shape = shape_of(returned.live)
+            endings = {shape[axis:] for axis in range(len(shape))}  # a `vmap` adds leading axes
+            looks_like_weights = any(shape_of(leaf) in endings for _, leaf in leaves)
             return not (capture.has_unseen_gradients and looks_like_weights)
         if passes == self._jacobians:
             return False

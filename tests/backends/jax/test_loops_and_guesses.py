@@ -55,7 +55,7 @@ def {name}(p, loop, count):
 
 @pytest.mark.parametrize(
     ("name", "loop", "count"),
-    [("meta_loss", in_python, 5), ("maml", in_python, 5), ("train", jax.lax.fori_loop, 5), ("f", in_python, 20)],
+    [("meta_loss", in_python, 5), ("maml", in_python, 5), ("train", jax.lax.fori_loop, 5), ("f", in_python, 8)],
 )
 def test_a_loop_inside_a_loss_runs_whole(define, name, loop, count):
     function = define(META_LOSS.format(name=name), name)
@@ -75,6 +75,51 @@ def test_a_long_loop_before_a_loss_is_reported_for_its_steps_alone(define, name)
     assert "after 2 iterations" in report.unchecked[0]
     assert "`jax.grad` of the loss" in report.unchecked[1]
     assert_norms(report.passes[1].parameters, jax.grad(error)(descend(PARAMS)))
+
+
+def test_ten_updates_in_a_row_are_training_and_a_few_for_each_task_are_a_loss():
+    def train(p):
+        adam = optax.adam(0.01)  # whose derivative is NaN where a gradient is zero
+        moments = adam.init(p)
+        for _ in range(10):
+            updates, moments = adam.update(jax.grad(error)(p, X.at[:, 0].set(0)), moments)
+            p = optax.apply_updates(p, updates)
+        return error(p)
+
+    def meta_loss(p):
+        return sum(error(in_python(0, 3, lambda _, p: descend(p), p), x) for x in X)
+
+    report = gradviz.check(train, PARAMS)
+    assert report.ok and len(report.passes) == 2, str(report)
+    assert_norms(gradviz.check(meta_loss, PARAMS).parameters, jax.grad(meta_loss)(PARAMS))
+
+
+def test_per_example_gradients_may_treat_the_parameters_as_unmapped():
+    def with_penalty(p):
+        gradient = jax.grad(lambda p, x: (error(p, x), jnp.sum(p["a"] ** 2)), has_aux=True)
+        gradients, penalty = jax.vmap(gradient, (None, 0), (0, None))(p, X)
+        assert float(penalty) == pytest.approx(float(np.sum(np.square(PARAMS["a"]))))
+        return gradients
+
+    def with_branch(p):
+        return jax.vmap(jax.grad(lambda p, x: error(p, x) if p["a"][0] > 0 else 0.0), (None, 0))(p, X)
+
+    assert gradviz.check(with_penalty, PARAMS).ok
+    with_branch(PARAMS)
+    with pytest.raises(ValueError, match="check the loss function itself"):
+        gradviz.check(with_branch, PARAMS)
+
+
+def test_a_term_made_of_a_zero_hessian_is_blamed_on_the_relu():
+    def net(p, x):
+        return jnp.sum(jax.nn.relu(x * p["a"]) * p["b"])
+
+    def residual(p):
+        return jnp.sum((jax.hessian(net, 1)(p, X[0]) - 1) ** 2)
+
+    assert not any(map(np.any, jax.grad(residual)(PARAMS).values()))
+    finding = gradviz.check(lambda p: residual(p) + net(p, X[1]), PARAMS).findings[0]
+    assert finding.kind == "non_differentiable" and "jax.nn.relu" in finding.source.code
 
 
 def test_a_short_loop_that_ends_in_no_loss_is_reported_for_its_steps_alone():
@@ -116,7 +161,7 @@ def step({name}, loop, rounds):
     [
         ("params", jax.lax.fori_loop, "return jax.tree.map(jnp.subtract, params, gradients)"),
         ("net", in_python, "return jax.tree.map(jnp.subtract, net, gradients)"),
-        ("net", in_python, "jax.tree.map(jnp.subtract, net, gradients)"),
+        ("net", in_python, "[].append(jax.tree.map(jnp.subtract, net, gradients))"),
     ],
 )
 def test_an_attack_on_the_input_is_not_the_training_loop(define, name, loop, end):

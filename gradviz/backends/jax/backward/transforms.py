@@ -17,7 +17,14 @@ from gradviz.backends.jax.arrays import as_array, read
 from gradviz.backends.jax.backward.differentiation import Activity, Sweeper
 from gradviz.backends.jax.backward.pullbacks import Pullback, is_plain
 from gradviz.backends.jax.backward.zero_derivatives import flat_steps
-from gradviz.backends.jax.forward.batching import is_mapped_by_all, lifted, lowered, rebatched, unbatched
+from gradviz.backends.jax.forward.batching import (
+    is_mapped_by_all,
+    lifted,
+    lowered,
+    rebatched,
+    unbatched,
+    unmapped_if_uniform,
+)
 from gradviz.backends.jax.forward.capture import Capture
 from gradviz.backends.jax.forward.lineage import Parameter
 from gradviz.backends.jax.forward.ops import IDENTITY, Op
@@ -32,6 +39,7 @@ from gradviz.trace.roles import Role
 from gradviz.trace.source import Stack
 
 tree = jax.tree_util
+_NEEDS_A_VALUE = (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError)
 
 
 @dataclass(slots=True)
@@ -106,7 +114,13 @@ class Transforms:
             levels = None
         if levels is None:
             return original(function, *primals, has_aux=has_aux, **options)
-        run, output, aux = self._run(function, primals, has_aux, levels, forward_mode=False)
+        try:
+            run, output, aux = self._run(function, primals, has_aux, levels, forward_mode=False)
+        except _NEEDS_A_VALUE:
+            if not levels:
+                raise
+            self._note_unseen()  # observing maps the parameters too, which the code may have read as numbers
+            return original(function, *primals, has_aux=has_aux)
         residuals, run.residuals = run.residuals, {}
         if (scale := internals.dynamic_loss_scale(function)) is not None and not levels:
             (scaled,) = run.roots
@@ -146,7 +160,10 @@ class Transforms:
             else:
                 self._note_unseen()
             with self._capture.on_tape(next(self._tapes)):
-                return original(function, primals, tangents, has_aux)
+                output, derivatives, *aux = original(function, primals, tangents, has_aux)
+            if internals.behind_argnums(function) and _is_constant(derivatives, levels[0]):
+                derivatives = self._explained_zeros(derivatives, function, primals, has_aux, levels[0])
+            return (output, derivatives, *aux)
         run, output, aux = self._run(function, tuple(primals), has_aux, levels, forward_mode=True)
         given = zip(run.batched, map(as_array, tree.tree_leaves(tangents)), strict=True)
         known = {value: lowered(tangent, levels) for value, tangent in given if value in run.activity.values}
@@ -158,6 +175,14 @@ class Transforms:
         record.gradients.raised = run.activity.raised
         results = self._results(run, record, run.roots, known)
         return (output, tree.tree_unflatten(tree.tree_structure(output), results), *aux)
+
+    def _explained_zeros(self, zeros: Any, function: Any, primals: Any, has_aux: bool, level: Any) -> Any:
+        """Add the zeros of an observed pass to those of `jacfwd`, which have no history that leads to their cause."""
+        with internals.under_parent_of(level):
+            output, pullback, *_ = jax.vjp(function, *primals, has_aux=has_aux)
+            gradients = tree.tree_leaves(pullback(tree.tree_map(jnp.ones_like, output)))
+            total = sum(jnp.sum(each) for each in gradients)
+            return tree.tree_map(lambda leaf: leaf + total.astype(leaf.dtype), zeros)
 
     def _as_jacobian(self, differentiate: Callable[[], object]) -> None:
         """Observe one pass in a random direction, to stand for the passes in all directions that JAX runs itself."""
@@ -197,6 +222,8 @@ class Transforms:
         # NNX hands a model's state back beside the loss, and an outer vmap may insist that it is still not mapped.
         as_given = dict(zip(map(id, inputs), arguments, strict=True))
         aux = tree.tree_map(lambda leaf: as_given.get(id(leaf), leaf), aux) if levels else aux
+        if levels and not (capture.is_differentiating or is_mapped_by_all(arguments, levels)):
+            aux = tree.tree_map(partial(unmapped_if_uniform, levels=levels), aux)
         with internals.unrecorded():
             activity = self._sweeper.activity(steps, (holder.versions[0] for holder in sources), forward_mode)
         if refusal:
@@ -293,6 +320,12 @@ class Transforms:
             return zeros
         op = Op(lambda *_: [jnp.zeros(like.live.shape, like.live.dtype)])
         return self._capture.add_derivative(f"{flat.op}_vjp", op, record.roots, [zeros], flat, record)[0]
+
+
+def _is_constant(derivatives: Any, level: Any) -> bool:
+    """Say whether what `jacfwd` finds is the same in all the directions that it maps, which only zeros are."""
+    leaves = tree.tree_leaves(derivatives)
+    return bool(leaves) and all(map(carries_gradient, leaves)) and not is_mapped_by_all(leaves, [level])
 
 
 def _directions(pytree: Any) -> list[Any]:

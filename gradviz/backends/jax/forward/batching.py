@@ -6,8 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from gradviz.backends.jax import internals
+from gradviz.backends.jax.arrays import read
+from gradviz.backends.jax.measure import has_numbers
 
 
 def unbatched(leaf: Any, levels: Sequence[Any]) -> Any:
@@ -26,6 +29,21 @@ def is_mapped_by_all(leaves: Sequence[Any], levels: Sequence[Any]) -> bool:
             return False
         leaves = [leaf for leaf, _ in pairs]
     return True
+
+
+def unmapped_if_uniform(leaf: Any, levels: Sequence[Any]) -> Any:
+    """Give one example's value if all have the same.
+
+    Observing a pass maps its parameters, and so a result of those alone, for which the code may say `out_axes=None`.
+    """
+    if not isinstance(leaf, internals.Tracer) or not has_numbers(leaf) or not is_mapped_by_all([leaf], levels):
+        return leaf
+    rows = lowered(leaf, levels)
+    with internals.under_parent_of(levels[-1]):
+        first = rows[(0,) * len(levels)] if rows.size else None
+    with internals.unrecorded():
+        is_uniform = first is not None and read(jnp.array_equal(rows, jnp.broadcast_to(first, rows.shape), True))
+    return first if is_uniform else leaf
 
 
 def rebatched(leaf: Any, array: jax.Array, levels: Sequence[Any]) -> Any:

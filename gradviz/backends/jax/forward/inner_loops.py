@@ -23,8 +23,9 @@ from gradviz.backends.jax.state import FirstValues
 from gradviz.record.rehearsal.loops import INNER_FACTOR, LoopLimit
 from gradviz.trace.roles import Role
 
-# Meta-learning takes a few steps for each of a few tasks. Training seldom takes fewer than a hundred.
+# Meta-learning takes a few steps for each of a few tasks. Training takes ten or more in a row.
 _MOST_UPDATES_IN_A_LOSS = 64
+_MOST_ADAPTING_STEPS = 8
 # Of the arrays that its ops make. A large model's training loop must not go on for long while it is in doubt.
 _MOST_BYTES_IN_DOUBT = 2**30
 
@@ -54,7 +55,7 @@ class InnerLoops:
         self._limit_to(self._capture.run.options.steps, cast("Callable[[str], NoReturn]", self._stop_or_go_on))
 
     def note_pass(self) -> None:
-        """Settle the doubt if this pass is the first by the parameters, or if going on has cost too much."""
+        """Settle the doubt if this pass is the first by the parameters, or if the loop has gone too far for a loss."""
         capture = self._capture
         had_one, self._has_pass_by_weights = self._has_pass_by_weights, capture.lineage.has_pass_by_weights
         if self._stop is None:
@@ -64,6 +65,8 @@ class InnerLoops:
             self.install()
             capture.run.loops.note_pass()
             return
+        if any(each.is_weight and each.updates_in_a_row >= _MOST_ADAPTING_STEPS for each in capture.lineage.parameters):
+            self._give_up("")
         arrays = (value.live for step in capture.log.steps[self._stop.steps :] for value in step.outputs)
         if sum(getattr(array, "size", 1) * _item_size(array) for array in arrays) > _MOST_BYTES_IN_DOUBT:
             self._give_up("")

@@ -26,6 +26,8 @@ class Parameter:
     path: str
     tree: str  # what the code calls the whole pytree
     is_from_weights: bool  # it is, or was computed from, the checked function's first argument or `wrt`
+    is_weight: bool  # it is a leaf of that argument itself
+    updates_in_a_row: int = 0  # that lead up to its latest pass
     holders: list[JaxHolder] = field(default_factory=list)  # one for each pass that it is a source of
     last_pass: JaxPass | None = None
     gradient_shape: tuple[int, ...] = ()  # if its last pass ran under vmap
@@ -94,10 +96,11 @@ class Lineage:
         known = self._by_place.get(key)
         parameter = earlier[0] if earlier and known not in earlier else known
         if parameter is None or parameter in taken:
-            parameter = Parameter(path, tree, self._comes_from_weights(origin))
+            parameter = Parameter(path, tree, self._comes_from_weights(origin), self._is_weight(origin))
             self.has_pass_by_weights |= parameter.is_from_weights
             self.parameters.append(parameter)
         self._by_place[key] = parameter
+        parameter.updates_in_a_row = parameter.updates_in_a_row + 1 if self.is_updated(origin) else 0
         for value in self._reads_beside.get(origin, [origin]):
             if parameter not in self.versions.get(value, ()):
                 self.versions[value] = (*self.versions.get(value, ()), parameter)
@@ -158,7 +161,10 @@ class Lineage:
         return is_widened and all(length in (1, full) for length, full in zip(after, mapped, strict=True))
 
     def _comes_from_weights(self, value: JaxValue) -> bool:
-        return value in self._from_weights or id(as_held(value.live)) in self.weight_ids
+        return value in self._from_weights or self._is_weight(value)
+
+    def _is_weight(self, value: JaxValue) -> bool:
+        return id(as_held(value.live)) in self.weight_ids
 
     @property
     def _is_updating(self) -> bool:
