@@ -114,10 +114,6 @@ _make_jit = pjit._cpp_pjit
 _WITH_NONES = tree_util.none_leaf_registry
 trace_jit = pjit._infer_params
 _NO_DONATION: dict[str, Any] = {"donate_argnums": (), "donate_argnames": ()}
-MINI_STEP = "mini_step"  # the field in which `optax.MultiSteps` counts the calls since its last update
-NNX = "flax.nnx.variablelib"
-# The modules whose `Variable` holds an array that the code may replace, and the attribute that it is in.
-VARIABLE_SLOTS = {NNX: "_raw_value", "keras": "_value"}
 
 
 def wrap_body(
@@ -274,7 +270,7 @@ def caller_outside_jax() -> str:
 
 def behind_argnums(function: Any) -> tuple[Any, Sequence[int]] | None:
     """Unwrap what `grad`, `jacfwd` or `jacrev` made, into the user's function and its `argnums`. Else None."""
-    cells = _closure_of(function, "argnums_partial2.<locals>.f_wrapped")
+    cells = closure_of(function, "argnums_partial2.<locals>.f_wrapped")
     return (cells["f"].cell_contents, cells["dyn_argnums"].cell_contents) if cells else None
 
 
@@ -283,40 +279,11 @@ def is_derivative(function: Any) -> bool:
     return str(getattr(function, "__doc__", "")).startswith(("Gradient of", "Value and gradient of", "Jacobian of"))
 
 
-def nnx_states(node: object) -> Any:
-    """Give the states of a model that an NNX transformation has split. None for anything else."""
-    is_split = isinstance(node, getattr(sys.modules.get("flax.nnx.extract"), "NodeStates", ()))
-    return getattr(node, "states", None) if is_split else None
-
-
-def dynamic_loss_scale(function: Any) -> Any:
-    """Give the factor, if this is a loss that Flax's `DynamicScale` differentiates. Else None."""
-    behind = behind_argnums(function)
-    cells = behind and _closure_of(behind[0], "DynamicScale.value_and_grad.<locals>.loss_wrapper")
-    return cells["self"].cell_contents.scale if cells else None
-
-
-def is_finite_update(branch: Any) -> bool:
-    """Whether this is the branch in which `optax.apply_if_finite` applies an update."""
-    return _closure_of(branch, "apply_if_finite.<locals>.update.<locals>.do_update") is not None
-
-
-def multi_steps_accumulates(branches_and_operands: Sequence[Any]) -> Any:
-    """Say whether `optax.MultiSteps` keeps the gradient for later, if these are the arguments of its `cond`."""
-    update = branches_and_operands[1] if len(branches_and_operands) > 1 else None
-    cells = _closure_of(update, "MultiSteps.update.<locals>._do_update")
-    return branches_and_operands[3].mini_step != cells["k_steps"].cell_contents - 1 if cells else None
-
-
-def _closure_of(function: Any, name: str) -> dict[str, CellType] | None:
+def closure_of(function: Any, name: str) -> dict[str, CellType] | None:
+    """Give a function's free variables, if this is its qualified name."""
     if not isinstance(function, FunctionType) or function.__code__.co_qualname != name:
         return None
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-
-
-def nnx_variable(kind: str = "Variable") -> Any:
-    """Give Flax's class of that name. None unless the user has imported it."""
-    return getattr(sys.modules.get(NNX), kind, None)
 
 
 def current_trace() -> Any:

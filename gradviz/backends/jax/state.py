@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from gradviz.backends.jax import internals
+from gradviz.backends.jax import internals, libraries
 from gradviz.backends.jax.forward.capture import Capture
 from gradviz.backends.jax.forward.ops import IDENTITY, Op
 from gradviz.backends.keras.frozen_fit import count_idle_batches
@@ -23,7 +23,7 @@ class FirstValues(dict[int, tuple[Any, str, Any]]):
 
     def watch(self, patches: Patches, counts: Callable[[], bool]) -> None:
         """Save each variable as it is assigned, while `counts` says that this is no tracing."""
-        for module, slot in internals.VARIABLE_SLOTS.items():
+        for module, slot in libraries.VARIABLE_SLOTS.items():
             patches.enter_context(once_imported(module, partial(self._watch_class, patches, module, slot, counts)))
 
     def save(self, holder: Any, slot: str = "") -> None:

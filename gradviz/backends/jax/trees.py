@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradviz.backends.jax import internals
+from gradviz.backends.jax import internals, libraries
 from gradviz.backends.jax.measure import carries_gradient, is_array
 
 tree = jax.tree_util
@@ -18,12 +18,12 @@ _FLAX_COLLECTIONS = frozenset({"batch_stats", "cache", "intermediates", "constan
 
 
 def _is_variable(node: object) -> bool:
-    variable = internals.nnx_variable()
+    variable = libraries.nnx_variable()
     return variable is not None and isinstance(node, variable)
 
 
 def _is_of_nnx(node: object) -> bool:
-    return _is_variable(node) or bool(internals.nnx_states(node))
+    return _is_variable(node) or bool(libraries.nnx_states(node))
 
 
 def _name(path: tuple[Any, ...]) -> str:
@@ -34,7 +34,7 @@ def leaves_by_path(pytree: Any) -> Leaves:
     """List the leaves with their paths, in JAX's order. An NNX variable's array has the variable's path."""
     named = []
     for path, node in tree.tree_leaves_with_path(pytree, is_leaf=_is_of_nnx):
-        if states := internals.nnx_states(node):
+        if states := libraries.nnx_states(node):
             inner = (pair for state in states for pair in leaves_by_path(state))
             named += [("/".join(filter(None, [_name(path), rest])), leaf) for rest, leaf in inner]
         else:
@@ -53,7 +53,7 @@ def parameter_leaves(pytree: Any) -> Leaves:
     found = []
     for path, node in tree.tree_leaves_with_path(pytree, is_leaf=_is_variable):
         if _is_variable(node):
-            if isinstance(node, internals.nnx_variable("Param")):
+            if isinstance(node, libraries.nnx_variable("Param")):
                 found += [(prefix + _name(path), leaf) for leaf in tree.tree_leaves(node)]
         elif _is_weight(node, is_attribute=any(isinstance(key, tree.GetAttrKey) for key in path)):
             found.append((prefix + _name(path), node))

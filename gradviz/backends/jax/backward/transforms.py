@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradviz.backends.jax import internals
+from gradviz.backends.jax import internals, libraries
 from gradviz.backends.jax.arrays import as_array, read
 from gradviz.backends.jax.backward.differentiation import Activity, Sweeper
 from gradviz.backends.jax.backward.pullbacks import Pullback, is_plain
@@ -122,7 +122,7 @@ class Transforms:
             self._note_unseen()  # observing maps the parameters too, which the code may have read as numbers
             return original(function, *primals, has_aux=has_aux)
         residuals, run.residuals = run.residuals, {}
-        if (scale := internals.dynamic_loss_scale(function)) is not None and not levels:
+        if (scale := libraries.dynamic_loss_scale(function)) is not None and not levels:
             (scaled,) = run.roots
             self._capture.log.scaled_losses[scaled] = (scaled.step.inputs[-1], float(read(scale)))
 

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradviz.backends.jax import internals
+from gradviz.backends.jax import internals, libraries
 from gradviz.backends.jax.measure import carries_gradient, shape_of
 from gradviz.backends.jax.trees import leaves_by_path
 from gradviz.backends.jax.watching import contexts
@@ -160,7 +160,7 @@ class JittedCalls:
             if any(places.loss is None for places in passes):
                 program.hidden_loss = HiddenLoss(ran.call, ran.tapped)
             paths = (path for path, _ in leaves_by_path(ran.result))
-            program.mini_steps = [at for at, path in enumerate(paths) if path.endswith(internals.MINI_STEP)]
+            program.mini_steps = [at for at, path in enumerate(paths) if path.endswith(libraries.MINI_STEP)]
         evidence.read()
         program.may_skip |= evidence.chances_to_skip > count
 

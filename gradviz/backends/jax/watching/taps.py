@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradviz.backends.jax import internals
+from gradviz.backends.jax import internals, libraries
 from gradviz.backends.jax.backward.pullbacks import Pullback, is_plain
 from gradviz.backends.jax.measure import carries_gradient, shape_of
 from gradviz.backends.jax.trees import source_leaves
@@ -63,9 +63,9 @@ class Taps:
     def _cond(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Send the choice of an Optax wrapper that may skip an update, or put it off."""
         if len(args) > 1 and is_tapping_everything():
-            if internals.is_finite_update(args[1]):
+            if libraries.is_finite_update(args[1]):
                 self._outlet.send(Applied(), args[0])
-            elif (accumulates := internals.multi_steps_accumulates(args[1:])) is not None:
+            elif (accumulates := libraries.multi_steps_accumulates(args[1:])) is not None:
                 self._outlet.send(Accumulates(), accumulates)
         return original(*args, **kwargs)
 
@@ -101,7 +101,7 @@ class Taps:
         frame = nearest_user_frame(sys._getframe())
         leaves = list(source_leaves(function, primals, frame.f_locals if frame else {}))
         users = (internals.behind_argnums(function) or (function,))[0]
-        scale = internals.dynamic_loss_scale(function)
+        scale = libraries.dynamic_loss_scale(function)
         label = Norms(getattr(users, "__name__", ""), _sources(users, leaves), scale is not None)
         self._outlet.note(Origin(label, [leaf for _, _, leaf in leaves], output if scale is None else None))
         observed = tree.Partial(partial(self._pullback, label), pullback, output, scale)
