@@ -182,7 +182,7 @@ class Transforms:
             output, pullback, *_ = jax.vjp(function, *primals, has_aux=has_aux)
             gradients = tree.tree_leaves(pullback(tree.tree_map(jnp.ones_like, output)))
             total = sum(jnp.sum(each) for each in gradients)
-            return tree.tree_map(lambda leaf: leaf + total.astype(leaf.dtype), zeros)
+            return tree.tree_map(lambda leaf: leaf + jnp.astype(total, leaf.dtype), zeros)
 
     def _as_jacobian(self, differentiate: Callable[[], object]) -> None:
         """Observe one pass in a random direction, to stand for the passes in all directions that JAX runs itself."""

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -40,7 +41,9 @@ class HiddenLoss:
         if shardings not in self._has_twin:
             with contexts.as_unwatched():
                 own = call.as_written().trace(*call.args, **call.kwargs)
-            self._has_twin[shardings] = _round_alike(tapped.trace_twin(call, self), own)
+            self._has_twin[shardings] = False
+            with suppress(Exception):  # a twin only saves time, so one that does not compile must not end the run
+                self._has_twin[shardings] = _round_alike(tapped.trace_twin(call, self), own)
         return self._has_twin[shardings]
 
     def estimate(self, inputs: Sequence[Any], outputs: Sequence[Any], measured: float | None) -> float | None:
