@@ -1,8 +1,7 @@
 """Watching a call of a jitted function without changing a bit of its results.
 
 Any tap changes how XLA fuses ops, and so how they round. The call therefore runs the user's own trace, and is judged by
-its results. A tapped copy runs beside it the first time, on sampled steps, when the results are suspect, and
-whenever they lack the loss.
+its results. A tapped copy runs beside it the first time, on sampled steps, and when the results are suspect.
 """
 
 from __future__ import annotations
@@ -17,17 +16,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradviz.backends.jax import internals
+from gradviz.backends.jax import internals, libraries
 from gradviz.backends.jax.measure import carries_gradient, shape_of
 from gradviz.backends.jax.trees import leaves_by_path
 from gradviz.backends.jax.watching import contexts
+from gradviz.backends.jax.watching.constants import constants_of
+from gradviz.backends.jax.watching.hidden_losses import HiddenLoss
 from gradviz.backends.jax.watching.labels import Accumulates, Places
 from gradviz.backends.jax.watching.outlet import below
 from gradviz.backends.jax.watching.programs import Program, compute_the_same, program_of
 from gradviz.backends.jax.watching.readings import Evidence
+from gradviz.backends.jax.watching.successors import Pair, optimizer_state
 from gradviz.backends.jax.watching.tapped_functions import JitCall, TappedFunctions
-from gradviz.backends.jax.watching.weights import Update, Weights
-from gradviz.record.rehearsal.state import HostRandomness
+from gradviz.backends.jax.watching.weights import Update, Weights, is_any_spoilt
+from gradviz.record.readings import Reading
 
 tree = jax.tree_util
 
@@ -39,9 +41,16 @@ class _Ran:
     call: JitCall
     tapped: TappedFunctions
     program: Program
+    jaxpr: Any
     inputs: Sequence[Any]
     result: Any
     outputs: Sequence[Any]
+    was_twin: bool
+
+    def arrays(self, pairs: Sequence[Pair]) -> list[Update]:
+        """Give the arrays at these positions, before and after the call. Under `vmap` or `jvp` there are none."""
+        both = ((self.inputs[old], self.outputs[new]) for old, new in pairs)
+        return [(old, new) for old, new in both if not isinstance(new, internals.Tracer)]
 
 
 class JittedCalls:
@@ -63,22 +72,27 @@ class JittedCalls:
         """Make a call from code that is not being staged. Gives its result, and the weights that it has updated."""
         program = None
         with suppress(Exception):
-            program, inputs = self._stage(call)
+            program, jaxpr, inputs = self._stage(call)
         if program is None:  # the taps tell whether it is the backward pass that raises
             return tapped.call(call, is_differentiated)[0], []
-        if program.has_effects and program.takes_gradient:
+        hidden = None if is_differentiated or evidence.reading.is_sampled else program.hidden_loss
+        is_twin = hidden is not None and hidden.has_twin(call, tapped, inputs)
+        if is_twin:
+            result = tapped.twin(call, hidden)
+        elif program.has_effects and program.takes_gradient:
             result, program.passes = tapped.call(call, (is_differentiated, program))
         else:
             with contexts.as_unwatched():
-                result = internals.jit_without_donation(call.function, call.options)(*call.args, **call.kwargs)
+                result = call.as_written()(*call.args, **call.kwargs)
         if is_differentiated:
             if program.has_matrices and evidence.reading.is_sampled and not program.has_effects:
                 tapped.beside(call, (True, program))
             return result, []
-        return result, self._judge(_Ran(call, tapped, program, inputs, result, tree.tree_leaves(result)), evidence)
+        ran = _Ran(call, tapped, program, jaxpr, inputs, result, tree.tree_leaves(result), is_twin)
+        return result, self._judge(ran, evidence)
 
-    def _stage(self, call: JitCall) -> tuple[Program, Sequence[Any]]:
-        """Find the user's own trace of the call. If the code has been fixed since a bad step, make it anew.
+    def _stage(self, call: JitCall) -> tuple[Program, Any, Sequence[Any]]:
+        """Find the user's own jaxpr for the call, and its inputs. Code that was fixed after a bad step is traced anew.
 
         Also keep what it will overwrite in references.
         """
@@ -94,23 +108,26 @@ class JittedCalls:
                 return self._stage(call)
         self._programs.add(program)
         if program.has_effects:
-            for each in (*inputs, *staged.consts, *internals.nested_constants(staged.jaxpr)):
+            for each in (*inputs, *constants_of(staged)):
                 if isinstance(each, jax.Ref):
                     self._before_writing(each)
-        return program, inputs
+        return program, staged.jaxpr, inputs
 
     def _judge(self, ran: _Ran, evidence: Evidence) -> list[Update]:
         """Bring the reading up to date with a call, and give the weights that it has updated."""
         program, reading = ran.program, evidence.reading
-        if not (program.takes_gradient or program.has_matrices or self._updates(ran)):
+        if not (program.takes_gradient or program.has_matrices or ran.arrays(self._updated(ran))):
             return []
-        hides_loss = any(places.loss is None for places in program.passes or ())  # which can be NaN all by itself
-        is_due = hides_loss or reading.is_sampled or reading.bad_gradient
+        hidden = program.hidden_loss
+        if hidden is not None and not (hidden.totals or ran.was_twin or reading.is_sampled):
+            ran.tapped.beside(ran.call, hidden, reads_only_losses=True)
+        evidence.read()
+        is_due = reading.is_sampled or reading.bad_gradient or reading.bad_loss
         has_copied = program.passes is None or (program.is_tapped and is_due)
         if has_copied:
             self._run_copy(ran, evidence)
-        self._note_passes(ran, evidence)
-        updates = self._updates(ran)
+        self._note_passes(ran, evidence, has_copied)
+        updates = ran.arrays(self._updated(ran))
         if not (program.passes or updates):
             return []
         nonfinite, has_skipped = self._glance(ran, updates)
@@ -119,9 +136,16 @@ class JittedCalls:
             self._run_copy(ran, evidence)
         if updates and (is_suspect or reading.is_sampled):
             self._weights.judge(updates, reading)
-        if is_suspect and not (reading.bad_loss or reading.bad_gradient or reading.bad_weight):
-            program.excused |= nonfinite.difference(position for _, position in self._updated(ran))
+        if not (nonfinite <= program.excused or reading.bad_loss or reading.bad_gradient or reading.bad_weight):
+            self._judge_other_results(ran, nonfinite, reading)
         return updates
+
+    def _judge_other_results(self, ran: _Ran, nonfinite: set[int], reading: Reading) -> None:
+        """Judge a NaN or Inf in no loss, gradient or weight: in the optimizer's state it is a fault, else not."""
+        updated = self._updated(ran)
+        reading.bad_state |= is_any_spoilt(ran.arrays(optimizer_state(ran.jaxpr, updated)))
+        if not reading.bad_state:
+            ran.program.excuse(nonfinite.difference(new for _, new in updated))
 
     def _run_copy(self, ran: _Ran, evidence: Evidence) -> None:
         """Run the tapped copy on the same arguments, and learn from it what the program does."""
@@ -129,32 +153,31 @@ class JittedCalls:
         if program.has_effects:
             return
         evidence.read()
-        count, randomness = evidence.chances_to_skip, HostRandomness()
+        count = evidence.chances_to_skip
         passes, program.is_tapped = ran.tapped.beside(ran.call, (False, program))
-        randomness.restore()  # code may draw numbers while it is traced
         if program.passes is None:
             program.passes = tuple(_completed(places, ran) for places in passes)
+            if any(places.loss is None for places in passes):
+                program.hidden_loss = HiddenLoss(ran.call, ran.tapped)
             paths = (path for path, _ in leaves_by_path(ran.result))
-            program.mini_steps = [at for at, path in enumerate(paths) if path.endswith(internals.MINI_STEP)]
+            program.mini_steps = [at for at, path in enumerate(paths) if path.endswith(libraries.MINI_STEP)]
         evidence.read()
         program.may_skip |= evidence.chances_to_skip > count
 
-    def _note_passes(self, ran: _Ran, evidence: Evidence) -> None:
+    def _note_passes(self, ran: _Ran, evidence: Evidence, has_copied: bool) -> None:
         """Tell what the results show without any tap: the passes with their weights and losses, and an accumulation."""
         for places in ran.program.passes or ():
             ran.tapped.outlet.note(places.origin(ran.call.leaves(), ran.outputs))
         for position in ran.program.mini_steps:
             ran.tapped.outlet.send(Accumulates(), ran.outputs[position])
         evidence.read()
+        hidden, passes, reading = ran.program.hidden_loss, ran.program.passes, evidence.reading
+        if hidden is not None and hidden.totals and passes and not evidence.is_by_inputs(passes[-1].label):
+            reading.loss = hidden.estimate(ran.inputs, ran.outputs, reading.loss if has_copied else None)
 
-    def _updated(self, ran: _Ran) -> list[tuple[int, int]]:
+    def _updated(self, ran: _Ran) -> list[Pair]:
         """Give the position of each weight among the inputs, with that of its new version among the outputs."""
         return [(old, new) for old, new in ran.program.successors if ran.inputs[old] in self._weights]
-
-    def _updates(self, ran: _Ran) -> list[Update]:
-        """Give each weight before and after the call."""
-        pairs = ((ran.inputs[old], ran.outputs[new]) for old, new in self._updated(ran))
-        return [(old, new) for old, new in pairs if not isinstance(new, internals.Tracer)]
 
     def _glance(self, ran: _Ran, updates: Sequence[Update]) -> tuple[set[int], bool]:
         """Find the results that have NaN or Inf, and whether an update that was due has been skipped."""
