@@ -11,7 +11,6 @@ import pytest
 
 import gradviz
 from gradviz.backends.jax.watching import make_guard
-from gradviz.backends.jax.watching.kernels import begins_like
 from gradviz.backends.jax.watching.tapped_functions import TappedFunctions
 from gradviz.record.readings import Abort, Reading, StepCall
 
@@ -58,7 +57,7 @@ def test_a_loss_that_is_nan_by_itself_stops_the_run(function, copies):
     watcher = gradviz.watch(plain)
     state = trained(watcher, 6)
     jax.tree.map(np.testing.assert_array_equal, state, trained(plain, 6))
-    assert copies[1:] == ([] if function is step else [{"reads_only_losses": True}] * 5)
+    assert copies[1:] == [{"reads_only_losses": True}] * 5
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(plain(state, X[6], -1.0)))
     with pytest.raises(gradviz.BadStep, match="NaN") as caught:
         watcher(state, X[6], -1.0)
@@ -137,13 +136,3 @@ def test_code_that_differs_from_trace_to_trace_trains_by_its_first(size):
         return trained(watch(jax.jit(noisy)), 3)
 
     jax.tree.map(np.testing.assert_array_equal, run(gradviz.watch), run(lambda plain: plain))
-
-
-def test_kernels_differ_if_a_new_result_changes_the_fusion():
-    def compiled(function):
-        return jax.jit(function).lower(X[0]).compile()
-
-    own = compiled(lambda x: jnp.exp(x) + 1)
-    assert begins_like(compiled(lambda x: (jnp.exp(x) + 1, jnp.sin(x))), own)
-    assert not begins_like(compiled(lambda x: (jnp.exp(x) + 1, jnp.exp(x))), own)
-    assert not begins_like(compiled(lambda x: (jnp.exp(x) + 2, jnp.sin(x))), own)

@@ -45,7 +45,6 @@ class _Ran:
     inputs: Sequence[Any]
     result: Any
     outputs: Sequence[Any]
-    was_twin: bool
 
     def arrays(self, pairs: Sequence[Pair]) -> list[Update]:
         """Give the arrays at these positions, before and after the call. Under `vmap` or `jvp` there are none."""
@@ -75,11 +74,7 @@ class JittedCalls:
             program, jaxpr, inputs = self._stage(call)
         if program is None:  # the taps tell whether it is the backward pass that raises
             return tapped.call(call, is_differentiated)[0], []
-        hidden = None if is_differentiated or evidence.reading.is_sampled else program.hidden_loss
-        is_twin = hidden is not None and hidden.has_twin(call, tapped, inputs)
-        if is_twin:
-            result = tapped.twin(call, hidden)
-        elif program.has_effects and program.takes_gradient:
+        if program.has_effects and program.takes_gradient:
             result, program.passes = tapped.call(call, (is_differentiated, program))
         else:
             with contexts.as_unwatched():
@@ -88,7 +83,7 @@ class JittedCalls:
             if program.has_matrices and evidence.reading.is_sampled and not program.has_effects:
                 tapped.beside(call, (True, program))
             return result, []
-        ran = _Ran(call, tapped, program, jaxpr, inputs, result, tree.tree_leaves(result), is_twin)
+        ran = _Ran(call, tapped, program, jaxpr, inputs, result, tree.tree_leaves(result))
         return result, self._judge(ran, evidence)
 
     def _stage(self, call: JitCall) -> tuple[Program, Any, Sequence[Any]]:
@@ -119,7 +114,7 @@ class JittedCalls:
         if not (program.takes_gradient or program.has_matrices or ran.arrays(self._updated(ran))):
             return []
         hidden = program.hidden_loss
-        if hidden is not None and not (hidden.totals or ran.was_twin or reading.is_sampled):
+        if hidden is not None and not (hidden.totals or reading.is_sampled):
             ran.tapped.beside(ran.call, hidden, reads_only_losses=True)
         evidence.read()
         is_due = reading.is_sampled or reading.bad_gradient or reading.bad_loss
