@@ -65,7 +65,6 @@ def test_seeded_ops_go_on_through_a_smaller_last_batch_and_from_fit_to_fit(libra
         def __init__(self):
             super().__init__()
             self.dense = library.layers.Dense(1)
-            self.built = True  # Keras 3.8 cannot build a model from inputs with a None
 
         def call(self, inputs):
             return self.dense(tf.nn.dropout(inputs["x"], 0.3))
@@ -80,7 +79,8 @@ def test_seeded_ops_go_on_through_a_smaller_last_batch_and_from_fit_to_fit(libra
         return [*model.get_weights(), losses]
 
     rows = tf.data.Dataset.from_tensor_slices((data(20, 4), data(20, 1))).batch(8)
-    rows = rows.map(lambda x, y: ({"x": x, "absent": None}, y))
+    absent = {"absent": None} if library is tf_keras else {}  # Keras 3.8 takes no None
+    rows = rows.map(lambda x, y: ({"x": x} | absent, y))
     assert_same(weights(schedule), weights("pp"))
 
 

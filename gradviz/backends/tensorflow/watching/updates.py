@@ -36,6 +36,7 @@ class Updates:
         self._reading = Reading(False)
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._has_searched = False  # for optimizers whose calls were traced before this watcher
+        self._is_whole_loop = False  # else the step is a watched call, which may leave all updates to its caller
         self._has_updated = False  # in this step
         self._has_ever_updated = False
         self._gradients_wait = False  # an earlier step has left them for an update
@@ -53,7 +54,7 @@ class Updates:
         return any(key in trained or key in self._waiting or not (trained or self._waiting) for key in keys)
 
     def install(self, patches: Patches, reading: Reading) -> None:
-        self._reading, self._has_updated = reading, False
+        self._reading, self._has_updated, self._is_whole_loop = reading, False, reading.listener is not None
         patches.wrap(tf.compat.v1.train.Optimizer, "apply_gradients", self._apply)
         for kind in (internals.BaseResourceVariable, internals.ResourceVariable):
             for name in _ASSIGNMENTS & vars(kind).keys():
@@ -162,8 +163,7 @@ class Updates:
     def _only_accumulates(self) -> bool:
         """Say whether the step's gradients wait for a later update. Code without any update only reads gradients."""
         if not self._has_updated:
-            is_whole_loop = self._reading.listener is not None  # a watched call may leave all updates to its caller
-            return self._has_ever_updated or (is_whole_loop and bool(self._known_optimizers()))
+            return self._has_ever_updated or (self._is_whole_loop and bool(self._known_optimizers()))
         return any(map(self._is_between_updates, self._known_optimizers()))
 
     def _is_between_updates(self, optimizer: Any) -> bool:
