@@ -315,7 +315,7 @@ def step_behind_fetch(train_function: Any, model: Any) -> Any:
     fetches_eagerly = "get_next_as_optional" in train_function.__code__.co_names  # as 3.16 does, and 3.13 does not
     if fetches_eagerly and steps_per_execution(model) == 1:
         return None
-    step = inspect.getclosurevars(train_function).nonlocals.get("one_step_on_data")
+    step = inspect.getclosurevars(train_function).nonlocals.get("one_step_on_data", train_function)
     step = inspect.unwrap(step, stop=lambda each: isinstance(each, Function))
     return step if isinstance(step, Function) else None
 

@@ -48,10 +48,7 @@ def loss_exits(graph: Any, weights: set[Any]) -> list[LossExit]:
         return []
     last = max((at for at, op in enumerate(ops) if is_named_as_derivative(op)), default=-1)
     derivatives = set(filter(is_derivative, ops[: last + 1]))
-    from_weights = set(weights)
-    for op in ops:
-        if not from_weights.isdisjoint(smooth_sources(op)):
-            from_weights.add(op)
+    from_weights = _smoothly_after(weights, ops)
     inputs = (each.op for op in derivatives for each in op.inputs if each.dtype.is_floating)
     read = from_weights.intersection(inputs) - derivatives
     later = from_weights.difference(ancestors(read, with_order=False))
@@ -64,11 +61,25 @@ def loss_exits(graph: Any, weights: set[Any]) -> list[LossExit]:
         sources = set(ancestors([each.number.op], with_order=False))
         if each.number.op in forward and sources.isdisjoint(beside):
             covering.append((each, {op for op in read & sources if _accounts_for(sources, op, forward)}))
-    found = []
-    for each, covered in sorted(covering, key=lambda pair: -len(pair[1])):  # of equals, the earliest
-        if not read.isdisjoint(covered) or not (read or found):
+    return _cover(read, covering)
+
+
+def _smoothly_after(starts: set[Any], ops: list[Any]) -> set[Any]:
+    """Give these ops and all from which a gradient could reach them. `ops` are in the order of their making."""
+    found = set(starts)
+    for op in ops:
+        if not found.isdisjoint(smooth_sources(op)):
+            found.add(op)
+    return found
+
+
+def _cover(read: set[Any], covering: list[tuple[LossExit, set[Any]]]) -> list[LossExit]:
+    """Choose exits that account for all that was read: the widest first, and of equals the first. Empty if none do."""
+    found: list[LossExit] = []
+    for each, covered in sorted(covering, key=lambda pair: -len(pair[1])):
+        if not read.isdisjoint(covered) or not (read or found):  # a linear loss's pass may read nothing
             found.append(each)
-            read -= covered
+            read = read - covered
     return [] if read else found
 
 

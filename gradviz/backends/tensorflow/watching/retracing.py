@@ -55,7 +55,7 @@ class Retracing:
         """Trace today's code. If the graph is the same, the old traces stay, and with them their random streams."""
         traces = internals.traces_of(function)
         old = [_contents(each) for each in traces]
-        has_taps = any(tap_of(captured) is not None for each in traces for captured in each.captured_inputs)
+        has_taps = any(tap_of(captured) is not None for each in traces for captured in each.graph.external_captures)
         # Only a trace without taps can equal an old one that has none. The one that stays gets them in any case.
         attempts = [trace] if has_taps else [lambda: self._without_taps(trace), trace]
         with ExitStack() as going_back:
@@ -75,7 +75,7 @@ class Retracing:
             raise
         finally:
             self._going_back, self._set_aside = None, set()
-        return None if any(map(tf.is_symbolic_tensor, new.captured_inputs)) else new
+        return None if any(map(tf.is_symbolic_tensor, new.graph.external_captures)) else new
 
 
 def _contents(trace: Any) -> list[object]:

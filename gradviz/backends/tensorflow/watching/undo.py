@@ -28,12 +28,12 @@ class Snapshot:
         self._newest = internals.next_tensor_id()
         likely = [variable for each in self._used.values() if (variable := each()) is not None]
         self._read_ahead = {key_of(variable): value for variable, value in values_of(likely)}
-        self._used = used = {}
+        self._used.clear()
         owner, name = internals.VARIABLE_HANDLE
         hooked = patches.guard(getattr(owner, name).fget, self._handle)
         # This runs several times for every op, so it is kept to one Python call.
         patches.replace(
-            owner, name, property(lambda each: internals.handle_of(each) if id(each) in used else hooked(each))
+            owner, name, property(lambda each: internals.handle_of(each) if id(each) in self._used else hooked(each))
         )
 
     def end_set_up(self) -> None:
