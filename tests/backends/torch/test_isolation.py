@@ -151,6 +151,18 @@ def test_a_very_deep_chain():
     assert report.rerun(release=[only_alarm(report, "stop_gradient").node]).parameters["w"].norm == 1.0
 
 
+@pytest.mark.slow
+def test_a_chain_deeper_than_the_stack_is_freed_without_a_crash(tmp_path):
+    script = """
+import concurrent.futures, functools, threading, torch, gradviz
+w = torch.ones(2, requires_grad=True)
+chain = lambda: functools.reduce(lambda h, _: h * 1.0, range(40_000), w).sum()
+threading.stack_size(2**21)
+assert concurrent.futures.ThreadPoolExecutor().submit(lambda: gradviz.check(chain).ok).result()
+"""
+    run_script(tmp_path, script)
+
+
 def test_the_meta_device_has_no_values_and_shows_the_structure():
     model, x = small_model().to("meta"), X.to("meta")
     report = gradviz.check(lambda: model[2](model[0](x).detach()).sum(), wrt=model)

@@ -24,6 +24,9 @@ Edges = dict[object, int]  # where autograd sends an input's gradient -> the inp
 Tap = tuple[Any, int, int]  # a node, one of its outgoing edges, and the slot that the edge stands for
 _Results = Sequence[tuple[int, TorchValue]]  # a node's outputs, by their numbers
 _Exits = Sequence[tuple[int, int, bool]]  # a node's taps: the edge, its slot, and whether other edges share that slot
+_SHALLOW = 2**12  # steps; a chain of so many nodes can be freed by recursion
+_GOLDEN_RATIO = 0.6180339887  # its multiples fall evenly on the ops of a loop of any length
+_SHARE_OF_BREAKS = 0.2
 
 
 def edges_of(inputs: Iterable[tuple[int, Any]]) -> Edges:
@@ -37,6 +40,16 @@ def edges_of(inputs: Iterable[tuple[int, Any]]) -> Edges:
             node = tensor.grad_fn
             edges.setdefault(id(tensor) if node is None else (node, tensor.output_nr), slot)
     return edges
+
+
+def _break_chain(node: Node, position: int) -> None:
+    """Have some nodes hold the next ones through Python, which frees nested containers without deep recursion.
+
+    PyTorch 2.13 frees nodes that Python has seen by recursion, and a long chain overflows the stack. This can go once
+    it no longer does.
+    """
+    if position * _GOLDEN_RATIO % 1 < _SHARE_OF_BREAKS:
+        node.metadata["gradviz"] = node.next_functions
 
 
 class _ByNode(dict[Any, Any]):
@@ -96,6 +109,9 @@ class Observer:
             results = {}
         for node in results:
             self._on_entry.add_to(node)
+        if step.position > _SHALLOW:
+            for node in nodes:
+                _break_chain(node, step.position)
         return self._watch_exits(step, results, taps, is_whole=len(nodes) == 1)
 
     def attach_directly(self, step: TorchStep, inputs: Sequence[Tensor], node: Node) -> bool:
@@ -121,6 +137,8 @@ class Observer:
         self._results[node] = ()
         self._on_entry.add_to(node)
         self._handles.append(node.register_hook(self._leave_directly))
+        if step.position > _SHALLOW:
+            _break_chain(node, step.position)
         return True
 
     def watch_results(
