@@ -207,3 +207,30 @@ def test_a_stop_between_two_uses_of_a_weight_leaves_the_later_one():
     report = gradviz.check(lambda: ((data(5, 4) @ w).sin() @ w).tanh().sum())
     by_hand = plain_gradients(lambda: ((data(5, 4) @ w).sin().detach() @ w).tanh().sum(), {"w": w})
     assert_norms(report.rerun(stop=ids_of(report, "sin")), by_hand)
+
+
+IN_PLACE = {
+    "on a saved result": lambda h, stop: stop(h.exp()).mul_(2),
+    "on a view of one": lambda h, stop: stop(h.tanh())[:2].add_(1),
+    "twice in a block": lambda h, stop: stop(h * 2).relu_().add_(1),
+    "on what nothing saves": lambda h, stop: stop(h * 2).add_(h.detach()).relu_(),
+    "on a copy": lambda h, stop: stop(h.exp()).clone().mul_(2),
+}
+
+
+@pytest.mark.parametrize("form", IN_PLACE)
+def test_a_release_raises_exactly_if_an_in_place_op_makes_the_edited_code_raise(form):
+    w, v = weights(3), weights(3)
+
+    def loss(stop):
+        return IN_PLACE[form](w * 1, stop).sum() * v.sum()
+
+    report = gradviz.check(lambda: loss(lambda h: h.detach()), wrt={"w": w, "v": v})
+    stop = next(node for node in report.nodes.values() if node.op == "detach")
+    released = report.rerun(release=[stop.id])
+    try:
+        [expected] = torch.autograd.grad(loss(lambda h: h), w)
+    except RuntimeError:
+        assert not released.ok and "modified by an inplace operation" in " ".join(str(released).split())
+    else:
+        assert released.ok and released.parameters["w"].norm == pytest.approx(expected.norm().item())

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradviz.backends.torch import internals
 from gradviz.backends.torch.backward import shortcut
 from gradviz.backends.torch.backward.observer import Observer, edges_of
-from gradviz.backends.torch.backward.reach import reach_of
+from gradviz.backends.torch.backward.reach import Reach, reach_of
 from gradviz.backends.torch.log_types import InnerPass, TorchHolder, TorchStep, TorchValue
 from gradviz.backends.torch.measure import carries_gradient
 from gradviz.errors import WrongStateError
@@ -89,12 +89,25 @@ class Replay:
                 for value, tensor in zip(step.outputs, self._outputs(step, followed), strict=True):
                     is_finished = tensor.requires_grad and not is_stopped
                     self._tensors[value] = tensor if is_finished else self._finished(value, tensor, bool(followed))
-        return [self._tensor(root) for root in roots]
+        tensors = [self._tensor(root) for root in roots]
+        if self._edits.toggles.release:
+            self._mark_overwritten(reach)
+        return tensors
 
     def source(self, value: TorchValue) -> Any:
         """Return the tensor to differentiate by, for a holder's version; None if no gradient can get there."""
         tensor = self._leaves.get(value, self._tensors.get(value))
         return tensor if tensor is not None and tensor.requires_grad else None
+
+    def _mark_overwritten(self, reach: Reach) -> None:
+        """Tell autograd which values the graph's in-place ops overwrite, since here those ops work on copies.
+
+        Behind a released stop a derivative may need one, and then raises as it would in the edited code.
+        """
+        for value, tensor in self._tensors.items():
+            writer = value.live.edit and value.live.edit[0].step
+            if writer and writer.in_place and reach.get(writer) and value.holder is None:
+                torch.autograd.graph.increment_version(tensor)
 
     def _outputs(self, step: TorchStep, followed: list[TorchValue]) -> list[Tensor]:
         flowing = [tensor for tensor in map(self._tensor, followed) if tensor.requires_grad]
