@@ -14,10 +14,19 @@ from typing import Any
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.readings import StepCall
 from gradviz.watching.steps import Steps
+from gradviz.watching.warning import warn
+
+_IN_OTHER_PROCESSES = (
+    "This Trainer's strategy trains in spawned or forked processes, so nothing is being watched: use "
+    '`strategy="ddp"` in a script, or one device.'
+)
 
 
 def adapt(trainer: Any, steps: Steps, patches: Patches) -> None:
     """Patch the loops' classes, and not the trainer, which a strategy may pickle."""
+    if hasattr(trainer.strategy.launcher, "_start_method"):  # `ddp_spawn` and `ddp_notebook`
+        warn(_IN_OTHER_PROCESSES)
+        return
 
     def run(progress: Any, original: Callable[..., Any], loop: Any, /, *args: Any) -> Any:
         if loop.trainer is not trainer or _is_finding_rate(trainer):

@@ -235,6 +235,13 @@ def test_what_is_no_step_is_refused():
             gradviz.watch(target)
 
 
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_notebook"])
+def test_a_strategy_that_cannot_be_watched_is_named_before_the_training(strategy):
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, **QUIET)
+    with pytest.raises(RuntimeWarning, match="spawned or forked"), gradviz.watch(trainer):
+        pytest.fail("The block began without a warning.")
+
+
 SCRIPT = f"""
 import contextlib, torch, lightning, gradviz
 
