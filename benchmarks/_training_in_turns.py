@@ -48,10 +48,11 @@ def gpt():
     return model, torch.optim.AdamW(model.parameters(), 1e-4), torch.randint(WORDS, (STEPS * BATCH, LENGTH))
 
 
-def torch_loop(turns):
+def torch_loop(turns, is_compiled=False):
     import torch
 
     model, optimizer, rows = gpt()
+    model = torch.compile(model, backend="aot_eager") if is_compiled else model  # which needs no C++ compiler
 
     def train_step(tokens):
         optimizer.zero_grad()
@@ -62,6 +63,23 @@ def torch_loop(turns):
     step = watched(train_step, train_step)
     for tokens in rows.split(BATCH):
         step(tokens)
+        turns.end_step()
+
+
+def resnet_loop(turns):
+    """ResNet50 has many modules, and many weights for the time that a step takes."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=WORDS)).train()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9)
+    side = 64 if "--small" in sys.argv else 224
+    images, labels = torch.randn(BATCH, 3, side, side), torch.randint(WORDS, (BATCH,))
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        model(images, labels=labels).loss.backward()
+        optimizer.step()
         turns.end_step()
 
 
@@ -212,6 +230,8 @@ def paddle_loop(turns):
 
 FORMS = {
     "torch": torch_loop,
+    "compiled": partial(torch_loop, is_compiled=True),
+    "resnet": resnet_loop,
     "lightning": lightning_fit,
     "transformers": transformers_train,
     "keras": keras_fit,
