@@ -9,7 +9,6 @@ from support.on_torch import data
 from torch import nn
 
 import gradviz
-from gradviz.backends.torch.watching import undo
 from gradviz.record import renewal
 
 X = data(4, 8).to(DEVICE)
@@ -58,9 +57,9 @@ def stepping_inside_backward():
 
 
 @pytest.mark.parametrize("good_steps", [0, 2])
-@pytest.mark.parametrize("small_model", [0, undo.SMALL_MODEL])
+@pytest.mark.parametrize("small_model", [0, renewal.SMALL_MODEL])
 def test_optimizers_that_step_on_autograds_thread_are_undone(good_steps, small_model, monkeypatch):
-    monkeypatch.setattr(undo, "SMALL_MODEL", small_model)
+    monkeypatch.setattr(renewal, "SMALL_MODEL", small_model)
     step, read_state = stepping_inside_backward()
     watcher = gradviz.watch(step)
     for _ in range(good_steps):

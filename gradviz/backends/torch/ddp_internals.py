@@ -33,6 +33,11 @@ def allows_unused(wrapper: Any) -> bool:
     return bool(wrapper.find_unused_parameters or wrapper.static_graph)
 
 
+def allows_uneven_inputs(wrapper: Any) -> bool:
+    """Say whether the wrapper has been given to a `Join`. It stays so after that block."""
+    return bool(wrapper._join_config.enable)
+
+
 def unfinished_reduction(wrapper: Any) -> RuntimeError | None:
     """Return the error that the next forward pass would raise because the last backward pass left gradients out."""
     try:

@@ -13,7 +13,7 @@ from gradviz.record.cpython.imports import FRONT_ENDS, once_imported
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.run import is_checking
 from gradviz.watching.steps import Steps
-from gradviz.watching.trainers import keras, lightning, stable_baselines, transformers
+from gradviz.watching.trainers import keras, lightning, paddle, stable_baselines, transformers
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +37,7 @@ LIBRARIES = (
     Library("lightning.pytorch.trainer.trainer", "Trainer", "fit", lightning.adapt),
     Library("pytorch_lightning.trainer.trainer", "Trainer", "fit", lightning.adapt),
     Library("transformers.trainer", "Trainer", "train", transformers.adapt),
+    Library("paddle.hapi.model", "Model", "fit", paddle.adapt, goes_on=True),
     Library(f"{_SB3}.on_policy_algorithm", "OnPolicyAlgorithm", "learn", stable_baselines.adapt, goes_on=True),
     Library(f"{_SB3}.off_policy_algorithm", "OffPolicyAlgorithm", "learn", stable_baselines.adapt, goes_on=True),
 )

@@ -1,5 +1,7 @@
 """`watch` in dynamic mode. The oracle is the same run without a watcher."""
 
+import contextlib
+
 import numpy as np
 import paddle
 import pytest
@@ -7,7 +9,6 @@ from paddle import nn
 from paddle.amp.auto_cast import amp_global_state
 
 import gradviz
-from gradviz.backends.paddle.watching import undo
 from gradviz.errors import UsageError
 from gradviz.record import renewal
 
@@ -269,7 +270,7 @@ def test_wrt_may_be_a_model_or_a_nest(wrap):
 @pytest.fixture
 def large(monkeypatch):
     """Treats the models as if they were too large to be copied without need."""
-    monkeypatch.setattr(undo, "SMALL_MODEL", 0)
+    monkeypatch.setattr(renewal, "SMALL_MODEL", 0)
     monkeypatch.setattr(renewal, "HEAD_START", 0)
 
 
@@ -336,3 +337,74 @@ def test_a_huge_gradient_that_leaves_adam_stuck_is_a_bad_step(large):
     bad = until_bad(gradviz.watch(step), [1.0, 1.0, 1.0, 1e30])
     assert "At step 3, the update made the optimizer's state NaN or Inf" in str(bad)
     assert all(tensor.isfinite().all() for tensor in optimizer.state_dict().values())
+
+
+@pytest.mark.parametrize(
+    ("when", "is_large", "back_to"), [("after", False, 5), ("after", True, 1), ("before", True, 1)]
+)
+def test_a_target_network_that_turns_nan_is_put_back_too(when, is_large, back_to, request, monkeypatch):
+    if is_large:
+        request.getfixturevalue("large")
+        monkeypatch.setattr(renewal, "SHARE_OF_TIME", 1e-9)
+    model, target = nn.Linear(4, 1), nn.Linear(4, 1)
+    optimizer = paddle.optimizer.SGD(parameters=model.parameters())
+    target.weight.stop_gradient = target.bias.stop_gradient = True
+    x, states = batches(1)[0], []
+
+    def step(number):
+        if (when, number) == ("before", 5):
+            target.weight.set_value(target.weight * float("nan"))
+        (model(x) - target(x)).square().mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        if (when, number) == ("after", 5):
+            target.weight.set_value(target.weight * float("nan"))
+
+    watcher = gradviz.watch(step)
+    with pytest.raises(gradviz.BadStep, match=rf"The weights are those from before step {back_to}\."):
+        for number in range(7):
+            states.append([model.weight.numpy(), target.weight.numpy()])
+            watcher(number)
+    assert_same([model.weight.numpy(), target.weight.numpy()], states[back_to])
+
+
+def fitted(rows, accumulation, is_watched):
+    """Gives the job after `Model.fit` on these rows, and the BadStep if there was one."""
+    job = Job()
+    model = paddle.Model(job.model)
+    model.prepare(job.optimizer, nn.MSELoss())
+    data = paddle.io.TensorDataset([paddle.to_tensor(rows), paddle.ones([len(rows), 1])])
+    try:
+        with gradviz.watch(model) if is_watched else contextlib.nullcontext():
+            model.fit(data, batch_size=4, shuffle=False, verbose=0, accumulate_grad_batches=accumulation)
+    except gradviz.BadStep as bad:
+        return job, bad
+    return job, None
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_fit_trains_as_without_a_watcher_and_stops_at_the_bad_batch(accumulation):
+    rows = np.random.default_rng(0).normal(size=(32, 4)).astype("float32")
+    rows[25, 1] = np.nan
+    expected = fitted(rows[:24], accumulation, is_watched=False)[0].state()
+    assert_same(fitted(rows[:24], accumulation, is_watched=True)[0].state(), expected)
+    job, bad = fitted(rows, accumulation, is_watched=True)
+    assert bad.step == 6 // accumulation
+    assert "first at [1, 1]" in str(bad)
+    assert_same(job.state(), expected)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_heads_that_take_turns_under_one_optimizer_are_not_called_dead():
+    heads, x = nn.LayerList([nn.Linear(4, 1), nn.Linear(4, 1)]), batches(1)[0]
+    optimizer = paddle.optimizer.SGD(parameters=heads.parameters())
+
+    def step(number):
+        heads[number % 2](x).square().mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+
+    watcher = gradviz.watch(step, every=2)
+    for number in range(1, 21):
+        watcher(number)
+    assert len(watcher.history["1"][0]) == 10

@@ -15,7 +15,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradviz
-from gradviz.backends.torch.watching import undo
 from gradviz.record import renewal
 
 RANK, FOLDER = int(sys.argv[1]), Path(sys.argv[2])
@@ -104,6 +103,25 @@ def going_back():
     return {"text": str(bad.value), "is at": states.index(weights(model))}
 
 
+def uneven(is_watched):
+    """After an even step, one worker runs out of batches before the other."""
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    step = gradviz.watch(step) if is_watched else step
+    step(torch.ones(8, 4))
+    with model.join():
+        for x in torch.randn(2 + 9 * RANK, 8, 4):
+            step(x)
+    return weights(model)
+
+
 def checked_alone(wrapping, is_armed):
     """Before every step, so also before and after DDP rebuilds its buckets."""
     results = []
@@ -156,7 +174,7 @@ def unused():
 
 
 def main():
-    undo.SMALL_MODEL = 0  # so that a worker whose update has run could not take it back
+    renewal.SMALL_MODEL = 0  # so that a worker whose update has run could not take it back
     store = dist.FileStore(str(FOLDER / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=RANK, world_size=2, timeout=timedelta(seconds=120))
     seen = {fault: watched(fault) for fault in ("forward", "backward", "loss")}
@@ -169,6 +187,7 @@ def main():
     seen["check, armed"] = checked_alone("plain", is_armed=True)
     seen["gathering"] = gathering()
     seen["going back"] = going_back()
+    seen["uneven"] = [uneven(is_watched) for is_watched in (False, True)]
     seen["unused"] = unused()
     (FOLDER / f"{RANK}.json").write_text(json.dumps(seen))
     dist.destroy_process_group()

@@ -20,8 +20,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 import gradviz
-from gradviz.backends.torch.watching import shards, undo
+from gradviz.backends.torch.watching import shards
 from gradviz.errors import UsageError
+from gradviz.record import renewal
 from gradviz.record.keeping import keeper
 
 RANK, FOLDER, WORKERS, SET = int(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
@@ -418,7 +419,7 @@ def grid_scenarios():
 
 
 def main():
-    undo.SMALL_MODEL = 0  # so that a worker whose update has run could not take it back
+    renewal.SMALL_MODEL = 0  # so that a worker whose update has run could not take it back
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")
     store = dist.FileStore(str(FOLDER / "store"), WORKERS)
     dist.init_process_group("gloo", store=store, rank=RANK, world_size=WORKERS, timeout=timedelta(seconds=120))

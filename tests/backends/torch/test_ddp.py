@@ -23,6 +23,7 @@ def test_two_workers(tmp_path):
         assert worker["going back"]["text"].startswith("At step 12 on worker 1, the update made a weight NaN")
         assert "from before step 9." in worker["going back"]["text"]
         assert worker["going back"]["is at"] == 9
+        assert worker["uneven"][0] == worker["uneven"][1]
     for scenario in (*WRAPPINGS, "armed"):
         assert seen[0][f"check, {scenario}"] == {"states": [], "goes on": True}
         assert seen[1][f"check, {scenario}"] == {"states": [[None, "flowing"]], "goes on": True}

@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 
 import gradviz
 from gradviz.backends.torch.watching import norms as norm_reading
-from gradviz.backends.torch.watching import undo
 from gradviz.record import renewal
 
 
@@ -139,7 +138,7 @@ def test_on_a_device_a_large_models_step_waits_once_before_its_update_and_once_a
     monkeypatch.setattr(
         norm_reading, "_fetched", lambda scalars: (waits.extend([1] * bool(scalars)), fetched(scalars))[1]
     )
-    monkeypatch.setattr(undo, "SMALL_MODEL", 0)
+    monkeypatch.setattr(renewal, "SMALL_MODEL", 0)
     monkeypatch.setattr(renewal, "HEAD_START", 0)
     monkeypatch.setattr(renewal, "SHARE_OF_TIME", 1e-9)
     model, data = network(), batches(6, poisoned=5)
@@ -329,7 +328,7 @@ def test_compiled_code_stays_compiled_and_is_compiled_once(whole):
 @pytest.mark.parametrize("compiled", ["nothing", "model", "step"])
 def test_a_watched_run_equals_a_plain_one_and_sets_no_generator(compiled, monkeypatch):
     """On CUDA, setting a generator, even to its own state, makes cuDNN's dropout draw other masks."""
-    monkeypatch.setattr(undo, "SMALL_MODEL", 0)
+    monkeypatch.setattr(renewal, "SMALL_MODEL", 0)
 
     def run(wrap):
         model = nn.Sequential(network(), nn.Dropout(0.3))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import types
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 import gradviz
-from gradviz.backends.torch.watching import undo
+from gradviz.backends.torch.watching import fallback
 from gradviz.record import renewal
 from gradviz.record.run import is_checking
 
@@ -235,7 +236,7 @@ def poisoned(number):
 @pytest.fixture
 def large(monkeypatch):
     """Treats the models as if they were too large to be copied without need."""
-    monkeypatch.setattr(undo, "SMALL_MODEL", 0)
+    monkeypatch.setattr(renewal, "SMALL_MODEL", 0)
     monkeypatch.setattr(renewal, "HEAD_START", 0)
     monkeypatch.setattr(renewal, "SHARE_OF_TIME", 1e-9)
 
@@ -478,3 +479,39 @@ def test_a_model_just_too_large_to_copy_at_every_step_loses_no_early_step():
             before = model[1].weight.clone()
             watcher(number)
     assert before.equal(model[1].weight)
+
+
+@pytest.mark.parametrize(
+    ("when", "start", "size"),
+    [("after", 0, "small"), ("after", 0, "large"), ("before", 5, "large"), ("after", 0, "huge")],
+)
+def test_a_target_network_that_turns_nan_is_put_back_too(when, start, size, request, monkeypatch):
+    if size != "small":
+        request.getfixturevalue("large")
+    if size == "huge":
+        monkeypatch.setattr(fallback, "_LARGEST_FROZEN", 0)
+        monkeypatch.setattr(renewal, "SHARE_OF_TIME", 1e9)
+    model, target = nn.Linear(4, 1), nn.Linear(4, 1).requires_grad_(False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def follow(number):
+        if number >= start:
+            target.weight.data.lerp_(model.weight.data, math.nan if number == 5 else 0.1)
+
+    def step(number, x, y):
+        if when == "before":
+            follow(number)
+        optimizer.zero_grad()
+        error(model, x, y + target(x)).backward()
+        optimizer.step()
+        if when == "after":
+            follow(number)
+
+    watcher, states = gradviz.watch(step), []
+    with pytest.raises(gradviz.BadStep) as caught:
+        for number in range(STEPS):
+            states.append(contents([model.state_dict(), target.state_dict()]))
+            watcher(*batch(number))
+    named = int(re.search(r"The weights are those from before step (\d)", str(caught.value))[1])
+    assert contents([model.state_dict(), target.state_dict()]) == states[named]
+    assert target.weight.isfinite().all()

@@ -18,10 +18,7 @@ __all__ = ["make_guard", "refuse"]
 
 
 def refuse(target: object, wrt: object) -> None:
-    if issubclass(type(target), paddle.Model):
-        raise WrongTypeError(
-            "A paddle.Model's `fit` is not watched: call watch(model.train_batch) in a loop of your own."
-        )
+    """Raise for a target or a `wrt` of Paddle's that cannot be watched."""
     if is_layer(target):
         raise WrongTypeError(
             f"A {type(target).__name__} is a layer, which has no loss: pass the function that runs one training "

@@ -13,18 +13,18 @@ import paddle
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.forward.updates import methods_named, stateful_methods
 from gradviz.backends.paddle.internals import Tensor
-from gradviz.backends.paddle.state import Restore, gradient_of, put_gradient
 from gradviz.backends.paddle.watching.inventory import Inventory
 from gradviz.backends.paddle.watching.readings import flaws_among, note_norms, squares_of, watch_matrices
 from gradviz.backends.paddle.watching.undo import Backup
 from gradviz.backends.paddle.watching.updates import Updates
 from gradviz.record.cpython.patches import Patches
-from gradviz.record.eager.soundness import may_overflow
 from gradviz.record.readings import Reading, StepCall
 from gradviz.record.source.files import nearest_user_frame
 
 
 class PaddleGuard:
+    """Wraps Paddle's passes, optimizers and scalers for the length of each step. Each hook gets the original first."""
+
     def __init__(self, wrt: object, names: Callable[[], Mapping[str, object]]) -> None:
         self._inventory = Inventory(wrt, names)
         self._backup = Backup(self._inventory)
@@ -35,7 +35,8 @@ class PaddleGuard:
         self._cleared: set[int] = set()  # the ids of parameters whose gradients are zeros or None
         self._is_stale = True  # the last step had no pass, so it may have made a model
         self._unscaled: dict[int, Any] = {}  # losses, by the id of what a scaler made of them
-        self._active: set[int] = set()  # the ids of the leaves that a sampled step reached or updated
+        self._updated: set[int] = set()  # the ids of the leaves that a sampled step updated
+        self._reached: set[int] = set()  # and of those that it reached
         self._norms: dict[int, float | None] = {}  # by the parameter's id, since a later pass may change the names
 
     @contextmanager
@@ -45,7 +46,7 @@ class PaddleGuard:
             return
         self._reading = reading
         self._updates = Updates(reading, self._backup)
-        self._active = set()
+        self._updated, self._reached = set(), set()
         self._norms = {}
         if self._is_stale:
             self._sites.clear()
@@ -73,6 +74,7 @@ class PaddleGuard:
         """Each process is watched by itself."""
 
     def _look_around(self) -> None:
+        """Find the objects in sight, and the methods to hook, since the code may have defined new subclasses."""
         self._inventory.look_around()
         optimizer = paddle.optimizer.Optimizer
         self._methods = [
@@ -90,16 +92,18 @@ class PaddleGuard:
         return original(owner, *args, **kwargs)
 
     def _scale(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        """Note the loss that a scaler is given, since an overflow of the scaled one is no fault."""
         scaled = self._save_then_call(original, scaler, *args, **kwargs)
         self._unscaled[id(scaled)] = next(iter((*args, *kwargs.values())))
         self._reading.loss_scale = internals.loss_scale(scaler)
         return scaled
 
     def _rescale(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
-        self._updates.has_any = True
+        self._updates.note_rescaling()
         return original(scaler, *args, **kwargs)
 
     def _step(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run an optimizer's update, and end the training step if that has spoiled anything."""
         if not paddle.in_dynamic_mode():
             return original(optimizer, *args, **kwargs)
         reading = self._reading
@@ -107,10 +111,10 @@ class PaddleGuard:
         if (unjudged := self._inventory.note_optimizer(optimizer)) and reading.has_pass:
             self._inventory.expect_new_models()
             for parameter in unjudged:
-                self._backup.state.keep(_no_gradient, parameter)
+                self._backup.keep_gradient(parameter, is_cleared=True)
             self._judge((), [(parameter, parameter.grad) for parameter in unjudged if not parameter.stop_gradient])
         if reading.is_sampled:
-            self._active.update(map(id, internals.optimizer_parameters(optimizer)))
+            self._updated.update(map(id, internals.optimizer_parameters(optimizer)))
         reading.note_update()
         weights = self._updates.begin(optimizer)
         result = original(optimizer, *args, **kwargs)
@@ -125,6 +129,7 @@ class PaddleGuard:
         return original(optimizer, *args, **kwargs)
 
     def _backward(self, original: Any, roots: Sequence[Tensor], *args: Any) -> None:
+        """Run a pass that adds to `.grad`, and judge it."""
         if internals.is_in_backward():  # `recompute` takes a pass of its own
             original(roots, *args)
             return
@@ -132,13 +137,14 @@ class PaddleGuard:
         self._reading.note_pass()
         parameters = [parameter for parameter in self._inventory.parameters.values() if not parameter.stop_gradient]
         for parameter in parameters:
-            self._backup.state.keep(_no_gradient if id(parameter) in self._cleared else gradient_of, parameter)
+            self._backup.keep_gradient(parameter, id(parameter) in self._cleared)
         self._cleared.clear()
         self._run(partial(original, roots, *args))
         self._judge(roots, pairs := [(parameter, parameter.grad) for parameter in parameters])
         self._updates.after_pass(pairs, accumulates=True, held=self._inventory.held)
 
     def _grad(self, original: Any, roots: Any, inputs: Any, seeds: Any, keeps: bool, creates: bool, *args: Any) -> Any:
+        """Run a pass of `paddle.grad`, and judge its results."""
         self._begin(roots)
         if any(map(self._inventory.is_weight, inputs)):
             self._reading.note_pass()
@@ -154,12 +160,12 @@ class PaddleGuard:
         inventory = self._inventory
         frame = nearest_user_frame(sys._getframe())
         site = frame and (frame.f_code, frame.f_lineno)
-        if self._reading.is_sampled or site not in self._sites or inventory.has_untrained():
+        if self._reading.is_sampled or site not in self._sites or inventory.awaits_pass():
             self._sites.add(site)
             ends = set(internals.ends_of_graph(roots))
             if inventory.discover(ends):
                 self._backup.keep_new()
-            self._active |= inventory.note_graph(ends)
+            self._reached |= inventory.note_graph(ends)
         self._backup.before_pass()
 
     def _run(self, differentiate: Callable[[], Any]) -> Any:
@@ -180,8 +186,7 @@ class PaddleGuard:
         reading.bad_gradient |= bool(flaws_among(gradients, of_gradients))
         if losses and losses[-1].size == 1 and not losses[-1].is_complex():
             reading.loss = float(losses[-1].item())
-        large = ((square, each) for square, each in zip(of_gradients, gradients, strict=True) if square > 1)
-        self._updates.has_huge_gradient |= any(may_overflow(s, each.dtype == paddle.float16) for s, each in large)
+        self._updates.note_squares(gradients, of_gradients)
         if reading.is_sampled or reading.bad_loss or reading.bad_gradient:
             note_norms(self._norms, pairs, reading.loss_scale or 1.0)
         if reading.bad_loss or (reading.bad_gradient and reading.loss_scale is None):
@@ -206,7 +211,10 @@ class PaddleGuard:
         """
         if not self._norms:
             return
-        waiting = self._inventory.waiting(self._active) if self._reading.is_sampled else ()
+        waiting: set[int] = set()
+        if self._reading.is_sampled:  # zeros outside the graph are what `clear_grad` has left of an earlier turn
+            zeros = {key for key, norm in self._norms.items() if norm == 0}
+            waiting = self._inventory.waiting(self._updated | self._reached) | (zeros - self._reached)
         norms = {key: norm for key, norm in self._norms.items() if norm or key not in waiting}
         self._reading.norms = {name: norms[id(p)] for name, p in self._inventory.parameters.items() if id(p) in norms}
         changes = self._updates.changes()
@@ -214,8 +222,3 @@ class PaddleGuard:
             name: changes[id(p)] for name, p in self._inventory.parameters.items() if id(p) in changes
         }
         self._reading.layer_types = self._inventory.layer_types()
-
-
-def _no_gradient(parameter: Tensor) -> Restore:
-    """Give what clears a gradient again. Zeros need no copy."""
-    return parameter.clear_gradient if parameter.grad is not None else partial(put_gradient, parameter, None)

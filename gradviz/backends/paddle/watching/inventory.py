@@ -26,6 +26,8 @@ def is_paddles(wrt: object) -> bool:
 
 
 class Inventory:
+    """What the step's names lead to ("in sight"), and the models of a graph's other leaves."""
+
     def __init__(self, wrt: object, names: Callable[[], Mapping[str, object]]) -> None:
         self.optimizers: dict[int, Any] = {}
         self.buffers: list[Any] = []  # of every model in sight, since a forward pass may change them
@@ -43,6 +45,7 @@ class Inventory:
         self._has_searched = False
 
     def look_around(self, local_names: Iterable[Mapping[str, object]] = ()) -> None:
+        """Find the optimizers, models and tensors in sight."""
         objects: list[tuple[str, Any]] = list(named_objects([self._names(), *local_names]))
         objects += [(name, found.network) for name, found in objects if issubclass(type(found), paddle.Model)]
         self.optimizers |= {id(found): found for _, found in objects if is_optimizer(found)}
@@ -76,7 +79,12 @@ class Inventory:
         """The leaves that a pass has reached or an optimizer updated."""
         return [leaf for leaf in self.leaves() if id(leaf) in self._trained]
 
-    def has_untrained(self) -> bool:
+    def untrained(self) -> list[Any]:
+        """The models' weights that no pass has reached and no optimizer holds, such as a target network's."""
+        weights = (each for each in self.weights() if each.persistable)
+        return [each for each in weights if id(each) not in self._trained and id(each) not in self.held]
+
+    def awaits_pass(self) -> bool:
         """Say whether a model in sight, which no optimizer holds, has yet to be reached by a pass."""
         loose = (leaf for leaf in self.leaves() if id(leaf) not in self._trained and id(leaf) not in self.held)
         return any(not leaf.stop_gradient for leaf in loose)
@@ -157,11 +165,13 @@ class Inventory:
             self._name_parameters()
 
     def _unknown(self, ends: set[int]) -> set[int]:
+        """Pick the ends of a graph that belong to no tensor in sight."""
         plain = (tensor for _, tensor in self._plain.values())
         owned = (p for _, model in self.models for p in model.parameters() if is_tensor(p))
         return ends - {internals.node_of(tensor) for tensor in (*plain, *owned)}
 
     def _name_parameters(self) -> None:
+        """Name the parameters as `check` does. With several models, the model's name comes first."""
         found: dict[int, tuple[str, str, Any]] = {}  # by id: the model's name, the path, and the tensor
         for name, model in self.models:
             weights = [(path, p) for path, p in named_weights(model) if id(p) not in found]

@@ -1,8 +1,4 @@
-"""Choosing what to copy before a training step, so that it can be undone.
-
-A step that takes all its passes before its updates is stopped before them if it goes bad, so a large model's weights
-need no copy. What that does not foresee, such as an update that itself makes a NaN, goes back to an older copy.
-"""
+"""Saving what a training step may change, as `Precautions` decides, and putting it back."""
 
 from __future__ import annotations
 
@@ -16,123 +12,127 @@ import paddle
 from gradviz.backends.paddle import internals
 from gradviz.backends.paddle.forward.calls import tensors_in
 from gradviz.backends.paddle.internals import Tensor
-from gradviz.backends.paddle.state import Restore, State, attributes, put_gradient
+from gradviz.backends.paddle.state import Restore, State, attributes, gradient_of, put_gradient
 from gradviz.backends.paddle.watching.inventory import Inventory
 from gradviz.backends.paddle.watching.readings import flaws_among, squares_of
-from gradviz.record.eager.soundness import Flaws, Soundness
+from gradviz.record.eager.precautions import Precautions
+from gradviz.record.eager.soundness import Flaws
 from gradviz.record.readings import Reading
-from gradviz.record.renewal import NO_ROOM, SMALL_MODEL, Renewal
+from gradviz.record.renewal import NO_ROOM
 
 
 class Backup:
     """Saves what each training step may change, and puts it back."""
 
     def __init__(self, inventory: Inventory) -> None:
-        self.state = State()
-        self.soundness = Soundness(self._flaws_of)
-        self.is_thorough = True  # the step looks at all that it may have spoiled, whatever that costs
+        self.precautions = Precautions(self._flaws_of)
         self._inventory = inventory
-        self._renewal = Renewal()
+        self._state = State()  # from before the running step
         self._older = State()
         self._covered: set[int] = set()  # the ids of the optimizers in the older copy
         self._squares: dict[int, float] = {}  # the weights' squared norms at the last look, by id, to show writes
-        self._is_small = True
-        self._is_irregular = False  # some step has taken a pass after an update
-        self._is_edited = False  # the last thorough step wrote to weights by hand, beside its optimizer
-        self._has_weights = True  # this step has copied them
-        self._steps = 0  # those that had a pass
+        self._size = 0  # of the weights, in bytes
+        self._is_edited = False  # the last thorough step wrote to weights by hand
+        self._has_weights = True  # the running step has copied them all
+        self._untrained: list[Tensor] = []
         self._passes = self._updates = 0
-        self._steps_back: int | None = None  # set once the step goes back to the older copy
+        self._is_undone = False
 
     def begin(self, reading: Reading) -> None:
         """Save the random streams and buffers, and the weights if the step may need them."""
-        renewal = self._renewal
+        precautions = self.precautions
         self._passes = self._updates = 0
-        self._steps_back = None
-        if reading.is_sampled or self._steps < 2:
-            self._is_small = _size(self._inventory.leaves()) <= SMALL_MODEL
-        if self._steps and not self._is_small:
-            if renewal.is_wanted or (self._steps == 1 and renewal.step is None):
-                self._renew(reading.step)
-            renewal.plan(reading.step, None)
-        is_early = self._is_small or not self._steps
-        self.is_thorough = is_early or self._steps == 1 or reading.is_sampled or renewal.is_wanted
-        self._has_weights = is_early or self._is_irregular or self._is_edited
-        self.state.keep_streams()
+        if reading.is_sampled or precautions.is_learning:
+            self._size = _size(self._inventory.leaves())
+        precautions.begin(reading, self._size, self._is_edited, partial(self._renew, reading.step), None)
+        self._has_weights = precautions.copies_weights
+        self._state.keep_streams()
         self._keep(self._inventory.buffers)
         if self._has_weights:
             self._keep(self._inventory.leaves())
-        if self.is_thorough and not self._is_small:
+        if precautions.is_thorough and not precautions.is_small:
             self._is_edited = False
             self._are_written(self._inventory.weights())
 
     def keep_new(self) -> None:
         """Save the models that the step itself has made. Their first forward pass has already run."""
-        self._has_weights = self._renewal.is_wanted = self.is_thorough = True
+        self.precautions.note_newcomer()
+        self._has_weights = True
         self._keep(self._inventory.weights())
         for _, model in self._inventory.models:
-            self.state.keep(_statistics, model)
+            self._state.keep(_statistics, model)
 
     def keep_attributes(self, owner: Any) -> None:
-        if self.state.keep(attributes, owner):
+        """Save an optimizer, a scheduler, a scaler or a metric, with the elements of its tensors."""
+        if self._state.keep(attributes, owner):
             self._keep(tensors_in(vars(owner)))
 
+    def keep_gradient(self, parameter: Tensor, is_cleared: bool) -> None:
+        """Save the `.grad` that a pass adds to. One that is known to be zeros or None needs no copy."""
+        self._state.keep(_no_gradient if is_cleared else gradient_of, parameter)
+
     def before_pass(self) -> None:
-        self._is_irregular |= bool(self._updates or (self._passes and not self._inventory.optimizers))
-        if not self._passes and self._steps:  # the first step may hold the set-up, whose writes do not come again
+        """Note a pass that follows an update, and what the step has written by hand before its first one."""
+        precautions = self.precautions
+        if self._updates or (self._passes and not self._inventory.optimizers):
+            precautions.note_irregular()
+        if not self._passes and not precautions.is_first:
             self.note_edits()
+        if not self._passes and precautions.is_thorough:
+            self._untrained = self._inventory.untrained()
+            precautions.note_untrained(self._untrained)
         self._passes += 1
 
     def before_update(self, optimizer: Any, may_skip: bool) -> None:
         """Save an optimizer, if need be. An update that a scaler skips may still set up its state."""
-        is_new = self._renewal.step is not None and id(optimizer) not in self._covered
-        if is_new:
-            self._renewal.is_wanted = self.is_thorough = True
-        if self._has_weights or is_new or may_skip:
+        if self.precautions.has_older_copy and id(optimizer) not in self._covered:
+            self.precautions.note_newcomer()
+        if self.precautions.copies_weights or may_skip:
             self.keep_attributes(optimizer)
         self._updates += 1
 
+    def exposed_weights(self) -> list[Tensor]:
+        """List the weights that are not trained, if this step looks at them: now and then, or if it writes by hand."""
+        return self._untrained if self.precautions.is_thorough or self._is_edited else []
+
     def end(self, has_pass: bool) -> None:
         """Count the step. Code between the steps may have loaded weights, which the older copy must not take back."""
-        self._steps += has_pass
-        self._renewal.is_wanted |= not has_pass and self._are_written(self._inventory.trained())
+        self.precautions.end(has_pass)
+        if not has_pass and self._are_written(self._inventory.trained()):
+            self.precautions.want_renewal()
 
     def note_edits(self) -> None:
         """On a thorough step, find writes to the weights since the last look, so that the next steps copy them."""
-        if self.is_thorough and not self._is_small:
+        if self.precautions.is_thorough and not self.precautions.is_small:
             self._is_edited |= self._are_written(self._inventory.weights())
 
     def undo(self, reading: Reading) -> None:
-        """Put back the state from before the step, or else choose the older copy.
-
-        That waits for `settle` if the present state is sound, since this is nearer to what the step ran on.
-        """
-        is_written = self._updates > 0 or self._is_edited or self._are_written(self._inventory.trained())
+        """Put back the state from before the step, or else choose the older copy."""
+        is_written = self._updates > 0 or self._is_edited or self._are_written(self._inventory.weights())
         is_unsaved = is_written and not self._has_weights
-        self.state.restore()
-        is_spoiled = self.soundness.is_still_spoiled()
-        self._steps_back = self._renewal.steps_back(reading.step, is_unsaved or is_spoiled, None)
-        if self._steps_back is not None and (is_spoiled or not self._steps_back):
-            self._older.restore()
-        reading.steps_back = self._steps_back or 0
-        reading.lost = NO_ROOM if is_unsaved and self._steps_back is None else ""
-        self._renewal.is_wanted = True
-        self.soundness.forget()
+        self._state.restore()
+        self.precautions.go_back(reading, is_unsaved, self._older.restore, None)
+        if is_unsaved and self.precautions.steps_back is None:
+            reading.lost = NO_ROOM
+        self._is_undone = True
 
     def settle(self) -> None:
         """Go back to the older copy for good, if `undo` has chosen it, and let go of the step's own."""
-        if self._steps_back is not None:
+        if (steps_back := self.precautions.steps_back) is not None:
             self._older.restore()
-            for weight in self._inventory.trained() if self._steps_back else ():
+            for weight in self._inventory.trained() if steps_back else ():
                 put_gradient(weight, None)
-            self._steps_back = None
-        self.state.clear()
+        if self._is_undone:
+            self._is_undone = False
+            self.precautions.start_afresh()
+        self._state.clear()
 
     def _keep(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
-            self.state.keep(_contents, tensor)
+            self._state.keep(_contents, tensor)
 
     def _renew(self, step: int) -> None:
+        """Make the older copy: the weights, buffers, optimizers and schedulers, on the host."""
         inventory = self._inventory
         optimizers = list(inventory.optimizers.values())
         schedulers = [each for optimizer in optimizers for each in vars(optimizer).values() if _is_scheduler(each)]
@@ -147,7 +147,8 @@ class Backup:
             self._covered = set(map(id, optimizers))
 
         self._older.clear()
-        self._renewal.renew(step, _size(tensors), all(each.place.is_cpu_place() for each in tensors), copy)
+        is_on_host = all(each.place.is_cpu_place() for each in tensors)
+        self.precautions.renewal.renew(step, _size(tensors), is_on_host, copy)
 
     def _are_written(self, tensors: Sequence[Tensor]) -> bool:
         """Say whether one of these has changed since the last look. `set_value` leaves no other mark."""
@@ -160,6 +161,11 @@ class Backup:
         squares = squares_of(tensors)
         self._squares |= zip(map(id, tensors), squares, strict=True)
         return flaws_among(tensors, squares)
+
+
+def _no_gradient(parameter: Tensor) -> Restore:
+    """Give what clears a gradient again."""
+    return parameter.clear_gradient if parameter.grad is not None else partial(put_gradient, parameter, None)
 
 
 def _contents(tensor: Tensor) -> Restore:

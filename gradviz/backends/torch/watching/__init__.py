@@ -17,6 +17,7 @@ __all__ = ["batches_per_call", "make_guard", "on_batches", "refuse"]
 
 
 def refuse(target: object, wrt: object) -> None:
+    """Raise for a target or a `wrt` of PyTorch's that cannot be watched."""
     if is_module(target):
         raise WrongTypeError(
             f"A {type(target).__name__} is a module, which has no loss: pass the function that runs one training "

@@ -18,6 +18,7 @@ from gradviz.backends.torch.watching.attributes import modules_state
 from gradviz.backends.torch.watching.internals import versions_of
 from gradviz.backends.torch.watching.inventory import Inventory
 from gradviz.backends.torch.watching.snapshot import has_elements
+from gradviz.backends.torch.watching.writes import WriteDetector
 from gradviz.record.rehearsal.objects.contents import own_state
 from gradviz.record.renewal import Renewal
 
@@ -28,16 +29,17 @@ _LARGEST_FROZEN = 2**28  # bytes
 class Fallback:
     """The copy that `Renewal` schedules. Call its methods inside `internals.unobserved`."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self.renewal = Renewal()
+    def __init__(self, inventory: Inventory, renewal: Renewal) -> None:
+        self._renewal = renewal
         self._inventory = inventory
         self._copies: dict[int, tuple[Any, Any]] = {}  # by a tensor's id: the tensor, and its copy
         self._restores: dict[int, Restore] = {}  # by the id of an optimizer, a scheduler or the modules' inventory
         self._updates: dict[int, tuple[Sequence[Tensor], Slots]] = {}  # of the running step, by the optimizer's id
         self._last_updates: dict[int, tuple[Sequence[Tensor], Slots]] = {}  # of the last step that had any
-        self._trained: list[Tensor] = []
-        self._versions: list[int | None] = []
-        self._is_written = False
+        self._trained: list[Tensor] = []  # the weights of those updates
+        self._versions: list[int | None] = []  # with which the last training step left them
+        self._is_written = False  # they were written before the running step
+        self._frozen = WriteDetector()  # follows a large frozen model from one renewal to the next
 
     def note_update(self, optimizer: Any, weights: Sequence[Tensor], slots: Slots) -> None:
         """Remember what an optimizer is about to write, for the next renewal."""
@@ -56,17 +58,15 @@ class Fallback:
         Writes after every step do not count, since they are part of the training.
         """
         was_written, self._is_written = self._is_written, versions_of(self._trained) != self._versions
-        return self._is_written and not was_written
+        if is_overtaken := self._is_written and not was_written:
+            self._frozen = WriteDetector()
+        return is_overtaken
 
     def renew(self, step: int, weights: Sequence[Tensor], others: Sequence[Tensor], spare: dict[int, Tensor]) -> None:
-        """Copy the weights, the other tensors and the optimizers. Memory that is used from `spare` is taken out of it.
-
-        A large frozen model is left out, such as the base of an adapter.
-        """
+        """Copy the weights, the other tensors and the optimizers. The memory of `spare` may be taken for that."""
         inventory = self._inventory
-        frozen = [each for each in weights if not each.requires_grad]
         tensors = [*others, *(each for each in weights if each.requires_grad)]
-        tensors += frozen if sum(each.numel() * each.element_size() for each in frozen) <= _LARGEST_FROZEN else []
+        tensors += self._worth_copying([each for each in weights if not each.requires_grad])
         for optimizer in (each for each in inventory.optimizers.values() if hasattr(each, "param_groups")):
             tensors += [each for each in parameters_of(optimizer) if each.requires_grad]
             tensors += tensors_in([optimizer.state, [group.get("lr") for group in optimizer.param_groups]])
@@ -75,7 +75,7 @@ class Fallback:
         tensors = list({id(t): t for t in tensors if has_elements(t) and t.layout is torch.strided}.values())
         size = sum(local_part(each).numel() * each.element_size() for each in tensors)
         is_on_host = all(each.is_cpu for each in tensors)
-        if not self.renewal.renew(step, size, is_on_host, partial(self._copy, tensors, spare)):
+        if not self._renewal.renew(step, size, is_on_host, partial(self._copy, tensors, spare)):
             self._copies, self._restores = {}, {}
 
     def covers(self, things: Iterable[object]) -> bool:
@@ -95,6 +95,13 @@ class Fallback:
                     data.copy_(copy)
             if drops_gradients and tensor.is_leaf:
                 tensor.grad = None
+
+    def _worth_copying(self, frozen: list[Tensor]) -> list[Tensor]:
+        """Leave out a large frozen model that stands still: an adapter's base, but no moving average."""
+        if sum(each.numel() * each.element_size() for each in frozen) <= _LARGEST_FROZEN:
+            return frozen
+        written, self._frozen = self._frozen.written(frozen), WriteDetector(frozen, is_probed=True)
+        return written
 
     def _copy(self, tensors: Sequence[Tensor], spare: dict[int, Tensor]) -> None:
         """Write into the last copy's memory where that fits, so that there are never two."""

@@ -24,6 +24,8 @@ from gradviz.record.readings import Reading, StepCall
 
 
 class TorchGuard:
+    """Gives each step a `TrainingStep`, which the hooks call, and keeps what outlasts that."""
+
     def __init__(self, wrt: object, names: Callable[[], Mapping[str, object]]) -> None:
         self._names = names
         self._bindings: list[Binding] = []
@@ -43,6 +45,8 @@ class TorchGuard:
             self._weights.begin()
             self._bindings = bindings_in_sight(call.function, self._names())
         self._reading = reading
+        if self._team is not None and self._team.may_part:
+            self._team = None
         self._backup.begin((call.args, call.kwargs, call.batch), reading, self._team if self._had_pass else None)
         self._backup.keep(bindings_state, self._bindings, ())
         bound = bound_tensors(self._bindings)
@@ -55,7 +59,7 @@ class TorchGuard:
             step.finish(partial(successors, self._bindings, bound))
             self._had_pass = reading.has_pass
             if not reading.has_pass:  # code between loops may have made another model
-                self._weights.usual = []
+                self._weights.expect_others()
             self._backup.end(reading.has_pass)
             self._complete(reading, step)
             self._inventory.end_step()
@@ -66,7 +70,7 @@ class TorchGuard:
     def undo(self, call: StepCall) -> None:
         self._backup.undo(self._reading, self._team)
         self._is_undone = True
-        self._inventory.is_stale = True
+        self._inventory.expect_changes()
 
     def accept(self) -> None:
         if self._is_undone:
@@ -84,7 +88,7 @@ class TorchGuard:
         if norms and (
             reading.is_sampled or reading.bad_loss or reading.bad_gradient or reading.bad_weight or reading.bad_state
         ):
-            self._weights.describe(reading, norms, step.updates.changes(), step.matrices)
+            self._weights.describe(reading, norms, step.updates.changes(), step.sources.matrices)
         if norms and self._inventory.unconfirmed:
             self._inventory.drop_unrelated({*norms, *self._backup.changed(self._inventory.buffers())})
             self._weights.begin()

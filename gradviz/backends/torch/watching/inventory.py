@@ -72,6 +72,10 @@ class Inventory:
     def owner_of(self, weight: Tensor) -> Any:
         return self._owners.get(id(weight))
 
+    def expect_changes(self) -> None:
+        """Ask for a refresh before the next step, as after a bad one, when the user edits the code."""
+        self.is_stale = True
+
     def note_arguments(self, arguments: Iterable[object]) -> None:
         """Ask for a refresh if the step is handed a model, an optimizer or a scheduler that is not known yet."""
         self.is_stale |= any(issubclass(type(each), _OWNERS) and id(each) not in self.names for each in arguments)
@@ -100,6 +104,7 @@ class Inventory:
             self.is_stale = self._is_functional = True
 
     def end_step(self) -> None:
+        """Let go of the variables of the step's functions."""
         self.is_stale |= bool(self._local_names)
         self._local_names = []
 

@@ -21,10 +21,21 @@ _MOST_NAMES = 10
 class Workers:
     """The `Team` of processes in a grid, with a process group for each axis. DistributedDataParallel has one."""
 
-    def __init__(self, groups: Sequence[Any], device: torch.device) -> None:
+    def __init__(self, groups: Sequence[Any], device: torch.device, wrapper: Any = None) -> None:
         self.gathers = 0  # so far, which is the same number on all
         self._groups = groups
         self._device = device
+        self._wrapper = wrapper
+
+    @staticmethod
+    def of_wrapper(wrapper: Any) -> Workers:
+        ddp_internals.require()
+        return Workers([wrapper.process_group], wrapper.device, wrapper)
+
+    @property
+    def may_part(self) -> bool:
+        """Say whether a `Join` now lets some take fewer steps than others, so that a vote could wait for ever."""
+        return self._wrapper is not None and ddp_internals.allows_uneven_inputs(self._wrapper)
 
     @property
     def rank(self) -> int:
@@ -53,7 +64,9 @@ class Reductions:
         self._weights = {
             wrapper: {id(weight): weight for weight in wrapper.parameters() if weight.requires_grad}
             for wrapper in wrappers
-            if hasattr(wrapper, "reducer") and wrapper.process_group.size() > 1
+            if hasattr(wrapper, "reducer")
+            and wrapper.process_group.size() > 1
+            and not ddp_internals.allows_uneven_inputs(wrapper)
         }
         self._reached: set[int] = set()  # in the last pass
         self._active: list[Any] = []

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradviz.backends.torch import ddp_internals
 from gradviz.backends.torch.forward import keras_hooks
 from gradviz.backends.torch.forward.calls import tensors_in
 from gradviz.backends.torch.forward.updates import parameters_of
-from gradviz.backends.torch.internals import keras_optimized, layers_of
-from gradviz.backends.torch.watching import graph, internals
+from gradviz.backends.torch.internals import keras_optimized
+from gradviz.backends.torch.watching import internals
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.inventory import Inventory
 from gradviz.backends.torch.watching.naming import models_of
 from gradviz.backends.torch.watching.norms import NormReader, Pairs
-from gradviz.backends.torch.watching.replicas import Reductions, Workers
-from gradviz.backends.torch.watching.shards import MeshWorkers, Shards
+from gradviz.backends.torch.watching.replicas import Workers
+from gradviz.backends.torch.watching.shards import MeshWorkers
+from gradviz.backends.torch.watching.sources import Sources
 from gradviz.backends.torch.watching.undo import Backup
 from gradviz.backends.torch.watching.updates import Updates
 from gradviz.backends.torch.watching.weights import Weights
@@ -34,72 +34,59 @@ class TrainingStep:
     def __init__(
         self, reading: Reading, inventory: Inventory, backup: Backup, weights: Weights, team: Workers | None
     ) -> None:
-        self.team = team
+        self.sources = Sources(reading.is_sampled, inventory, backup, weights, team)
         self.reader = NormReader(reading.is_sampled)
         self.updates = Updates(reading, backup)
         self.has_raised_alone = False  # its pass did, while the other workers of a sharded model wait in theirs
-        self.matrices: list[graph.Matrix] = []
         self._reading = reading
         self._inventory = inventory
         self._backup = backup
         self._weights = weights
-        self._reductions = Reductions(inventory.modules)
-        self._shards = Shards(inventory.modules, backup)
-        self._scale: Any = None
+        self._scale: Any = None  # by which a loss scaler has multiplied the loss
         self._is_in_pass = False
         self._has_any_pass = False  # if only for inputs
         self._leaves: set[int] = set()  # the ids of those of the last pass
         self._has_update = False
         self._has_rescaled = False  # a loss scaler has ended the step, with or without an update
-        self._accumulated: dict[int, Any] = {}
+        self._accumulated: dict[int, Any] = {}  # the weights whose `.grad` a pass has added to, by id
+        self._untrained: list[Tensor] | None = None  # those that no optimizer holds, if they are looked at
         self._inner: list[tuple[Sequence[Any], Pairs]] = []  # the last pass, if it was not for weights
+
+    @property
+    def team(self) -> Workers | None:
+        return self.sources.team
 
     def run_pass(self, engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Run one backward pass, and measure its loss and gradients."""
-        roots = args[0]
-        inputs = args[4]
+        roots, inputs, accumulates = args[0], args[4], kwargs["accumulate_grad"]
         if self._is_in_pass or not all(isinstance(item, torch.Tensor) for item in (*roots, *inputs)):
             return engine(*args, **kwargs)
-        accumulates = kwargs["accumulate_grad"]
-        sources = self._look_ahead(roots, inputs)
-        wrappers = self._join_team(sources)
+        sources = self.sources.of_pass(roots, inputs)
+        wrappers = self.sources.join_team(sources)
         leaves = [source for source in sources if source.is_leaf]
-        self._has_any_pass = True
-        if self._is_for_weights(roots, leaves):
-            self._reading.note_pass()
-        weights = self._weights.among(leaves)
+        weights = self._prepare_pass(roots, leaves)
         self._backup.before_pass(weights, accumulates, any(each.gradient_as_bucket_view for each in wrappers))
-        self._leaves = set(map(id, leaves))
         self._is_in_pass = True
         try:
-            with self._reductions.following(wrappers if accumulates else []):
+            with self.sources.reductions.following(wrappers if accumulates else []):
                 results = engine(*args, **kwargs)
         except Exception as error:
-            if isinstance(self.team, MeshWorkers) and not self.team.have_all_raised(error):
-                self.has_raised_alone = True
+            if not self._must_go_on_after(error):
                 raise
-            self._reading.backward_error = self._reading.backward_error or error
-            self._reading.has_pass = True
-            if self.team is None or isinstance(self.team, MeshWorkers):
-                raise
-            # The other workers would hang if this one left now. It stops with them, at the vote before the update.
             if not accumulates:
                 return tuple(map(torch.zeros_like, inputs))
-            return self._reductions.finish(leaves, engine)
+            return self.sources.reductions.finish(leaves, engine)
         finally:
             self._is_in_pass = False
         if accumulates:
-            self._accumulated |= {id(weight): weight for weight in weights}
-            self._measure(roots, pairs := self._shards.gradients_of(weights))
-            if isinstance(self.team, MeshWorkers) and self._reading.is_sampled:
-                self.team.make_whole(self.reader, pairs, models_of(weights, self._inventory), self._scale)
+            self._measure_accumulated(roots, weights)
         else:
             self._measure_results(roots, list(zip(sources, results, strict=True)), weights)
         if self.updates.are_in_pass:
             self.updates.end(self.reader.norms)
             self._read()
-            if self.team is None and self._must_stop():
-                self._reading.abort()
+            if self.team is None:
+                self._abort_if_bad()
         return results
 
     def is_differentiating(self, optimizer: Any) -> bool:
@@ -107,9 +94,10 @@ class TrainingStep:
         return self._is_in_pass and not self._leaves.isdisjoint(map(id, parameters_of(optimizer)))
 
     def before_step(self, optimizer: Any) -> None:
+        """Stop a bad step before this optimizer's update, or else prepare for that."""
         if self._inventory.note_optimizer(optimizer):
             self._backup.keep(own_state, optimizer, ())
-            self._weights.usual = []
+            self._weights.expect_others()
         weights = parameters_of(optimizer)
         self._weights.note_held(weights)
         pairs = [(weight, weight.grad) for weight in weights]
@@ -117,6 +105,7 @@ class TrainingStep:
             self.updates.begin(optimizer, pairs, partial(tensors_in, optimizer.state), not self._is_in_pass)
 
     def before_keras_apply(self, optimizer: Any, gradients: Sequence[Tensor], variables: Any) -> None:
+        """Do as `before_step` does. A loss scaler only hands the gradients on, to the optimizer that it wraps."""
         variables = keras_optimized(optimizer) if variables is None else variables
         if not isinstance(variables, Sequence) or not isinstance(gradients, Sequence):
             return  # reading an iterator would take it from the optimizer
@@ -176,9 +165,10 @@ class TrainingStep:
         self._read()
         if not self._must_stop():
             trained = [weight for weight, _ in norms.values()] if is_by_hand else self._weights.loose_among(norms)
-            self.updates.finish([*trained, *successors(norms)])
+            self.updates.finish([*trained, *successors(norms), *(self._untrained or ())])
 
     def _recheck_accumulated(self) -> None:
+        """Measure the gradients again, since a line after the pass, such as a clipping, may have spoiled them."""
         pairs = [(weight, weight.grad) for weight in self._accumulated.values()]
         self.reader.note_gradients(self._weights.counted(pairs, self._scale is not None), is_recheck=True)
         self._read()
@@ -190,63 +180,38 @@ class TrainingStep:
         """
         weights = list(self._accumulated.values())
         are_lasting = self._weights.are_held(each for each in weights if not isinstance(each, torch.nn.Parameter))
-        are_waiting = any(gradient is not None for _, gradient in self._shards.gradients_of(weights))
+        are_waiting = any(gradient is not None for _, gradient in self.sources.shards.gradients_of(weights))
         return are_lasting and are_waiting and not any(map(self._backup.has_moved, weights))
 
-    def _is_for_weights(self, roots: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
-        """Tell a pass for weights from one for inputs, as in an attack or a gradient penalty.
+    def _prepare_pass(self, roots: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
+        """Tell of a pass if it is for weights, and pick those from its leaves."""
+        self._has_any_pass = True
+        self._leaves = set(map(id, leaves))
+        if self._weights.are_aim_of(roots, leaves):
+            self._reading.note_pass()
+        if self._untrained is None:
+            self._untrained = self._weights.unheld_among(self._backup.exposed_weights(), but=self._leaves)
+            if self._backup.precautions.is_thorough:
+                self._backup.precautions.note_untrained(self._untrained)
+        return self._weights.among(leaves)
 
-        Unknown tensors are the weights of a run that has no others, as under `torch.func`.
+    def _must_go_on_after(self, error: Exception) -> bool:
+        """Note that a pass has raised, and say whether other workers would hang if this one left now.
+
+        It then stops with them, at the vote before the update.
         """
-        if any(map(self._weights.is_known_weight, leaves)):
-            self._weights.has_known_ones = True
-            return True
-        if self._weights.has_known_ones:
+        if isinstance(self.team, MeshWorkers) and not self.team.have_all_raised(error):
+            self.has_raised_alone = True
             return False
-        behind = graph.leaves_among(graph.nodes_behind(root.grad_fn for root in roots))
-        return not any(isinstance(leaf, torch.nn.Parameter) for leaf in behind)
+        self._reading.backward_error = self._reading.backward_error or error
+        self._reading.has_pass = True
+        return self.team is not None and not isinstance(self.team, MeshWorkers)
 
-    def _look_ahead(self, roots: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Any]:
-        """List the tensors that the pass will give a gradient. On a sampled step, also note the graph's matrices.
-
-        A routine step does not walk the graph if its leaves have been the weights of the optimizers.
-        """
-        if not inputs and self.team is None and self._backup.is_routine and self._weights.usual:
-            return self._weights.usual
-        is_needed = self._reading.is_sampled or not inputs
-        nodes = list(graph.nodes_behind(root.grad_fn for root in roots)) if is_needed else []
-        if self._reading.is_sampled:
-            self.matrices += graph.matrices_among(nodes)
-        if inputs:
-            leaves = [layers_of(tensor)[-1] for tensor in inputs]
-        else:
-            leaves = graph.leaves_among(reversed(nodes))  # roughly in the order of the forward pass
-            leaves += [root for root in roots if root.grad_fn is None and root.requires_grad]
-        if self._inventory.discover(self._shards.parameters_for(leaves), self._backup.is_first):
-            self._weights.begin()
-            self._backup.keep_new()
-            self._reductions = Reductions(self._inventory.modules)
-            self._shards = Shards(self._inventory.modules, self._backup)
-        leaves = self._shards.parameters_for(leaves)
-        if not inputs and graph.hides_leaves(nodes):
-            models = models_of(leaves, self._inventory)
-            related = self._shards.parameters_for([weight for model in models for weight in model.parameters()])
-            leaves = list({id(each): each for each in (*leaves, *related) if each.requires_grad}.values())
-        if not inputs:
-            self._weights.note_leaves(leaves)
-        return leaves
-
-    def _join_team(self, sources: Sequence[Tensor]) -> list[Any]:
-        """List the DistributedDataParallel wrappers that hold these tensors.
-
-        The first one's workers become the team, or else those over which the tensors are sharded.
-        """
-        wrappers = self._reductions.wrappers_of(sources)
-        if wrappers and self.team is None:
-            ddp_internals.require()
-            self.team = Workers([wrappers[0].process_group], wrappers[0].device)
-        self.team = self.team or MeshWorkers.of(sources)
-        return wrappers
+    def _measure_accumulated(self, roots: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        self._accumulated |= {id(weight): weight for weight in weights}
+        self._measure(roots, pairs := self.sources.shards.gradients_of(weights))
+        if isinstance(self.team, MeshWorkers) and self._reading.is_sampled:
+            self.team.make_whole(self.reader, pairs, models_of(weights, self._inventory), self._scale)
 
     def _measure_results(self, roots: Sequence[Tensor], pairs: Pairs, weights: Sequence[Tensor]) -> None:
         """Measure what `autograd.grad` returned for weights.
@@ -260,6 +225,7 @@ class TrainingStep:
             self._inner = [(roots, pairs)]
 
     def _measure(self, roots: Sequence[Tensor], pairs: Pairs) -> None:
+        """Start measuring a pass for weights. The results wait for the optimizer's hook, if there will be one."""
         self._inner = []
         if self._scale is None:
             self._note_losses(roots)
@@ -284,7 +250,9 @@ class TrainingStep:
         """
         self._has_update = True
         self._reading.has_pass |= any(gradient is not None for _, gradient in pairs)
-        if self._scale is None and self._backup.is_routine:  # what spoils a gradient later shows in the weights
+        if (
+            self._scale is None and self._backup.precautions.is_routine
+        ):  # what spoils a gradient later shows in the weights
             self.reader.note_unread(self._weights.counted(pairs, is_scaled=False))
         elif not (may_skip and self._accumulated):
             scale = self._scale if may_skip else None
@@ -293,7 +261,7 @@ class TrainingStep:
             return True
         self._reading.note_update()
         if self.team is not None:
-            self._reductions.require_finished()
+            self.sources.reductions.require_finished()
         self._read()
         self._abort_if_bad()
         return not (may_skip and self.reader.bad_gradient)
@@ -305,6 +273,7 @@ class TrainingStep:
             self._reading.abort()
 
     def _read(self) -> None:
+        """Wait for what has been measured, and put it into the reading."""
         reading = self._reading
         reader = self.reader
         reader.read()

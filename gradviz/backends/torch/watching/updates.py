@@ -36,7 +36,6 @@ class Updates:
         """Prepare for an optimizer's update of these weights, each given with its gradient."""
         weights = [weight for weight, _ in pairs]
         self._backup.before_update(optimizer, weights, slots, is_regular)
-        self._backup.soundness.note(weights, slots)
         self.are_in_pass |= not is_regular
         pushed = [pair for pair in pairs if pair[1] is not None]
         self._sample(self._by_optimizer, pushed)
@@ -58,7 +57,7 @@ class Updates:
         backup = self._backup
         backup.after_update()
         weights = [weight for weights, _ in running for weight in weights]
-        is_thorough = backup.is_thorough or any(
+        is_thorough = backup.precautions.is_thorough or any(
             may_overflow(norm * norm, w.dtype is torch.float16) for w, norm in norms.values() if norm > 1
         )
         state = [each for _, slots in running for each in slots() if each.ndim] if is_thorough else []
@@ -69,10 +68,10 @@ class Updates:
         self._updated |= dict(zip(map(id, weights), weights, strict=True))
         self._since = WriteDetector(list(self._updated.values()))
 
-    def finish(self, trained: Iterable[Tensor]) -> None:
+    def finish(self, by_hand: Iterable[Tensor]) -> None:
         """Look at the weights that the step's own lines may have written, after an optimizer or in place of one."""
-        weights = list(self._updated.values()) if self._backup.is_thorough else self._since.written()
-        weights += [each for each in trained if id(each) not in self._updated]
+        weights = list(self._updated.values()) if self._backup.precautions.is_thorough else self._since.written()
+        weights += [each for key, each in {id(each): each for each in by_hand}.items() if key not in self._updated]
         self._reading.bad_weight |= bool(weights and self._backup.spoiled(weights))
 
     def changes(self) -> dict[int, float]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from gradviz.backends.torch.forward.modules import named_parameters
 from gradviz.backends.torch.forward.updates import parameters_of
 from gradviz.backends.torch.parameters import wrt_leaves
-from gradviz.backends.torch.watching.graph import Matrix
+from gradviz.backends.torch.watching.graph import Matrix, leaves_among, nodes_behind
 from gradviz.backends.torch.watching.inventory import Inventory
 from gradviz.backends.torch.watching.naming import labels_of, layer_types_of, models_of
 from gradviz.backends.torch.watching.norms import Pairs
@@ -20,6 +20,8 @@ from gradviz.record.readings import Reading, matrix_at
 
 
 class Weights:
+    """What the steps so far have shown of the weights: which are in an optimizer, and which a pass has reached."""
+
     def __init__(self, wrt: object, inventory: Inventory) -> None:
         self._wrt = wrt
         self._inventory = inventory
@@ -47,6 +49,10 @@ class Weights:
             key: weight for key, weight in self._held.items() if inventory.owner_of(weight) is not None
         }
 
+    def expect_others(self) -> None:
+        """Have the next graph walked, since its leaves may not be the usual ones."""
+        self.usual = []
+
     def note_held(self, weights: Iterable[Tensor]) -> None:
         self._held |= {id(weight): weight for weight in weights}
 
@@ -63,6 +69,23 @@ class Weights:
     def loose_among(self, norms: Mapping[int, tuple[Any, float]]) -> list[Tensor]:
         """List the weights with a gradient that no optimizer holds."""
         return [norms[key][0] for key in norms.keys() - self._held.keys()]
+
+    def unheld_among(self, weights: Iterable[Tensor], but: Container[int]) -> list[Tensor]:
+        """List the weights that no optimizer holds, leaving out those with the ids in `but`."""
+        return [each for each in weights if id(each) not in self._held and id(each) not in but]
+
+    def are_aim_of(self, roots: Sequence[Tensor], leaves: Sequence[Tensor]) -> bool:
+        """Tell a pass for weights from one for inputs, as in an attack or a gradient penalty.
+
+        Unknown tensors are the weights of a run that has no others, as under `torch.func`.
+        """
+        if any(map(self.is_known_weight, leaves)):
+            self.has_known_ones = True
+            return True
+        if self.has_known_ones:
+            return False
+        behind = leaves_among(nodes_behind(root.grad_fn for root in roots))
+        return not any(isinstance(leaf, torch.nn.Parameter) for leaf in behind)
 
     def is_known_weight(self, tensor: Tensor) -> bool:
         """Say whether this is a parameter, is in an optimizer or in `wrt`, or has a name in code without a model."""
@@ -85,6 +108,7 @@ class Weights:
         return [pair for pair in pairs if not is_scaled or id(pair[0]) in self._held] or pairs
 
     def note_reached(self, norms: Mapping[int, tuple[Any, float]]) -> None:
+        """Note the weights that a step has given a gradient, and their models."""
         weights = [weight for key, (weight, _) in norms.items() if key not in self._reached]
         self._inventory.note_trained(weights)
         self._models |= {id(model): model for model in models_of(weights, self._inventory)}
