@@ -20,10 +20,11 @@ class StepCall:
     kwargs: dict[str, Any] = field(default_factory=dict)
     names: Callable[[], dict[str, object]] = dict  # those that the step can see
     go_back: Callable[[], object] = lambda: None  # puts back what no guard knows of, such as a loop's variables
-    target: Target | None = None  # what a replay checks, if not this call. It is stopped after its first update.
+    target: Target | None = None  # what a replay checks, if not this call. It is stopped after the step's updates.
     adapt: Callable[[Target], Target] = lambda target: target  # adds to a replay's target what it needs to start alike
     batch: object = None  # what a loop's header has fetched for the step, which may edit it in place
     let_go: Callable[[], object] = lambda: None  # frees what only a replay would need
+    bad_loss: Callable[[], object] = lambda: None  # gives the loss of a step that took no pass, if it is NaN or Inf
 
     def become(self, other: StepCall) -> None:
         """Repeat the step by another call, since it has turned out to be part of a loop."""
@@ -48,8 +49,9 @@ class Reading:
     is_sampled: bool
     listener: StepListener | None = None
     step: int = 0  # its number, from which a guard counts `steps_back`
-    has_pass: bool = False  # this framework took a gradient, so the other frameworks' guards are dropped
+    has_pass: bool = False  # this framework took a gradient for weights
     has_update: bool = False  # an optimizer ran outside compiled code, perhaps on the gradients of earlier steps
+    compiled_updates: int = 1  # more if a compiled loop in it trains, such as a `scan`: as many as it may have made
     only_accumulates: bool = False  # its gradients wait for the update of a later step
     loss: float | None = None  # of its last pass, before any loss scaling
     bad_weight: bool = False  # its update made a weight NaN or Inf from finite gradients
@@ -57,8 +59,10 @@ class Reading:
     bad_loss: bool = False  # NaN or Inf, before any loss scaling
     bad_gradient: bool = False
     backward_error: BaseException | None = None
+    nan_error: BaseException | None = None  # what the code raised on meeting a NaN; the core fills this in
     bad_replicas: tuple[int, ...] = ()  # if this process runs several: those where it began
     loss_scale: float | None = None  # set if a dynamic loss scaler skips this step, should its gradients be bad
+    untested: str = ""  # a sentence, if the guard cannot test all of the step. It is given once, as a warning.
     lost: str = ""  # a sentence, if `undo` cannot put everything back
     norms: dict[str, float | None] = field(default_factory=dict)  # by parameter, unscaled; None: no gradient
     conditions: dict[str, tuple[float, str]] = field(default_factory=dict)  # by a matrix's name: number and dtype
