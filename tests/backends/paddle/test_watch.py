@@ -408,3 +408,20 @@ def test_heads_that_take_turns_under_one_optimizer_are_not_called_dead():
     for number in range(1, 21):
         watcher(number)
     assert len(watcher.history["1"][0]) == 10
+
+
+def test_running_statistics_that_turn_nan_under_a_finite_loss_are_put_back():
+    job, data = Job(), batches(4)
+
+    def step(x, unlabelled):
+        with paddle.no_grad():
+            job.model(unlabelled)
+        job.step(x)
+
+    watcher = gradviz.watch(step)
+    for batch in data[:3]:
+        watcher(batch, batch)
+    before = job.state()
+    with pytest.raises(gradviz.BadStep, match=r"At step 3, .* from before step 3\."):
+        watcher(data[3], data[3] * float("nan"))
+    assert_same(job.state(), before)

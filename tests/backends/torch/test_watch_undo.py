@@ -515,3 +515,26 @@ def test_a_target_network_that_turns_nan_is_put_back_too(when, start, size, requ
     named = int(re.search(r"The weights are those from before step (\d)", str(caught.value))[1])
     assert contents([model.state_dict(), target.state_dict()]) == states[named]
     assert target.weight.isfinite().all()
+
+
+@pytest.mark.parametrize(("when", "is_large"), [("after", False), ("before", True), ("after", True)])
+def test_running_statistics_that_turn_nan_under_a_finite_loss_are_put_back(when, is_large, request):
+    if is_large:
+        request.getfixturevalue("large")
+    train, (model, *_) = plain()
+
+    def step(number, x, y):
+        if when == "after":
+            train(number, x, y)
+        with torch.no_grad():
+            model(x * (math.nan if number == 4 else 1))
+        if when == "before":
+            train(number, x, y)
+
+    watcher, states = gradviz.watch(step, every=3), []
+    with pytest.raises(gradviz.BadStep) as caught:
+        for number in range(STEPS):
+            states.append(contents(model.state_dict()))
+            watcher(*batch(number))
+    named = int(re.search(r"The weights are those from before step (\d)", str(caught.value))[1])
+    assert named <= 4 and contents(model.state_dict()) == states[named]

@@ -84,6 +84,11 @@ class Inventory:
         weights = (each for each in self.weights() if each.persistable)
         return [each for each in weights if id(each) not in self._trained and id(each) not in self.held]
 
+    def statistics(self) -> list[Any]:
+        """The running statistics of normalisation. Other buffers may hold an Inf on purpose, as a mask does."""
+        buffers = _ids(self.buffers)
+        return [leaf for leaf in self.leaves() if id(leaf) in buffers]
+
     def awaits_pass(self) -> bool:
         """Say whether a model in sight, which no optimizer holds, has yet to be reached by a pass."""
         loose = (leaf for leaf in self.leaves() if id(leaf) not in self._trained and id(leaf) not in self.held)

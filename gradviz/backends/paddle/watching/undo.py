@@ -35,6 +35,7 @@ class Backup:
         self._is_edited = False  # the last thorough step wrote to weights by hand
         self._has_weights = True  # the running step has copied them all
         self._untrained: list[Tensor] = []
+        self._statistics: list[Tensor] = []  # of normalisation, which a forward pass may spoil under a finite loss
         self._passes = self._updates = 0
         self._is_undone = False
 
@@ -79,8 +80,8 @@ class Backup:
         if not self._passes and not precautions.is_first:
             self.note_edits()
         if not self._passes and precautions.is_thorough:
-            self._untrained = self._inventory.untrained()
-            precautions.note_untrained(self._untrained)
+            self._untrained, self._statistics = self._inventory.untrained(), self._inventory.statistics()
+            precautions.note_untrained([*self._untrained, *self._statistics])
         self._passes += 1
 
     def before_update(self, optimizer: Any, may_skip: bool) -> None:
@@ -92,8 +93,8 @@ class Backup:
         self._updates += 1
 
     def exposed_weights(self) -> list[Tensor]:
-        """List the weights that are not trained, if this step looks at them: now and then, or if it writes by hand."""
-        return self._untrained if self.precautions.is_thorough or self._is_edited else []
+        """List the statistics, and now and then, or if the steps write by hand, the weights that are not trained."""
+        return [*self._statistics, *(self._untrained if self.precautions.is_thorough or self._is_edited else ())]
 
     def end(self, has_pass: bool) -> None:
         """Count the step. Code between the steps may have loaded weights, which the older copy must not take back."""

@@ -23,6 +23,7 @@ from gradviz.record.source.names import named_objects
 
 _SCHEDULER = torch.optim.lr_scheduler.LRScheduler
 _OWNERS = (torch.nn.Module, torch.optim.Optimizer, _SCHEDULER)
+_STATISTICS = ("running_mean", "running_var")
 _MOST_SEARCHES = 4  # of the heap in a row; a training step that always makes new parameters must not always cause one
 _STEPS_FOR_A_SEARCH = 50  # so many earn another
 
@@ -144,6 +145,13 @@ class Inventory:
             yield from (tensor for tensor in tensors if id(tensor) not in frozen)
         if keras_on_torch() is not None:
             yield from map(keras_hooks.as_tensor, keras_global_seeds())
+
+    def statistics(self) -> list[Any]:
+        """List the running statistics of normalisation. Other buffers may hold an Inf on purpose, as a mask does."""
+        tables = (
+            getattr(each, internals.MODULE_TABLES[1]) for each in self.modules if id(each) not in self.unconfirmed
+        )
+        return [table[name] for table in tables if table for name in _STATISTICS if table.get(name) is not None]
 
     def _unknown(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         owned, named, loose = self._owners, self.tensors, self._loose

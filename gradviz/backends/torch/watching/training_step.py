@@ -165,7 +165,7 @@ class TrainingStep:
         self._read()
         if not self._must_stop():
             trained = [weight for weight, _ in norms.values()] if is_by_hand else self._weights.loose_among(norms)
-            self.updates.finish([*trained, *successors(norms), *(self._untrained or ())])
+            self.updates.finish([*trained, *successors(norms)], self._untrained or [])
 
     def _recheck_accumulated(self) -> None:
         """Measure the gradients again, since a line after the pass, such as a clipping, may have spoiled them."""

@@ -47,6 +47,7 @@ class Backup:
 
     def __init__(self, inventory: Inventory) -> None:
         self.precautions = Precautions(flaws_of)
+        self.statistics: list[Tensor] = []  # of normalisation, which a forward pass may spoil under a finite loss
         self._inventory = inventory
         self._room = Room()
         self._snapshot = Snapshot(None, self._room)
@@ -67,6 +68,7 @@ class Backup:
             self._unsaved = []
             self._has_updated = self._has_ended_update = False
             self._find_weights()
+            self.statistics = _usable(inventory.statistics())
             others, batch, buffers = map(
                 _usable, (inventory.tensors.values(), tensors_in(arguments), inventory.buffers())
             )
@@ -142,8 +144,10 @@ class Backup:
         self._has_ended_update = True
 
     def exposed_weights(self) -> list[Tensor]:
-        """List the models' weights that this step looks at for writes by hand: all, or those that usually get one."""
-        return self._weights if self.precautions.is_thorough else self._by_hand.usual_among(self._weights)
+        """List what this step looks at for writes by hand: all of the models, or the weights that usually get one."""
+        if self.precautions.is_thorough:
+            return [*self._weights, *self.statistics]
+        return self._by_hand.usual_among(self._weights)
 
     def keep(self, state: Callable[[Any], Restore] | None, owner: Any, tensors: Iterable[Tensor]) -> None:
         """Save an object's state, if `state` is given, and the elements of these tensors."""

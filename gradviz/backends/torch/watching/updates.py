@@ -61,18 +61,25 @@ class Updates:
             may_overflow(norm * norm, w.dtype is torch.float16) for w, norm in norms.values() if norm > 1
         )
         state = [each for _, slots in running for each in slots() if each.ndim] if is_thorough else []
-        own = set(map(id, weights))
-        spoiled = set(map(id, backup.spoiled(weights, state)))
+        written = [*weights, *backup.statistics]
+        own = set(map(id, written))
+        spoiled = set(map(id, backup.spoiled(written, state)))
         self._reading.bad_weight |= not spoiled.isdisjoint(own)
         self._reading.bad_state |= bool(spoiled) and not self._reading.bad_weight
         self._updated |= dict(zip(map(id, weights), weights, strict=True))
         self._since = WriteDetector(list(self._updated.values()))
 
-    def finish(self, by_hand: Iterable[Tensor]) -> None:
-        """Look at the weights that the step's own lines may have written, after an optimizer or in place of one."""
-        weights = list(self._updated.values()) if self._backup.precautions.is_thorough else self._since.written()
-        weights += [each for key, each in {id(each): each for each in by_hand}.items() if key not in self._updated]
-        self._reading.bad_weight |= bool(weights and self._backup.spoiled(weights))
+    def finish(self, by_hand: Iterable[Tensor], untrained: list[Tensor]) -> None:
+        """Look at the weights that the step's own lines may have written, after an optimizer or in place of one.
+
+        A large model's untrained ones are not read at each step, so their copies may be spoiled too, and do not count.
+        """
+        precautions = self._backup.precautions
+        weights = list(self._updated.values()) if precautions.is_thorough else self._since.written()
+        weights += [each for each in by_hand if id(each) not in self._updated]
+        if precautions.is_small:
+            weights, untrained = [*weights, *untrained], []
+        self._reading.bad_weight |= bool((weights or untrained) and self._backup.spoiled(weights, untrained))
 
     def changes(self) -> dict[int, float]:
         """Give the relative change of each weight that a sampled step has updated, by its id."""
