@@ -64,6 +64,30 @@ def test_samples_hold_the_loss_and_each_layers_change_and_type():
     assert [changes[0] for changes in history.changes.values()] == pytest.approx([0.01 / 0.25] * 2, rel=0.01)
 
 
+EPOCH = """
+import numpy as np, tensorflow as tf
+w, rows = tf.Variable(1.0, name="w"), np.ones((8, 4), np.float32)
+rows[5, 2] = -1
+
+@tf.function
+def epoch(rows):
+    for x in {source}:
+        with tf.GradientTape() as tape:
+            loss = w * tf.reduce_sum(tf.sqrt(x))
+        w.assign_sub(tape.gradient(loss, w))
+"""
+
+
+@pytest.mark.filterwarnings("ignore:The loss is not tested")
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("source", ["rows", "tf.data.Dataset.from_tensor_slices(rows)"])
+def test_a_compiled_loop_is_one_step_that_is_undone_and_replayed_up_to_its_fault(source, has_run):
+    names = run_plain(EPOCH.format(source=source) + "epoch(abs(rows))\n" * has_run)
+    out = run_watched("epoch(rows)", names)
+    assert "tf.sqrt(x)" in out.culprit and float(names["w"]) == 1 - 32 * has_run
+    assert run_watched("epoch(abs(rows))", names).steps == 1 and float(names["w"]) == -31 - 32 * has_run
+
+
 BY_HAND = """
 import tensorflow as tf
 w, saved = tf.Variable([1.0], name="w"), []
@@ -92,3 +116,28 @@ def test_an_update_by_hand_after_several_passes_is_one_step(mode):
     out = run_watched(BY_HAND.format(decorator=DECORATORS[mode]))
     assert out.bad_step.step == 3 and "tf.norm(total)" in out.culprit
     assert out.names["saved"] == [0, -1, -2] and out.names["w"].numpy().tolist() == [-2]
+
+
+UNBUILT = """
+import keras, tensorflow as tf
+
+class Root(keras.layers.Layer):
+    def build(self, shape):
+        self.gain = self.add_weight(shape=(), initializer="ones")
+
+    def call(self, x):
+        return keras.ops.sqrt(x * self.gain)
+
+model, optimizer = keras.Sequential([Root()]), keras.optimizers.SGD()
+
+@tf.function
+def step(x):
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(model(x))
+    optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+"""
+
+
+def test_a_bad_step_that_builds_the_model_is_replayed_on_the_built_one():
+    out = run_watched("for x in [-1.0, 1.0]:\n    step(tf.constant([[x]]))", run_plain(UNBUILT))
+    assert "keras.ops.sqrt" in out.culprit and out.names["model"].get_weights() == [1]

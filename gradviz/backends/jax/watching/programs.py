@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.vocabulary import plain_name, role_of
+from gradviz.backends.jax.watching.constants import are_equal, constants_of
+from gradviz.backends.jax.watching.hidden_losses import HiddenLoss
 from gradviz.backends.jax.watching.labels import Places
-from gradviz.backends.jax.watching.successors import successors
+from gradviz.backends.jax.watching.successors import Pair, successors
 from gradviz.trace.roles import NEEDS_REGULAR_MATRIX
 
 
@@ -22,7 +22,7 @@ class Program:
     takes_gradient: bool
     has_matrices: bool
     has_effects: bool  # it writes a reference or calls `io_callback`, and so must not run twice
-    successors: list[tuple[int, int]]
+    successors: list[Pair]
     may_be_stale: bool = False  # a step has gone bad since it was staged, so its code may have been fixed
     # The rest is learnt from its tapped copy.
     passes: tuple[Places, ...] | None = None  # None until the copy has run
@@ -30,6 +30,12 @@ class Program:
     may_skip: bool = False  # it leaves the weights as they are after a bad gradient
     mini_steps: list[int] = field(default_factory=list)  # the results that count the calls since the last update
     excused: set[int] = field(default_factory=set)  # the results that were NaN or Inf in a healthy call
+    hidden_loss: HiddenLoss | None = None  # set if a pass's loss is not among the results
+
+    def excuse(self, results: set[int]) -> None:
+        """Stop suspecting these results for being NaN or Inf, as they were in a healthy call. A loss stays suspect."""
+        totals = self.hidden_loss.totals if self.hidden_loss else ()
+        self.excused |= results - {places.loss for places in self.passes or ()} - {total.result for total in totals}
 
 
 _PROGRAMS: WeakKeyDictionary[Any, Program] = WeakKeyDictionary()
@@ -54,9 +60,5 @@ def compute_the_same(one: Any, other: Any) -> bool:
     """Say whether two closed jaxprs have the same equations and constants."""
     if str(one) != str(other):
         return False
-    ours, theirs = ([*each.consts, *internals.nested_constants(each.jaxpr)] for each in (one, other))
-    return len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))
-
-
-def _are_equal(one: Any, other: Any) -> bool:
-    return one is other or (isinstance(one, np.ndarray) and np.array_equal(one, other))
+    ours, theirs = constants_of(one), constants_of(other)
+    return len(ours) == len(theirs) and all(map(are_equal, ours, theirs))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -35,7 +36,8 @@ class Evidence:
         """Say whether a label of this class has arrived."""
         return any(isinstance(label, kind) for label, _ in self._sent)
 
-    def _is_by_inputs(self, label: Label) -> bool:
+    def is_by_inputs(self, label: Label) -> bool:
+        """Say whether this is a pass by the data, as in an attack, which trains nothing."""
         return isinstance(label, Norms) and self._naming.is_by_inputs(label.sources)
 
     def read(self) -> None:
@@ -43,8 +45,8 @@ class Evidence:
         arrived, origins = self._outlet.take()
         self._naming.meet(origin.label for origin in origins)
         self._naming.meet(label for label, _ in arrived if isinstance(label, Norms))
-        origins = [origin for origin in origins if not self._is_by_inputs(origin.label)]
-        arrived = [(label, array) for label, array in arrived if not self._is_by_inputs(label)]
+        origins = [origin for origin in origins if not self.is_by_inputs(origin.label)]
+        arrived = [(label, array) for label, array in arrived if not self.is_by_inputs(label)]
         for origin in origins:
             self._weights.meet(origin.weights, self._naming.names(origin.label.sources) if origin.weights else [])
             if type(origin.loss) is internals.ConcreteArray and not self._has(Norms):
@@ -68,12 +70,13 @@ class Evidence:
 
 
 def _fill_in(reading: Reading, sent: Sequence[Sent], naming: GradientNames) -> None:
+    """Work out the reading anew from all that the step has sent, since a later label can excuse an earlier one."""
     passes = [(label, np.array(array)) for label, array in sent if isinstance(label, Norms)]
     passes = [(label, rows.reshape(-1, rows.shape[-1])) for label, rows in passes]
     for scale in (np.min(np.asarray(array)) for label, array in sent if isinstance(label, Scale)):
         for _, rows in passes:
             rows[:, SCALE] = scale
-    bad = [(label, rows) for label, rows in passes if rows[:, BAD_LOSS].any() or not np.isfinite(rows[:, NORMS:]).all()]
+    bad = [(label, rows) for label, rows in passes if _is_bad(rows)]
     counts = [np.asarray(array) for label, array in sent if isinstance(label, Accumulates)]
     reading.only_accumulates = bool(counts) and all(map(np.all, counts))
     reading.bad_loss = any(rows[:, BAD_LOSS].any() for _, rows in bad)
@@ -89,7 +92,19 @@ def _fill_in(reading: Reading, sent: Sequence[Sent], naming: GradientNames) -> N
             reading.loss_scale = 1.0
         if all(rows[:, SCALE].all() for _, rows in bad):
             reading.loss_scale = min(float(rows[:, SCALE].min()) for _, rows in bad)
-    reading.norms = _norms(passes, naming)
+    whole = [(label, rows) for label, rows in passes if rows.shape[1] > NORMS]
+    reading.norms = _norms(whole, naming)
+    reading.compiled_updates = _rounds_until_bad(whole)
+
+
+def _is_bad(rows: Array) -> bool:
+    return bool(rows[:, BAD_LOSS].any() or not np.isfinite(rows[:, NORMS:]).all())
+
+
+def _rounds_until_bad(passes: Sequence[tuple[Norms, Array]]) -> int:
+    """Count how often the commonest pass has run, up to the first that is bad. A replay must go so far."""
+    count = next((number for number, (_, rows) in enumerate(passes, 1) if _is_bad(rows)), len(passes))
+    return max(Counter(label for label, _ in passes[:count]).values(), default=1)
 
 
 def _unscaled(rows: Array) -> Array:

@@ -11,8 +11,10 @@ import jax
 
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.watching import contexts
+from gradviz.backends.jax.watching.bare_loops import BareLoop
 from gradviz.backends.jax.watching.labels import Places
 from gradviz.backends.jax.watching.outlet import Outlet
+from gradviz.record.rehearsal.state import HostRandomness
 
 tree = jax.tree_util
 
@@ -27,6 +29,11 @@ class JitCall(NamedTuple):
 
     def leaves(self) -> list[Any]:
         return list(tree.tree_leaves((self.args, self.kwargs)))
+
+    def as_written(self) -> Any:
+        """Give the function as the code runs it when it is not watched, but without donation."""
+        is_bare = isinstance(self.function, BareLoop)
+        return self.function if is_bare else internals.jit_without_donation(self.function, self.options)
 
 
 @dataclass(slots=True)
@@ -45,39 +52,51 @@ class TappedFunctions:
 
     def call(self, call: JitCall, variant: object) -> tuple[Any, tuple[Places, ...]]:
         """Call the copy in place of the function. Gives its result, and its passes."""
-        result, passes, _ = self._run(call, variant, with_result=True)
+        result, passes, _ = self._run(call, variant, has_result=True)
         for places in passes:
             self.outlet.note(places.origin(call.leaves(), tree.tree_leaves(result)))
         return result, passes
 
-    def beside(self, call: JitCall, variant: object) -> tuple[tuple[Places, ...], bool]:
+    def beside(
+        self, call: JitCall, variant: object, reads_only_losses: bool = False
+    ) -> tuple[tuple[Places, ...], bool]:
         """Call a copy that computes only what the taps read. Gives its passes, and whether it has any tap."""
-        with contexts.copying():
-            return self._run(call, variant, with_result=False)[1:]
+        with contexts.tapping(is_copy=True, reads_only_losses=reads_only_losses):
+            return self._run(call, variant, has_result=False)[1:]
 
-    def _run(self, call: JitCall, variant: object, with_result: bool) -> tuple[Any, tuple[Places, ...], bool]:
-        variants = self._by_function.setdefault(call.function, {})
-        if (variant, with_result) not in variants:
-            variants[variant, with_result] = _Tapped(self._also_returning_taps(call.function, with_result))
-        tapped = variants[variant, with_result]
-        if tapped.options is not call.options:
-            tapped.options = call.options
-            tapped.compiled = internals.jit_with_second_result(tapped.python, call.options, with_result)
-        result, (sent, passes) = tapped.compiled(*call.args, **call.kwargs)
+    def trace_losses(self, call: JitCall, variant: object) -> Any:
+        """Give the function's jaxpr, with a tap on each loss."""
+        with contexts.tapping(is_copy=True, reads_only_losses=True):
+            return self._jitted(call, variant, has_result=True).trace(*call.args, **call.kwargs).jaxpr.jaxpr
+
+    def _run(self, call: JitCall, variant: object, has_result: bool) -> tuple[Any, tuple[Places, ...], bool]:
+        result, (sent, passes) = self._jitted(call, variant, has_result)(*call.args, **call.kwargs)
         for label, array in sent:
             self.outlet.send(label, array)
         return result, passes, bool(sent or passes)
 
-    def _also_returning_taps(self, function: Any, with_result: bool) -> Callable[..., Any]:
+    def _jitted(self, call: JitCall, variant: object, has_result: bool) -> Any:
+        variants = self._by_function.setdefault(call.function, {})
+        if (variant, has_result) not in variants:
+            variants[variant, has_result] = _Tapped(self._also_returning_taps(call.function, has_result))
+        tapped = variants[variant, has_result]
+        if tapped.options is not call.options:
+            tapped.options = call.options
+            tapped.compiled = internals.jit_with_second_result(tapped.python, call.options, has_result)
+        return tapped.compiled
+
+    def _also_returning_taps(self, function: Any, has_result: bool) -> Callable[..., Any]:
         find = weakref.ref(function)  # the tapped function must not keep its own key alive
 
-        def tapped(*args: Any, **kwargs: Any) -> Any:
+        def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
             original: Any = find()
-            inputs = tree.tree_leaves((args, kwargs))
+            inputs, randomness = tree.tree_leaves((args, kwargs)), HostRandomness()
             with self.outlet.collecting() as (sent, origins):
                 result = original(*args, **kwargs)
+            if contexts.is_copying():
+                randomness.restore()  # code may draw numbers while it is traced
             passes = tuple(origin.places(inputs, tree.tree_leaves(result)) for origin in origins)
-            return result if with_result else None, (sent, passes)
+            return result if has_result else None, (sent, passes)
 
         tapped.__name__ = getattr(function, "__name__", "step")
         return tapped
