@@ -244,8 +244,8 @@ def paddle_loop(turns):
 
 FORMS = {
     "torch": torch_loop,
-    "compiled": partial(torch_loop, is_compiled=True),
-    "resnet": resnet_loop,
+    "torch-compiled": partial(torch_loop, is_compiled=True),
+    "torch-resnet": resnet_loop,
     "lightning": lightning_fit,
     "transformers": transformers_train,
     "keras": keras_fit,

@@ -33,8 +33,8 @@ class Case(NamedTuple):
 CASES = {
     "torch": Case("torch", 4, UNDER_CLI),
     "torch-step": Case("torch", 4, after=FROM_PYTHON),
-    "torch-compiled": Case("compiled", 4, UNDER_CLI),
-    "resnet50": Case("resnet", 1, UNDER_CLI),
+    "torch-compiled": Case("torch-compiled", 4, UNDER_CLI),
+    "torch-resnet50": Case("torch-resnet", 1, UNDER_CLI),
     "lightning": Case("lightning", 4, after=FROM_PYTHON),
     "transformers": Case("transformers", 4, after=FROM_PYTHON),
     "tensorflow": Case("tensorflow", 4, UNDER_CLI),
