@@ -23,6 +23,7 @@ from gradviz.record.source.names import named_objects
 
 _SCHEDULER = torch.optim.lr_scheduler.LRScheduler
 _OWNERS = (torch.nn.Module, torch.optim.Optimizer, _SCHEDULER)
+_STATISTICS = ("running_mean", "running_var")
 _MOST_SEARCHES = 4  # of the heap in a row; a training step that always makes new parameters must not always cause one
 _STEPS_FOR_A_SEARCH = 50  # so many earn another
 
@@ -72,6 +73,10 @@ class Inventory:
     def owner_of(self, weight: Tensor) -> Any:
         return self._owners.get(id(weight))
 
+    def expect_changes(self) -> None:
+        """Ask for a refresh before the next step, as after a bad one, when the user edits the code."""
+        self.is_stale = True
+
     def note_arguments(self, arguments: Iterable[object]) -> None:
         """Ask for a refresh if the step is handed a model, an optimizer or a scheduler that is not known yet."""
         self.is_stale |= any(issubclass(type(each), _OWNERS) and id(each) not in self.names for each in arguments)
@@ -100,6 +105,7 @@ class Inventory:
             self.is_stale = self._is_functional = True
 
     def end_step(self) -> None:
+        """Let go of the variables of the step's functions."""
         self.is_stale |= bool(self._local_names)
         self._local_names = []
 
@@ -139,6 +145,13 @@ class Inventory:
             yield from (tensor for tensor in tensors if id(tensor) not in frozen)
         if keras_on_torch() is not None:
             yield from map(keras_hooks.as_tensor, keras_global_seeds())
+
+    def statistics(self) -> list[Any]:
+        """List the running statistics of normalisation. Other buffers may hold an Inf on purpose, as a mask does."""
+        tables = (
+            getattr(each, internals.MODULE_TABLES[1]) for each in self.modules if id(each) not in self.unconfirmed
+        )
+        return [table[name] for table in tables if table for name in _STATISTICS if table.get(name) is not None]
 
     def _unknown(self, tensors: Iterable[Tensor]) -> list[Tensor]:
         owned, named, loose = self._owners, self.tensors, self._loose

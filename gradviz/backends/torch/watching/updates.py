@@ -36,7 +36,6 @@ class Updates:
         """Prepare for an optimizer's update of these weights, each given with its gradient."""
         weights = [weight for weight, _ in pairs]
         self._backup.before_update(optimizer, weights, slots, is_regular)
-        self._backup.soundness.note(weights, slots)
         self.are_in_pass |= not is_regular
         pushed = [pair for pair in pairs if pair[1] is not None]
         self._sample(self._by_optimizer, pushed)
@@ -58,22 +57,29 @@ class Updates:
         backup = self._backup
         backup.after_update()
         weights = [weight for weights, _ in running for weight in weights]
-        is_thorough = backup.is_thorough or any(
+        is_thorough = backup.precautions.is_thorough or any(
             may_overflow(norm * norm, w.dtype is torch.float16) for w, norm in norms.values() if norm > 1
         )
         state = [each for _, slots in running for each in slots() if each.ndim] if is_thorough else []
-        own = set(map(id, weights))
-        spoiled = set(map(id, backup.spoiled(weights, state)))
+        written = [*weights, *backup.statistics]
+        own = set(map(id, written))
+        spoiled = set(map(id, backup.spoiled(written, state)))
         self._reading.bad_weight |= not spoiled.isdisjoint(own)
         self._reading.bad_state |= bool(spoiled) and not self._reading.bad_weight
         self._updated |= dict(zip(map(id, weights), weights, strict=True))
         self._since = WriteDetector(list(self._updated.values()))
 
-    def finish(self, trained: Iterable[Tensor]) -> None:
-        """Look at the weights that the step's own lines may have written, after an optimizer or in place of one."""
-        weights = list(self._updated.values()) if self._backup.is_thorough else self._since.written()
-        weights += [each for each in trained if id(each) not in self._updated]
-        self._reading.bad_weight |= bool(weights and self._backup.spoiled(weights))
+    def finish(self, by_hand: Iterable[Tensor], untrained: list[Tensor]) -> None:
+        """Look at the weights that the step's own lines may have written, after an optimizer or in place of one.
+
+        A large model's untrained ones are not read at each step, so their copies may be spoiled too, and do not count.
+        """
+        precautions = self._backup.precautions
+        weights = list(self._updated.values()) if precautions.is_thorough else self._since.written()
+        weights += [each for each in by_hand if id(each) not in self._updated]
+        if precautions.is_small:
+            weights, untrained = [*weights, *untrained], []
+        self._reading.bad_weight |= bool((weights or untrained) and self._backup.spoiled(weights, untrained))
 
     def changes(self) -> dict[int, float]:
         """Give the relative change of each weight that a sampled step has updated, by its id."""
