@@ -25,6 +25,7 @@ def _set_of(words: str) -> frozenset[str]:
 _OPAQUE_CLASSES = _set_of("""
     tensorflow.Function tensorflow.ConcreteFunction tensorflow.BaseSession tensorflow.DatasetV2 tensorflow.Variable
     tensorflow.StrategyBase tensorflow.GradientTape tensorflow.SummaryWriter tensorflow.Context
+    tensorflow.StrategyExtendedV2 tensorflow.CollectiveKeys
     paddle.StaticFunction paddle.Executor paddle.Program torch.SummaryWriter builtins.builtin_function_or_method
 """)
 _PLAIN_MODULES = _set_of("""
