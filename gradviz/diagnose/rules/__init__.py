@@ -26,6 +26,7 @@ from gradviz.diagnose.rules import (
     stale_gradient,
     standstill,
     step_size,
+    truncation,
 )
 
 # Each rule sees the findings of those before it, and leaves out what they explain.
@@ -35,6 +36,7 @@ RULES = (
     nonfinite.findings,
     exceptions.findings,
     disagreements.findings,
+    truncation.findings,
     loss_terms.findings,
     spread.findings,
     gradient_size.findings,

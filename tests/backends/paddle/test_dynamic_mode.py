@@ -489,3 +489,12 @@ def test_a_starving_stop_gives_no_gradient_to_a_source_that_the_code_cut():
     unreached = {name for name, parameter in report.parameters.items() if parameter.norm is None}
     stopped = report.rerun(stop=[node.id for node in report.nodes.values() if node.op == "tanh"])
     assert len(unreached) == 1 and stopped.parameters[unreached.pop()].norm is None
+
+
+@pytest.mark.parametrize("scale", [1, 1e4], ids=["nothing gets through", "the whole part does"])
+def test_a_cast_to_integers_and_back_gets_no_tick(scale):
+    pair = Pair(lambda h: (h * 10).astype("int64").astype("float32"))
+    [finding] = alarms(gradviz.check(lambda: pair.loss() * scale / 100, wrt=pair.wrt))
+    assert (finding.kind, finding.parameters) == ("non_differentiable", ("first",))
+    pair.middle = lambda h: h * 10 + (paddle.round(h * 10) - h * 10).detach()
+    assert gradviz.check(lambda: pair.loss() * scale / 100, wrt=pair.wrt).ok
