@@ -194,7 +194,7 @@ def tensorflow_loop(turns, workload=lambda: (keras_transformer(), token_batches(
         turns.end_step()
 
 
-def jax_loop(turns):
+def jax_loop(turns, returns_loss=True):
     import flax.linen as nn
     import jax
     import optax
@@ -219,7 +219,7 @@ def jax_loop(turns):
     def train_step(params, moments, x, y):
         loss, gradients = jax.value_and_grad(loss_of)(params, x, y)
         updates, moments = optimizer.update(gradients, moments, params)
-        return optax.apply_updates(params, updates), moments, loss
+        return optax.apply_updates(params, updates), moments, loss if returns_loss else None
 
     for x, y in token_batches():
         params, moments, _ = jax.block_until_ready(train_step(params, moments, x, y))
@@ -253,6 +253,7 @@ FORMS = {
     "resnet": partial(tensorflow_loop, workload=keras_resnet),
     "eager": partial(tensorflow_loop, is_compiled=False),
     "jax": jax_loop,
+    "jax-without-loss": partial(jax_loop, returns_loss=False),
     "paddle": paddle_loop,
 }
 

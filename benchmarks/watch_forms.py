@@ -21,7 +21,7 @@ FROM_PYTHON = ("--watched",)
 
 
 class Case(NamedTuple):
-    """The second process has `before` ahead of the program, and `after` behind it. The batch makes a step of 200 ms."""
+    """The second process has `before` ahead of the program, and `after` behind it."""
 
     form: str
     batch: int
@@ -39,9 +39,10 @@ CASES = {
     "transformers": Case("transformers", 4, after=FROM_PYTHON),
     "tensorflow": Case("tensorflow", 4, UNDER_CLI),
     "tensorflow-traced": Case("tensorflow", 4, after=FROM_PYTHON),
-    "tensorflow-resnet": Case("resnet", 4, UNDER_CLI),
+    "tensorflow-resnet50": Case("resnet", 1, UNDER_CLI),
     "tensorflow-eager": Case("eager", 1, UNDER_CLI),
     "jax": Case("jax", 4, UNDER_CLI),
+    "jax-without-loss": Case("jax-without-loss", 4, UNDER_CLI),
     "paddle": Case("paddle", 2, UNDER_CLI),
     "keras": Case("keras", 4, after=FROM_PYTHON),
     "keras-torch": Case("keras", 4, after=FROM_PYTHON, keras_backend="torch"),
@@ -86,12 +87,12 @@ def main():
     given = parser.parse_args()
     if unknown := set(given.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(unknown)}")
-    print(f"{'':18}{'plain step':>12}{'median step':>13}{'all steps':>11}")
+    print(f"{'':20}{'plain step':>12}{'median step':>13}{'all steps':>11}")
     for name in given.cases or CASES:
         plain, watched = measure(CASES[name], given.small)
         median = statistics.median(each / base for base, each in zip(plain, watched, strict=True))
         base, total = statistics.median(plain), sum(watched) / sum(plain)
-        print(f"{name:18}{base * 1e3:9.0f} ms{median:12.3f}×{total:10.3f}×", flush=True)
+        print(f"{name:20}{base * 1e3:9.0f} ms{median:12.3f}×{total:10.3f}×", flush=True)
 
 
 if __name__ == "__main__":

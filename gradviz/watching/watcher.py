@@ -29,8 +29,8 @@ def watch(
 
     Args:
         target: A function that runs one training step, to be called through the watcher; or a trainer, which is
-            watched inside `with watcher:`. That is a Keras model, a Lightning or Transformers `Trainer`, or a
-            Stable-Baselines3 algorithm.
+            watched inside `with watcher:`. That is a Keras model, a Lightning or Transformers `Trainer`, a
+            `paddle.Model`, or a Stable-Baselines3 algorithm.
         wrt: The parameters, as for `check`. By default, those that the step takes gradients for.
         every: Each layer's gradient norm is kept once in this many steps.
         save: A .json, .html, .svg or .dot file for the bad step's report.
@@ -66,7 +66,7 @@ def _require_step(target: object) -> None:
         return
     raise WrongTypeError(
         f"{what} cannot be watched: pass the function that runs one training step, a Keras model, a Lightning or "
-        "Transformers Trainer, or a Stable-Baselines3 algorithm."
+        "Transformers Trainer, a paddle.Model, or a Stable-Baselines3 algorithm."
     )
 
 
