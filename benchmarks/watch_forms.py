@@ -65,7 +65,10 @@ def measure(case, is_small):
     steps = WARM_UP + (3 if is_small else STEPS)
     program = [PROGRAM, case.form, str(steps), str(case.batch), *["--small"] * is_small]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    environment = os.environ | {"KERAS_BACKEND": case.keras_backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
+    # PyTorch's idle threads spin, and would count the watcher's time again.
+    environment = (
+        {"OMP_NUM_THREADS": "1"} | os.environ | {"KERAS_BACKEND": case.keras_backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
+    )
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         processes = [
