@@ -1,4 +1,4 @@
-"""The whole of a check, and of a toggle, against eager `jax.grad`; and a watched jitted step against a plain one."""
+"""The whole of a check, and of a toggle, against eager `jax.grad`."""
 
 from functools import partial
 
@@ -12,7 +12,6 @@ import gradviz
 
 KEY = jax.random.key(0)
 ROUNDS = 9
-STEPS_PER_ROUND = 5
 
 
 class Transformer(nn.Module):
@@ -68,37 +67,9 @@ def measure_check(name, loss, params, batch):
     print(f"{name}: eager grad {base * 1e3:.1f} ms; {shown}; first calls {cold[0]:.1f} s, then {cold[1]:.1f} s")
 
 
-def measure_watch(name, loss, params, batch):
-    optimizer = optax.adam(1e-4)
-
-    def step(params, moments, batch):
-        updates, moments = optimizer.update(jax.grad(loss)(params, batch), moments)
-        return optax.apply_updates(params, updates), moments
-
-    def training(step):
-        state = jax.tree.map(jnp.copy, (params, optimizer.init(params)))
-
-        def steps():
-            nonlocal state
-            for _ in range(STEPS_PER_ROUND):
-                state = step(*state, batch)
-            jax.block_until_ready(state)
-
-        return steps
-
-    for donated, kind in (((), "jitted"), ((0, 1), "donating")):
-        plain = jax.jit(step, donate_argnums=donated)
-        others = {"watched": training(gradviz.watch(plain)), "plain again": training(plain)}
-        base, times = ratios(training(plain), others, rounds=ROUNDS)
-        shown = ", ".join(f"{action} {ratio - 1:+.1%}" for action, ratio in times.items())
-        print(f"{name}: {kind} step {base / STEPS_PER_ROUND * 1e3:.2f} ms; {shown}")
-
-
 def main():
     for name, build in MODELS.items():
-        model = build()
-        measure_check(name, *model)
-        measure_watch(name, *model)
+        measure_check(name, *build())
 
 
 if __name__ == "__main__":

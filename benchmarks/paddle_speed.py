@@ -1,4 +1,4 @@
-"""A check, a toggle and a watched step against a plain step, in Paddle. Name workloads to run only those."""
+"""A check and a toggle against a plain step, in Paddle. Name workloads to run only those."""
 
 import sys
 
@@ -37,22 +37,21 @@ def measure(build):
         optimizer.step()
         optimizer.clear_grad()
 
-    base, watched = ratios(step, {"watch": gradviz.watch(step), "again": step}, rounds=11, warm_up=2)
     report = gradviz.check(step, compiled=False)
     first = next(node.id for node in report.nodes.values() if node.op in ("conv2d", "linear", "matmul"))
     # A stop there leaves nearly all of the pass to be done.
     _, toggled = ratios(step, {"toggle": lambda: report.rerun(stop=[first])}, rounds=5)
     report.close()
-    _, checked = ratios(step, {"check": lambda: gradviz.check(step, compiled=False).close()}, rounds=5)
-    return base, checked["check"], toggled["toggle"], watched["watch"], watched["again"]
+    base, checked = ratios(step, {"check": lambda: gradviz.check(step, compiled=False).close()}, rounds=5)
+    return base, checked["check"], toggled["toggle"]
 
 
 def main():
     paddle.seed(0)
-    print(f"{'':14}{'plain step':>12}{'check':>9}{'toggle':>9}{'watched':>10}{'plain again':>13}")
+    print(f"{'':14}{'plain step':>12}{'check':>9}{'toggle':>9}")
     for name in sys.argv[1:] or WORKLOADS:
-        base, check, toggle, watch, again = measure(WORKLOADS[name])
-        print(f"{name:14}{base * 1e3:9.0f} ms{check:8.1f}×{toggle:8.1f}×{watch:9.3f}×{again:12.3f}×", flush=True)
+        base, check, toggle = measure(WORKLOADS[name])
+        print(f"{name:14}{base * 1e3:9.0f} ms{check:8.1f}×{toggle:8.1f}×", flush=True)
 
 
 if __name__ == "__main__":
