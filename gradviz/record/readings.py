@@ -24,7 +24,7 @@ class StepCall:
     adapt: Callable[[Target], Target] = lambda target: target  # adds to a replay's target what it needs to start alike
     batch: object = None  # what a loop's header has fetched for the step, which may edit it in place
     let_go: Callable[[], object] = lambda: None  # frees what only a replay would need
-    bad_loss: Callable[[], object] = lambda: None  # gives the loss of a step that took no pass, if it is NaN or Inf
+    has_bad_loss: Callable[[], bool] = lambda: False  # asked of a step that took no pass
 
     def become(self, other: StepCall) -> None:
         """Repeat the step by another call, since it has turned out to be part of a loop."""

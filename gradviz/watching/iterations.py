@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import lru_cache, partial
-from traceback import walk_tb
-from types import CellType, CodeType, FrameType, FunctionType
+from types import CellType, FrameType, FunctionType
 from typing import Any, NoReturn
 
 from gradviz.errors import WrongStateError
@@ -18,10 +17,10 @@ from gradviz.record.rehearsal.objects.contents import keep_mapping
 from gradviz.record.rehearsal.tapes import StandIn, needs_stand_in
 from gradviz.record.request import Target
 from gradviz.record.source.files import is_top_level, is_user_file
-from gradviz.record.source.loop_bodies import origin_of
+from gradviz.record.source.lookups import Lookup, lookups_at
 from gradviz.record.source.names import names_seen_by
 from gradviz.record.source.running_loops import Loop
-from gradviz.watching.early_nan import is_bad_loss
+from gradviz.watching.early_nan import SkippedLoss
 
 _NO_SOURCE = (
     "Its loop cannot run by itself, since it awaits, or its source is missing or was edited after it was loaded: "
@@ -37,9 +36,10 @@ class Iterations:
         self.loop = loop
         self._is_global = loop.syntax is not None and loop.syntax.is_at_top_level
         # What an iteration makes anew is not kept, since it may be as large as the model's activations.
-        self._temporaries, self._targets, self._at_pass = _names_in(loop, pass_line)
+        self._temporaries, self._targets, at_pass = _names_in(loop, pass_line)
         self._cells = {name: CellType() for name in loop.body.co_freevars} if loop.body else {}
         self._function = loop.body and FunctionType(loop.body, frame.f_globals, closure=tuple(self._cells.values()))
+        self._loss = SkippedLoss(at_pass, self._in_frame())
 
     def begin(self, outer_names: Callable[[], dict[str, object]]) -> StepCall:
         """Give the call that repeats the running iteration, with the variables that it has now.
@@ -58,8 +58,8 @@ class Iterations:
         self._fill_cells(before)
         batch = [variables.get(name) for name in self._targets]
         names = partial(self._names, outer_names)
-        go_back = partial(self._go_back, before)
-        return StepCall(self._function, (), {}, names, go_back, adapt=self._adapt, batch=batch, bad_loss=self._bad_loss)
+        call = StepCall(self._function, (), {}, names, partial(self._go_back, before), adapt=self._adapt, batch=batch)
+        return replace(call, has_bad_loss=lambda: self._loss.is_among(self._in_frame()))
 
     def variables(self) -> dict[str, object]:
         """Give the variables of the user's functions that the loop runs in; of equal names, the innermost."""
@@ -75,17 +75,12 @@ class Iterations:
             if name.isidentifier()
         }
 
-    def _bad_loss(self) -> object:
-        """Find a NaN or Inf among the numbers that the line of the pass names."""
-        variables = {} if self._is_global else read_variables(self.frame, self._temporaries)
-        return next(filter(is_bad_loss, self._values_at_pass(variables)), None)
+    def _in_frame(self) -> Mapping[str, object]:
+        """Give the variables of the running iteration."""
+        return self.frame.f_globals if self._is_global else read_variables(self.frame, self._temporaries)
 
-    def _values_at_pass(self, variables: dict[str, object]) -> Iterator[object]:
-        for lookup in self._at_pass:
-            try:
-                yield eval(lookup, self.frame.f_globals, variables)
-            except Exception:  # it is not bound yet
-                yield None
+    def _in_replay(self) -> Mapping[str, object]:
+        return self.frame.f_globals if self._is_global else {name: contents_of(c) for name, c in self._cells.items()}
 
     def _names(self, outer_names: Callable[[], dict[str, object]]) -> dict[str, object]:
         outer = {} if is_user_file(self.loop.code.co_filename) else outer_names()
@@ -121,28 +116,7 @@ class Iterations:
         assert self._function is not None
         names, uses = self.frame.f_globals, global_names(self._function.__code__)
         start = {name: names[name] for name in (*uses.read, *uses.assigned) if name in names}
-        call, roots = partial(self._repeat, target.call), target.roots or (target.call,)
-        return replace(target, call=call, roots=roots, around=partial(_bound, names, start))
-
-    def _repeat(self, body: Callable[[], object]) -> object:
-        """Run the iteration. If it ends at its own test of a bad loss, give that, so that the check takes the pass."""
-        stale = self._at_pass_in_replay()
-        try:
-            body()
-        except SystemExit:
-            pass
-        except Exception as error:
-            *_, (raiser, _) = walk_tb(error.__traceback__)
-            if origin_of(raiser.f_code) is None or self._new_bad_loss(stale) is None:
-                raise
-        return self._new_bad_loss(stale)
-
-    def _at_pass_in_replay(self) -> list[object]:
-        return list(self._values_at_pass({name: contents_of(cell) for name, cell in self._cells.items()}))
-
-    def _new_bad_loss(self, stale: list[object]) -> object:
-        made = (value for value, old in zip(self._at_pass_in_replay(), stale, strict=True) if value is not old)
-        return next(filter(is_bad_loss, made), None)
+        return self._loss.returned_by(replace(target, around=partial(_bound, names, start)), self._in_replay)
 
 
 def cannot_repeat(why: str) -> NoReturn:
@@ -150,11 +124,11 @@ def cannot_repeat(why: str) -> NoReturn:
 
 
 @lru_cache(maxsize=256)
-def _names_in(loop: Loop, pass_line: int) -> tuple[set[str], set[str], list[CodeType]]:
+def _names_in(loop: Loop, pass_line: int) -> tuple[set[str], set[str], list[Lookup]]:
     """Name the loop's temporaries, the variables that hold its batch, and what the line of its pass looks up."""
     if loop.syntax is None:
         return set(), set(), []
-    lookups = [compile(text, "<lookup>", "eval") for text in loop.syntax.lookups_at(pass_line)]
+    lookups = lookups_at(loop.syntax.statements, pass_line)
     return loop.syntax.temporaries(pass_line), loop.syntax.targets, lookups
 
 

@@ -100,7 +100,7 @@ class Steps:
             try:
                 interrupts.raise_if_waiting()
                 result = call.function(*call.args, **call.kwargs)
-                call.bad_loss = lambda: result if is_bad_loss(result) else None
+                call.has_bad_loss = partial(is_bad_loss, result)
             except Abort:
                 error = Abort()  # without the traceback, whose frames hold the step's tensors during the replay
             except Exception as raised:
@@ -203,13 +203,21 @@ class Steps:
         return any(map(self._faults.of, running.readings.values()))
 
     def _look_for_early_nan(self, running: _Running, error: BaseException | None) -> None:
-        """Leave out the code between loops, and steps of several workers, of which the others wait in their pass."""
-        has_trained = self._guards.has_seen_pass
+        """Add to the reading a NaN that has ended the step where no guard could see it.
+
+        Code outside the loops is left alone, unless it is the program before its first pass. So are the steps of
+        several workers, since the others wait in their pass and cannot agree to stop.
+        """
         guard = next(iter(self._guards.concerned(running.readings)), None)
-        if guard is None or (running.is_other_code and has_trained) or self._has_fault(running):
+        if guard is None or self._has_fault(running):
             return
-        if (error is not None or not running.readings[guard].has_pass) and guard.team() is None:
-            note_early_nan(running.readings[guard], running.call, error, has_trained)
+        reading = running.readings[guard]
+        if running.is_other_code and (
+            running.call.target is None or any(r.has_pass for r in running.readings.values())
+        ):
+            return
+        if (error is not None or not reading.has_pass) and guard.team() is None:
+            note_early_nan(reading, running.call, error, self._guards.has_seen_pass)
 
     def _judge(self, running: _Running) -> None:
         """Count the step and add it to the history. If it went bad, on this worker or another, set `running.bad`."""

@@ -128,3 +128,39 @@ def test_a_pass_that_is_skipped_out_of_sight_is_mentioned():
     step = "def step(x):\n" + textwrap.indent(body_with(SQUARES + "if loss.isnan(): return"), "    ")
     summary = run_watched(loop("step(x)\n"), run_plain(SET_UP + step)).summary
     assert summary == "None of 19 steps went bad. Not counted: 1 iteration that took no gradient."
+
+
+def test_looking_for_a_skipped_loss_runs_no_code_and_passes_over_a_bound():
+    source = (
+        SET_UP
+        + """\
+class Data:
+    taken = 0
+    @property
+    def batch(self):
+        self.taken += 1
+        return data[self.taken]
+source, bound = Data(), torch.tensor(math.inf)
+for turn in range(10):
+    if turn % 2: continue
+    model(source.batch).sum().minimum(bound).backward()
+    optimizer.step()
+"""
+    )
+    watched = run_watched(source)
+    assert (watched.bad_step, watched.names["source"].taken) == (None, 5)
+
+
+def test_the_replay_has_the_ops_of_the_step_and_no_others():
+    report = run_watched(loop(body_with(ENDINGS["continue"])), run_plain(SET_UP)).bad_step.report
+    assert not {"sub", "ne", "any"} & {node.op for node in report.nodes.values()}
+
+
+def test_an_exception_after_another_watchers_training_passes_through():
+    source = """\
+import gradviz
+gradviz.watch(lambda: model(data[0]).sum().backward())()
+F.binary_cross_entropy(y * math.nan, y)
+"""
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        run_watched(source, run_plain(SET_UP))

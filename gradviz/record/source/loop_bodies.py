@@ -49,13 +49,6 @@ class LoopSyntax:
         headers = getattr(self.node, "generators", [self.node])
         return {name for each in headers if hasattr(each, "target") for name in _names(each.target, ast.Store)}
 
-    def lookups_at(self, line: int) -> list[str]:
-        """Give the text of each variable, attribute and fixed item, as in `out["loss"]`, in this line's statements."""
-        statements = (node for each in self.statements for node in ast.walk(each) if isinstance(node, ast.stmt))
-        on_line = (each for each in statements if each.lineno <= line <= (each.end_lineno or 0))
-        nodes = (node for each in on_line if not hasattr(each, "body") for node in ast.walk(each))
-        return sorted({ast.unparse(node) for node in nodes if _is_lookup(node)})
-
     def temporaries(self, last_line: int) -> set[str]:
         """Name the variables that an iteration makes anew, up to this line, before it reads them."""
         read, made = set[str](), set[str]()
@@ -137,13 +130,6 @@ def outer({", ".join(shared)}):
 
 def _names(node: ast.AST, use: type | UnionType = ast.expr_context) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, use)}
-
-
-def _is_lookup(node: ast.AST) -> bool:
-    match node:
-        case ast.Attribute(owner) | ast.Subscript(owner, ast.Constant()):
-            return _is_lookup(owner)
-    return isinstance(node, ast.Name)
 
 
 def _surely_run(statements: list[ast.stmt], last_line: int) -> Iterator[ast.AST]:
