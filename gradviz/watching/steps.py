@@ -211,12 +211,10 @@ class Steps:
         guard = next(iter(self._guards.concerned(running.readings)), None)
         if guard is None or self._has_fault(running):
             return
-        reading = running.readings[guard]
-        if running.is_other_code and (
-            running.call.target is None or any(r.has_pass for r in running.readings.values())
-        ):
+        reading, has_pass = running.readings[guard], any(each.has_pass for each in running.readings.values())
+        if running.is_other_code and (running.call.target is None or has_pass):
             return
-        if (error is not None or not reading.has_pass) and guard.team() is None:
+        if (error is not None or not has_pass) and guard.team() is None:
             note_early_nan(reading, running.call, error, self._guards.has_seen_pass)
 
     def _judge(self, running: _Running) -> None:

@@ -152,8 +152,9 @@ for turn in range(10):
 
 
 def test_the_replay_has_the_ops_of_the_step_and_no_others():
-    report = run_watched(loop(body_with(ENDINGS["continue"])), run_plain(SET_UP)).bad_step.report
-    assert not {"sub", "ne", "any"} & {node.op for node in report.nodes.values()}
+    report = run_watched(loop(body_with(ENDINGS["break"])), run_plain(SET_UP)).bad_step.report
+    ops = [node.op for node in report.nodes.values() if node.inputs]
+    assert ops[ops.index("mse_loss") + 1] == "isnan" and len(ops) - ops.index("isnan") <= 2  # and its truth value
 
 
 def test_an_exception_after_another_watchers_training_passes_through():
