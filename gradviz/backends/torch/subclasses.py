@@ -2,17 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-
-def with_subclasses(*bases: type) -> list[type]:
-    classes: dict[int, Any] = {}
-    todo = list(bases)
-    while todo:
-        if id(cls := todo.pop()) not in classes:
-            classes[id(cls)] = cls
-            todo += type.__subclasses__(cls)
-    return list(classes.values())
+from gradviz.record.cpython.heap import with_subclasses
 
 
 def definers_of(base: type, method: str) -> list[type]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from itertools import chain, compress, starmap
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -28,9 +29,29 @@ def attributes_of(thing: object) -> dict[str, Any]:
     return attributes if issubclass(type(attributes), dict) else {}
 
 
-def all_objects() -> list[Any]:
-    """List every object that can refer to others."""
-    return gc.get_objects()
+def with_subclasses(*bases: type) -> list[type]:
+    """List these classes and all that derive from them."""
+    classes: dict[int, Any] = {}
+    todo = list(bases)
+    while todo:
+        if id(cls := todo.pop()) not in classes:
+            classes[id(cls)] = cls
+            todo += type.__subclasses__(cls)
+    return list(classes.values())
+
+
+def instances_of(*bases: type) -> list[Any]:
+    """Search the heap for the instances of these classes.
+
+    A data loader's thread may be halfway through `tuple(generator)`, which raises SystemError if anything else holds
+    that tuple. So the list of all objects is made, sifted and freed by native calls alone, which let no thread in.
+    """
+    wanted = set(map(id, with_subclasses(*bases)))
+    objects: list[Any] = []
+    filling = filter(None, map(objects.extend, starmap(gc.get_objects, [()])))
+    sifting = compress(objects, map(wanted.__contains__, map(id, map(type, objects))))
+    emptying = iter(objects.clear, None)
+    return list(chain(filling, sifting, emptying))
 
 
 def holders_of(*things: object) -> list[Any]:

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType
 
-from gradviz.record.cpython.heap import all_objects
+from gradviz.record.cpython.heap import instances_of
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -81,7 +81,7 @@ def signature_of(code: CodeType) -> tuple[object, ...]:
 
 def functions_from(filename: str) -> list[FunctionType]:
     """Search the heap for the functions of a file, whatever decorator, class or closure holds them."""
-    return [each for each in all_objects() if type(each) is FunctionType and each.__code__.co_filename == filename]
+    return [each for each in instances_of(FunctionType) if each.__code__.co_filename == filename]
 
 
 def _names_in(function: Function) -> set[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from gradviz.backends.paddle.static.copies import is_float
 from gradviz.backends.paddle.static.program import Op, Program
 from gradviz.backends.paddle.static.runs import Execution, variables_in
 from gradviz.errors import WrongTypeError, WrongValueError
-from gradviz.record.cpython.heap import all_objects
+from gradviz.record.cpython.heap import instances_of
 from gradviz.record.request import evaluated
 from gradviz.record.run import Run
 from gradviz.trace.stats import Array
@@ -29,8 +28,7 @@ def program_of(value: Any) -> Any:
     A value does not keep it alive, and reading one whose program is gone crashes the process.
     """
     key = value.hash()
-    everywhere = (item for item in all_objects() if type(item) is paddle.pir.Program)
-    for program in chain([paddle.static.default_main_program()], everywhere):
+    for program in [paddle.static.default_main_program(), *instances_of(paddle.pir.Program)]:
         if any(result.hash() == key for op in program.global_block().ops for result in op.results()):
             return program
     raise WrongValueError(

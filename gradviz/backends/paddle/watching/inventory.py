@@ -13,7 +13,7 @@ from gradviz.backends.paddle.forward.updates import is_optimizer
 from gradviz.backends.paddle.internals import Tensor
 from gradviz.backends.paddle.measure import is_tensor
 from gradviz.backends.paddle.parameters import wrt_leaves
-from gradviz.record.cpython.heap import all_objects
+from gradviz.record.cpython.heap import instances_of
 from gradviz.record.eager.local_names import names_on_stack
 from gradviz.record.source.names import named_objects, unique_name
 
@@ -109,7 +109,7 @@ class Inventory:
         names = names_on_stack()
         self.look_around(names)
         if unknown := self._unknown(ends):
-            layers = (item for item in all_objects() if is_layer(item) and hasattr(item, "training"))
+            layers = (item for item in instances_of(paddle.nn.Layer) if hasattr(item, "training"))
             owners = (
                 m for m in layers if any(is_tensor(p) and internals.node_of(p) in unknown for p in m.parameters())
             )

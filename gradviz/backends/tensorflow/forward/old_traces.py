@@ -7,14 +7,14 @@ from contextlib import ExitStack, contextmanager
 
 from gradviz.backends.tensorflow import internals
 from gradviz.backends.tensorflow.forward.functions import only_works_as_graph
-from gradviz.record.cpython.heap import all_objects
+from gradviz.record.cpython.heap import instances_of
 from gradviz.record.rehearsal.objects.contents import keep_mapping
 
 
 @contextmanager
 def without_old_traces() -> Iterator[None]:
     """Make each tf.function as new, and as it was afterwards. Any of them may call a patched function."""
-    functions = [each for each in all_objects() if issubclass(type(each), internals.Function)]
+    functions = instances_of(internals.Function)
     with ExitStack() as undo:
         for function in functions:
             if not only_works_as_graph(function):

@@ -14,10 +14,9 @@ from gradviz.backends.torch.forward import keras_hooks
 from gradviz.backends.torch.forward.modules import is_module
 from gradviz.backends.torch.forward.updates import parameters_of
 from gradviz.backends.torch.shard_internals import note_copies, shard_of
-from gradviz.backends.torch.subclasses import with_subclasses
 from gradviz.backends.torch.watching.hooks import keras_on_torch
 from gradviz.backends.torch.watching.internals import keras_global_seeds
-from gradviz.record.cpython.heap import all_objects
+from gradviz.record.cpython.heap import instances_of
 from gradviz.record.eager.local_names import names_on_stack
 from gradviz.record.source.names import named_objects
 
@@ -62,7 +61,7 @@ class Inventory:
             self._is_search_due = False
             self._searches_left -= 1
             known = set(map(id, (*in_sight, *self._out_of_sight))) - self.unconfirmed
-            self._out_of_sight = _all_alive(_OWNERS)
+            self._out_of_sight = instances_of(*_OWNERS)
             self.unconfirmed = set(map(id, self._out_of_sight)) - known
         found = list({id(each): each for each in (*in_sight, *self._out_of_sight)}.values())
         self.optimizers = {id(each): each for each in found if isinstance(each, torch.optim.Optimizer)}
@@ -195,12 +194,6 @@ class Inventory:
         note_copies(self.modules)
         self._owners = {id(weight): model for model in reversed(self.models) for weight in _tensors_of(model)}
         self.tensors = {key: tensor for key, tensor in self.tensors.items() if key not in self._owners}
-
-
-def _all_alive(bases: tuple[type, ...]) -> list[Any]:
-    """Search the heap for the instances of these classes."""
-    wanted = set(map(id, with_subclasses(*bases)))
-    return [each for each in all_objects() if id(type(each)) in wanted]
 
 
 def _children(module: Any) -> list[Any]:
