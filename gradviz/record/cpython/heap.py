@@ -48,9 +48,9 @@ def instances_of(*bases: type) -> list[Any]:
     """
     wanted = set(map(id, with_subclasses(*bases)))
     objects: list[Any] = []
-    filling = filter(None, map(objects.extend, starmap(gc.get_objects, [()])))
+    filling: Iterator[Any] = filter(None, map(objects.extend, starmap(gc.get_objects, [()])))
     sifting = compress(objects, map(wanted.__contains__, map(id, map(type, objects))))
-    emptying = iter(objects.clear, None)
+    emptying: Iterator[Any] = iter(objects.clear, None)
     return list(chain(filling, sifting, emptying))
 
 
