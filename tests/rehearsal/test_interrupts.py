@@ -9,7 +9,9 @@ from support.outside import contents_of, run_python
 
 
 @pytest.mark.parametrize(
-    ("framework", "trials"), [("torch", 200), ("tensorflow", 100), ("jax", 60), ("paddle", 100), ("pytensor", 30)]
+    ("framework", "trials"),
+    [("torch", 200), ("tensorflow", 100)]
+    + [pytest.param(*each, marks=pytest.mark.slow) for each in (("jax", 60), ("paddle", 100), ("pytensor", 30))],
 )
 def test_interrupts_leave_no_mark(framework, trials, folder):
     done = run_python("-m", "rehearsal.interrupted", framework, trials, folder=folder)

@@ -60,6 +60,7 @@ def test_a_compiled_functions_own_stream_is_not_drawn_from():
     assert draws(gradviz.check) == draws(lambda noisy: None)
 
 
+@pytest.mark.slow
 def test_a_hundred_checks_do_not_grow_memory():
     model, x = small_model(), data(2000, 4)
 

@@ -317,6 +317,7 @@ def test_saved_outputs_stay_small(lab, server):
     assert max(len(nbformat.v4.writes(nbformat.v4.new_notebook(cells=[cell])).encode()) for cell in cells) < 300_000
 
 
+@pytest.mark.slow
 def test_notebook_7(server):
     server.write("seven.ipynb", "")
     notebook = server.open("seven.ipynb", application="notebooks")
