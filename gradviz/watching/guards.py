@@ -39,6 +39,7 @@ class Guards:
         return [guard for guard in among if guard in used or not used]
 
     def note_use(self, guards: list[Guard]) -> None:
+        """Note that the frameworks of these guards have taken a gradient."""
         self._in_use |= dict.fromkeys(watching for watching, guard in self._made.items() if guard in guards)
 
     def give_wrt(self) -> None:

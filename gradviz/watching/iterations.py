@@ -80,6 +80,7 @@ class Iterations:
         return self.frame.f_globals if self._is_global else read_variables(self.frame, self._temporaries)
 
     def _in_replay(self) -> Mapping[str, object]:
+        """Give the variables of the loop's body while it is repeated."""
         return self.frame.f_globals if self._is_global else {name: contents_of(c) for name, c in self._cells.items()}
 
     def _names(self, outer_names: Callable[[], dict[str, object]]) -> dict[str, object]:

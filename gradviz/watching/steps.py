@@ -200,6 +200,7 @@ class Steps:
         return self.count % self._every == 0 or self.count // self._every != self._last_number // self._every
 
     def _has_fault(self, running: _Running) -> bool:
+        """Say whether any guard's reading makes the step bad."""
         return any(map(self._faults.of, running.readings.values()))
 
     def _look_for_early_nan(self, running: _Running, error: BaseException | None) -> None:

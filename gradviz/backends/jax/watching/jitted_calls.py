@@ -20,11 +20,10 @@ from gradviz.backends.jax import internals, libraries
 from gradviz.backends.jax.measure import carries_gradient, shape_of
 from gradviz.backends.jax.trees import leaves_by_path
 from gradviz.backends.jax.watching import contexts
-from gradviz.backends.jax.watching.constants import constants_of
 from gradviz.backends.jax.watching.hidden_losses import HiddenLoss
 from gradviz.backends.jax.watching.labels import Accumulates, Places
 from gradviz.backends.jax.watching.outlet import below
-from gradviz.backends.jax.watching.programs import Program, compute_the_same, program_of
+from gradviz.backends.jax.watching.programs import Program, compute_the_same, constants_of, program_of
 from gradviz.backends.jax.watching.readings import Evidence
 from gradviz.backends.jax.watching.successors import Pair, optimizer_state
 from gradviz.backends.jax.watching.tapped_functions import JitCall, TappedFunctions

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from gradviz.backends.jax import internals
 from gradviz.backends.jax.vocabulary import plain_name, role_of
-from gradviz.backends.jax.watching.constants import are_equal, constants_of
 from gradviz.backends.jax.watching.hidden_losses import HiddenLoss
 from gradviz.backends.jax.watching.labels import Places
 from gradviz.backends.jax.watching.successors import Pair, successors
@@ -56,9 +57,19 @@ def program_of(staged: Any) -> Program:
     return _PROGRAMS[staged]
 
 
+def constants_of(staged: Any) -> list[Any]:
+    """List what a closed jaxpr and the jitted functions inside it close over, which its text leaves out."""
+    return [*staged.consts, *internals.nested_constants(staged.jaxpr)]
+
+
 def compute_the_same(one: Any, other: Any) -> bool:
     """Say whether two closed jaxprs have the same equations and constants."""
     if str(one) != str(other):
         return False
     ours, theirs = constants_of(one), constants_of(other)
-    return len(ours) == len(theirs) and all(map(are_equal, ours, theirs))
+    return len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    """Say whether two constants are one array, or NumPy arrays with the same elements."""
+    return one is other or (isinstance(one, np.ndarray) and np.array_equal(one, other))

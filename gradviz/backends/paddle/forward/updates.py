@@ -13,6 +13,7 @@ from gradviz.backends.paddle.forward.values import Write, holders_near
 from gradviz.backends.paddle.internals import Tensor
 from gradviz.backends.paddle.log_types import LiveHolder, LivePass, LiveValue
 from gradviz.backends.paddle.measure import measure, on_host
+from gradviz.record.cpython.heap import with_subclasses
 from gradviz.record.cpython.patches import Patches
 from gradviz.record.eager.ledger import Ledger
 from gradviz.record.eager.updates import Training
@@ -26,10 +27,7 @@ from gradviz.trace.stats import Array
 
 def methods_named(base: type, *names: str) -> list[tuple[type, str]]:
     """List each definition of these methods, in the class and those derived from it."""
-    classes: list[Any] = [base]
-    for each in classes:
-        classes += [derived for derived in each.__subclasses__() if derived not in classes]
-    return [(each, name) for each in classes for name in names if name in vars(each)]
+    return [(each, name) for each in with_subclasses(base) for name in names if name in vars(each)]
 
 
 def stateful_methods() -> list[tuple[type, str]]:

@@ -250,9 +250,8 @@ class TrainingStep:
         """
         self._has_update = True
         self._reading.has_pass |= any(gradient is not None for _, gradient in pairs)
-        if (
-            self._scale is None and self._backup.precautions.is_routine
-        ):  # what spoils a gradient later shows in the weights
+        if self._scale is None and self._backup.precautions.is_routine:
+            # What spoils a gradient later shows in the weights.
             self.reader.note_unread(self._weights.counted(pairs, is_scaled=False))
         elif not (may_skip and self._accumulated):
             scale = self._scale if may_skip else None
